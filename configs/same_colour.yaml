@@ -1,0 +1,2 @@
+# All objects of a scene share one colour, so colour cannot tell them apart.
+data: {same_colour: true}

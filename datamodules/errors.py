@@ -1,0 +1,27 @@
+"""The one exception that stands for a mistake in what the user gave us."""
+
+
+class InputError(ValueError):
+    """Bad input. The message names the file or option and the cause, and is shown as it is."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception, cut down to fit inside one of our messages."""
+    lines = str(getattr(error, "strerror", None) or error).strip().splitlines()
+    return lines[0][:200] if lines else type(error).__name__
+
+
+def require_known_version(found: object, newest: int, source: object) -> None:
+    """Refuse stored data whose format this release cannot know."""
+    if not isinstance(found, int):
+        raise InputError(f"{source}: not written by mvba (it has no format version)")
+    require(
+        found <= newest,
+        f"{source}: format version {found} is newer than this release reads ({newest}); "
+        "upgrade mvba",
+    )

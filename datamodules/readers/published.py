@@ -1,0 +1,60 @@
+"""The MVBA paper's SimpleObjects set. It has no masks: they are drawn again from its metadata."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.errors import InputError, require
+from datamodules.files import read_json
+from datamodules.images import read_image
+from datamodules.readers.stored import Item, named_split
+from datamodules.scene import SceneObject
+from datamodules.shapes import draw_mask, flat_image
+
+_METADATA = re.compile(r"(.*)metadata/metadata_(\d+)\.json")
+_IMAGE = re.compile(r"(.*)images/image_(\d+)\.png")
+
+
+def matches(files: list[str]) -> bool:
+    return any(map(_METADATA.fullmatch, files)) and any(map(_IMAGE.fullmatch, files))
+
+
+class Published:
+    description = "SimpleObjects with masks recovered from its metadata"
+
+    def __init__(self, root: Path, files: list[str]) -> None:
+        self.root = root
+        self._paths = [name for name in files if _IMAGE.fullmatch(name)]
+        present = set(self._paths)
+        for name in filter(_METADATA.fullmatch, files):
+            image = _METADATA.sub(r"\1images/image_\2.png", name)
+            require(image in present, f"{root / image}: missing, though {name} describes it")
+        # The folder above the splits is left out, so that either can be given as the root.
+        self.names = ["/".join(name.split("/")[-3:]) for name in self._paths]
+        self.given_splits = [named_split(name.split("/")[:-2]) for name in self.names]
+
+    def signature(self, index: int) -> object:
+        return (self.root / self._paths[index]).stat().st_size
+
+    def read(self, index: int) -> Item:
+        image = read_image(self.root / self._paths[index])
+        path = self.root / _IMAGE.sub(r"\1metadata/metadata_\2.json", self._paths[index])
+        metadata = read_json(path, limit=2**20)
+        try:
+            objects = []
+            for entry in metadata["objects"]:
+                (left, top, right, _), (red, green, blue) = entry["bbox"], entry["color"]
+                if not 0 <= left <= right <= image.width or top < 0:
+                    raise ValueError(f"the box {entry['bbox']} is outside the image")
+                colour = red, green, blue
+                objects.append(SceneObject(entry["shape"], colour, left, top, right - left))
+            mask = draw_mask(tuple(objects), image.height, image.width)
+            drawn = flat_image(mask, tuple(objects))
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise InputError(f"{path}: not SimpleObjects metadata ({error!r})") from error
+        require(
+            np.array_equal(drawn[mask > 0], np.asarray(image)[mask > 0]),
+            f"{path}: its objects do not match {self._paths[index]}, so the masks would be wrong",
+        )
+        return Item(image, mask, tuple(objects))

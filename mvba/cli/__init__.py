@@ -1,0 +1,44 @@
+"""The `mvba` command. Each subcommand is a module with `main(argv)`, imported only when run."""
+
+import importlib
+import os
+import sys
+
+from datamodules.errors import InputError, first_line
+
+_COMMANDS = {
+    "train": "train one variant and evaluate it, or resume a run",
+    "evaluate": "score a trained run, on its own test set or on other data",
+    "predict": "split your own images with a trained run",
+    "study": "train arms x seeds, and compare them",
+    "compare": "paired statistics on run folders or per-image CSV files",
+    "probe": "measure binding in a vision model, layer by layer",
+    "data": "look at a data set, or export drawn scenes and pairs",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv or argv[0] in ("-h", "--help"):
+        lines = "".join(f"  {name:<10}{text}\n" for name, text in _COMMANDS.items())
+        print(f"usage: mvba COMMAND [options]\n\n{lines}\n`mvba COMMAND --help` lists its options.")
+        return 0 if argv else 2
+    if argv[0] == "--version":
+        print(importlib.import_module("mvba").__version__)
+        return 0
+    try:
+        if argv[0] not in _COMMANDS:
+            raise InputError(f"unknown command {argv[0]!r}; choose from {', '.join(_COMMANDS)}")
+        return int(importlib.import_module(f"mvba.cli.{argv[0]}").main(argv[1:]) or 0)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        name = getattr(error, "filename", None)
+        message = f"{name}: {first_line(error)}" if name else " ".join(str(error).splitlines())
+        print(f"error: {message}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        return 130

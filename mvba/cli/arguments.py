@@ -1,0 +1,83 @@
+"""Argument parsing that the commands share."""
+
+import argparse
+import textwrap
+from pathlib import Path
+from typing import NoReturn
+
+from datamodules.errors import InputError, require
+from mvba.config import Config
+from mvba.config_files import Settings, checked, documented_keys, find_config, read_settings
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+class Parser(argparse.ArgumentParser):
+    """A command's own options, plus the keys of a config class under `prefix`, if it has one."""
+
+    def __init__(
+        self, command: str, description: str | None, keys: type | None = None, prefix: str = ""
+    ) -> None:
+        super().__init__(f"mvba {command}", description=description, allow_abbrev=False)
+        self.keys, self.prefix = keys, prefix
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+    def format_help(self) -> str:
+        text = super().format_help()
+        if self.keys is None:
+            return text
+        lines = [
+            f"  --{key} {default}\n{textwrap.indent(textwrap.fill(about, 80), ' ' * 8)}"
+            for key, default, about in documented_keys(self.keys)
+            if key.startswith(self.prefix)
+        ]
+        return "\n".join([text, "config keys, with their defaults:", *lines, ""])
+
+    def add_config(self) -> None:
+        self.add_argument(
+            "--config",
+            action="append",
+            default=[],
+            metavar="NAME|FILE",
+            help="a shipped config or a YAML file; repeat it to combine several",
+        )
+
+    def add_model_source(self) -> None:
+        self.add_argument("run", type=path, metavar="DIR", help="a run folder or a checkpoint")
+        self.add_argument("--device", default="auto", help="auto, cpu, cuda or mps")
+        self.add_allow_imports()
+
+    def add_allow_imports(self) -> None:
+        self.add_argument(
+            "--allow_imports",
+            "--allow-imports",
+            action="store_true",
+            help="import the classes of your own that the checkpoint names",
+        )
+
+    def parse(self, argv: list[str]) -> tuple[argparse.Namespace, Settings]:
+        """The command's own options, and the config keys given."""
+        own = {name for action in self._actions for name in action.option_strings}
+        rest, given, words = [], {}, iter(argv)
+        for word in words:
+            name, equals, value = word.partition("=")
+            if self.keys is None or not word.startswith("--") or name in own:
+                rest.append(word)
+                continue
+            key = name[2:].replace("-", "_")
+            given[key] = value if equals else next(words, "--")
+            if not equals and given[key].startswith("--"):
+                checked({key: "?"}, kind=self.keys, names_only=True)
+                raise InputError(f"{name} needs a value")
+        arguments, settings = self.parse_args(rest), checked(given, kind=self.keys or Config)
+        for key in settings:
+            require(key.startswith(self.prefix), f"{self.prog} does not take --{key}")
+        return arguments, settings
+
+
+def config_layers(names: list[str]) -> list[Settings]:
+    return [read_settings(find_config(name)) for name in names]

@@ -1,0 +1,21 @@
+"""Split your own images into objects with a trained run."""
+
+from mvba.cli.arguments import Parser, path
+from mvba.console import say
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser("predict", __doc__)
+    parser.add_model_source()
+    parser.add_argument("images", type=path, nargs="+", metavar="IMAGE|FOLDER")
+    parser.add_argument("--out", type=path, metavar="DIR", required=True)
+    arguments, _ = parser.parse(argv)
+
+    from mvba.evaluation.predict import find_images, predict
+    from mvba.training.checkpoint import load
+    from probing.device import pick_device
+
+    images = find_images(arguments.images, arguments.out)
+    model = load(arguments.run, allow_imports=arguments.allow_imports)
+    predict(model.to(pick_device(arguments.device, "--device")), images, arguments.out)
+    say(f"Split {len(images)} images. Report: {arguments.out / 'report.html'}")

@@ -1,0 +1,190 @@
+"""Turns YAML files and option strings into a checked `Config`."""
+
+import difflib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, is_dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import yaml
+from docstring_parser import parse as parse_docstring
+from jsonargparse import ArgumentError, ArgumentParser
+
+from datamodules.errors import InputError, require
+from datamodules.files import read_text
+from mvba.config import Config, flatten, from_dict
+from mvba.model.options import STAGES
+
+Settings = dict[str, Any]
+"""Dotted keys and checked values: one layer of a config."""
+
+_MAX_VALUES = 100_000
+
+
+def find_config(name: str) -> Path:
+    """A file, or the name of a shipped config."""
+    shipped = Path(__file__).parent / "configs"
+    if not shipped.is_dir():  # a checkout or an editable install
+        shipped = Path(__file__).parents[1] / "configs"
+    names = sorted(path.stem for path in shipped.glob("*.yaml"))
+    if Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    require(name in names, f"--config: {name!r} is not a file, nor one of {', '.join(names)}")
+    return shipped / f"{name}.yaml"
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets the later of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path, 2**20).replace("\xa0", " ").expandtabs(2)
+    try:
+        content = yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise InputError(
+            f"{path}{line}: not valid YAML ({problem or 'unreadable text'})"
+        ) from error
+    require(isinstance(content, dict | None), f"{path}: expected 'key: value' lines")
+    pending = [content]
+    for count, item in enumerate(pending):  # aliases can make a small file endless
+        require(count < _MAX_VALUES, f"{path}: has over {_MAX_VALUES:,} values")
+        pending += item.values() if isinstance(item, dict) else item if type(item) is list else []
+    return dict(content or {})
+
+
+def read_settings(path: Path) -> Settings:
+    """A config file's settings. Its `study` section is for `mvba study` alone."""
+    values = {key: value for key, value in read_yaml(path).items() if key != "study"}
+    return checked(values, f"{path}: ")
+
+
+@cache
+def _parser(kind: type) -> ArgumentParser:
+    parser = ArgumentParser(exit_on_error=False, add_help=False)
+    parser.add_class_arguments(kind)
+    return parser
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    found = {}
+    for name, hint in get_type_hints(kind).items():
+        if is_dataclass(hint):
+            found |= {f"{name}.{key}": inner for key, inner in _hints(hint).items()}
+        else:
+            found[name] = hint
+    return found
+
+
+def documented_keys(kind: type, prefix: str = "") -> Iterator[tuple[str, str, str]]:
+    """Each key, its default and what its class's docstring says about it."""
+    about = {arg.arg_name: arg.description for arg in parse_docstring(kind.__doc__ or "").params}
+    defaults = kind()
+    for name, hint in get_type_hints(kind).items():
+        if is_dataclass(hint):
+            yield from documented_keys(hint, f"{prefix}{name}.")  # type: ignore[arg-type]
+        else:
+            choices = f" ({', '.join(get_args(hint))})" if get_origin(hint) is Literal else ""
+            yield prefix + name, json.dumps(getattr(defaults, name)), f"{about[name]}{choices}"
+
+
+def checked(
+    values: Mapping[str, Any], source: str = "", kind: type = Config, names_only: bool = False
+) -> Settings:
+    """Nested or dotted values, from a file or as typed, converted to each key's type."""
+    hints, settings = _hints(kind), Settings()
+    for key, value in flatten(values):
+        if key in [f"model.{stage}" for stage in STAGES]:
+            key += ".class_path"
+        owner, _, argument = key.partition(".init_args.")
+        if argument and f"{owner}.init_args" in hints:
+            key, value = f"{owner}.init_args", {argument: _typed(Any, value)}
+            value = settings.get(key, {}) | value
+        if key not in hints:
+            if value is None and any(name.startswith(f"{key}.") for name in hints):
+                continue  # a section with nothing under it
+            raise InputError(f"{source}unknown option {key!r}{_suggestion(key, hints)}")
+        if names_only:
+            continue
+        try:
+            parsed = _parser(kind).parse_object({key: _typed(hints[key], value)}, defaults=False)
+            settings[key] = json.loads(json.dumps(parsed[key]))  # checkpoints hold plain values
+            if parsed[key] is None and type(None) not in get_args(hints[key]):
+                raise TypeError
+        except (ArgumentError, TypeError, KeyError, ValueError) as error:
+            raise InputError(f"{source}{key}: {value!r} is not {_expected(hints[key])}") from error
+    return settings
+
+
+def _typed(hint: Any, value: Any) -> Any:
+    """Shorthands that jsonargparse lacks: a,b for a list, None for null, a number as a name."""
+    options = get_args(hint) or (hint,)
+    if get_origin(hint) is list and isinstance(value, str) and not value.startswith("["):
+        return [part.strip() for part in value.split(",")]
+    if isinstance(value, str) and type(None) in options and value in ("None", "null"):
+        return None
+    if hint is Any and isinstance(value, str):
+        try:
+            return json.loads(value)
+        except ValueError:
+            return value
+    if get_origin(hint) not in (list, dict) and str in options and type(value) in (int, float):
+        return str(value)
+    return value
+
+
+def _suggestion(key: str, known: Iterable[str]) -> str:
+    same_end = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    close = same_end or difflib.get_close_matches(key.lower(), list(known), 1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _expected(hint: Any) -> str:
+    if get_origin(hint) is Literal:
+        return "one of " + ", ".join(get_args(hint))
+    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    words |= {list: "a list of the right kind", dict: "a mapping", type(None): "null"}
+    kind = get_origin(hint) or hint
+    return words.get(kind) or " or ".join(map(_expected, get_args(hint)))
+
+
+def build(*layers: Settings, kind: Any = Config) -> Any:
+    """The defaults, overridden by each layer in turn."""
+    nested: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            *sections, name = key.split(".")
+            node = nested
+            for section in sections:
+                node = node.setdefault(section, {})
+            node[name] = value
+    return from_dict(kind, nested)
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """So that a run finds its data from any working folder."""
+    if config.data.root is not None:
+        config.data.root = os.path.abspath(Path(config.data.root).expanduser())
+    return config
+
+
+def settings_of(config: Any) -> Settings:
+    return dict(flatten(asdict(config)))
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)

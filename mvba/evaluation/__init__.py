@@ -1,0 +1,1 @@
+"""Runs a trained model over images: scores, floors and predictions."""

@@ -1,0 +1,1 @@
+"""The model: plain modules, one stage a file."""

@@ -1,0 +1,115 @@
+"""Stage 3: each slot's α, and the enhancement that it drives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mvba.model.layers import full_precision, mlp
+
+_TINY = 1e-12  # stands in for |x| at 0, where log|x| and the gradient in α do not exist
+_EPS = 1e-8
+
+
+class Alpha(nn.Module):
+    """α = 1 + 2 sigmoid(MLP(slot)): B x K x D -> B x K. It starts near 1.6."""
+
+    def __init__(self, slot_dim: int) -> None:
+        super().__init__()
+        self.mlp = mlp(slot_dim, 64, 1)
+        nn.init.constant_(self.mlp.get_parameter("2.bias"), -0.85)
+
+    def forward(self, slots: Tensor) -> Tensor:
+        return 1 + 2 * self.mlp(slots)[..., 0].sigmoid()
+
+
+class PowerLaw(nn.Module):
+    """f(x) = sign(x) |x|^α. `alpha` broadcasts against `x`."""
+
+    def forward(self, x: Tensor, alpha: Tensor) -> Tensor:
+        return x.sign() * torch.exp(alpha * x.abs().clamp(min=_TINY).log())
+
+
+@dataclass
+class Enhancer:
+    """An enhancement function together with each slot's α, as WHERE and WHAT receive it."""
+
+    function: nn.Module
+    alpha: Tensor  # B x K
+    alpha_is_one: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """f(x, α) divided by its mean magnitude for each slot. `x` is B x K x anything."""
+        with full_precision(x):
+            x = x.float()
+            if not (self.alpha_is_one and type(self.function) is PowerLaw):
+                x = self.function(x, self.alpha.view(*x.shape[:2], *[1] * (x.ndim - 2)))
+            size = x.abs().flatten(2).mean(2)
+            return x / (size.view(*x.shape[:2], *[1] * (x.ndim - 2)) + _EPS)
+
+    def pool(self, features: Tensor, gain: Tensor, weights: Tensor) -> Tensor:
+        """Σ_n weights · self(gain · features), for features B x N x C and B x K x N others.
+
+        For the power law and a positive gain, |g f|^α = g^α |f|^α, which saves most of the work.
+        """
+        with full_precision(features):
+            features = features.float()
+            if type(self.function) is not PowerLaw:
+                enhanced = self(gain[..., None] * features[:, None])  # B x K x N x C
+                return (weights[:, :, None] @ enhanced)[:, :, 0]
+            if self.alpha_is_one:
+                total = (weights * gain) @ features
+                size = gain @ features.abs().sum(2, keepdim=True)
+            else:
+                gain = gain ** self.alpha[..., None]
+                total, size = _PowerSums.apply(features, self.alpha, weights * gain, gain)
+            return total / (size / (features.shape[1] * features.shape[2]) + _EPS)
+
+
+class _PowerSums(torch.autograd.Function):
+    """Σ_n u sign(f) |f|^α (B x K x C) and Σ_n,c v |f|^α (B x K x 1).
+
+    The B x K x N x C powers are computed again in the backward pass and never kept.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, f: Tensor, alpha: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(f, alpha, u, v)
+        return _in_cache(_sums, f, alpha, u, v)
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor, d_size: Tensor) -> tuple[Tensor, ...]:
+        with full_precision(d_total):
+            return _in_cache(_gradients, *ctx.saved_tensors, d_total, d_size)
+
+
+def _sums(f: Tensor, alpha: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    power = (alpha[..., None, None] * f.abs().clamp(min=_TINY).log()[:, None]).exp_()
+    size = (v * power.sum(3)).sum(2, keepdim=True)
+    return (u[:, :, None] @ power.mul_(f.sign()[:, None]))[:, :, 0], size
+
+
+def _gradients(
+    f: Tensor, alpha: Tensor, u: Tensor, v: Tensor, d_total: Tensor, d_size: Tensor
+) -> tuple[Tensor, ...]:
+    magnitude, sign = f.abs().clamp(min=_TINY), f.sign()
+    log = magnitude.log()
+    power = (alpha[..., None, None] * log[:, None]).exp_()
+    d_v = power.sum(3) * d_size
+    # Built up in place: the gradient of each term's exponent, α log|f|.
+    d_exponent = (power * sign[:, None]).mul_(d_total[:, :, None])
+    d_u = d_exponent.sum(3)
+    d_exponent = d_exponent.mul_(u[..., None]).addcmul_(power, (v * d_size)[..., None]).flatten(2)
+    d_alpha = (log.flatten(1)[:, None] @ d_exponent.mT)[:, 0]
+    d_f = (alpha[:, None] @ d_exponent).view_as(f) * sign / magnitude
+    return d_f, d_alpha, d_u, d_v
+
+
+def _in_cache(function: Callable[..., tuple[Tensor, ...]], *batch: Tensor) -> tuple[Tensor, ...]:
+    """On a CPU, two images at a time: their powers then stay in the processor's cache."""
+    if batch[0].device.type != "cpu" or torch.compiler.is_compiling():
+        return function(*batch)
+    results = [function(*part) for part in zip(*(x.split(2) for x in batch), strict=True)]
+    return tuple(torch.cat(parts) for parts in zip(*results, strict=True))

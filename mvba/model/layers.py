@@ -1,0 +1,54 @@
+"""Small pieces that several stages use."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+def mlp(*sizes: int, last_bias: bool = True) -> nn.Sequential:
+    """Linear layers of these sizes, with a ReLU between each two."""
+    layers: list[nn.Module] = []
+    for before, after in pairwise(sizes[:-1]):
+        layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1], bias=last_bias))
+
+
+def full_precision(like: Tensor) -> torch.autocast:
+    """Leave mixed precision: bf16's 8 bits cannot hold a position to a fraction of a pixel."""
+    return torch.autocast(like.device.type, enabled=False)
+
+
+def coordinates(height: int, width: int, device: torch.device) -> Tensor:
+    """N x 2: (y, x) of each cell's centre, row by row, in an image that spans [-1, 1]."""
+    y, x = ((torch.arange(n, device=device) + 0.5) * (2 / n) - 1 for n in (height, width))
+    return torch.stack(torch.meshgrid(y, x, indexing="ij"), -1).flatten(0, 1)
+
+
+def tokens(features: Tensor) -> Tensor:
+    """B x C x h x w -> B x N x C."""
+    return features.flatten(2).mT
+
+
+def object_slots(count: int, device: torch.device) -> Tensor:
+    """K x 1: 0 for the first slot, which has no place and so takes the background; else 1."""
+    return (torch.arange(count, device=device) > 0).float()[:, None]
+
+
+class Frame(NamedTuple):
+    """Where each slot's map lies."""
+
+    weights: Tensor  # B x K x N, the map scaled to sum to 1
+    centre: Tensor  # B x K x 2
+    spread: Tensor  # B x K x 2, standard deviations
+    log_area: Tensor  # B x K x 1, 0 at a twentieth of the image
+
+
+def frame_of(maps: Tensor, grid: Tensor) -> Frame:
+    """The moments of maps B x K x N over the N x 2 coordinates `grid`."""
+    mass = maps.sum(2, keepdim=True) + 1e-3
+    weights = maps / mass
+    centre, square = (weights @ torch.cat([grid, grid.square()], 1)).chunk(2, dim=2)
+    spread = ((square - centre.square()).clamp(min=0) + 1e-3).sqrt()
+    return Frame(weights, centre, spread, (mass * (20 / len(grid)) + 1e-2).log())

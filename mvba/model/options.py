@@ -1,0 +1,145 @@
+"""The config of a model. Free of torch, so that options are checked at once."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from datamodules.errors import require
+
+
+class Switches(NamedTuple):
+    where: bool
+    what: bool
+    learned_alpha: bool
+
+
+VARIANTS = {
+    "baseline": Switches(where=False, what=False, learned_alpha=False),
+    "spatial_fixed": Switches(where=True, what=False, learned_alpha=False),
+    "feature_fixed": Switches(where=False, what=True, learned_alpha=False),
+    "full_fixed": Switches(where=True, what=True, learned_alpha=False),
+    "spatial": Switches(where=True, what=False, learned_alpha=True),
+    "feature": Switches(where=False, what=True, learned_alpha=True),
+    "full": Switches(where=True, what=True, learned_alpha=True),
+}
+STAGES = ("enhancement", "where", "what")
+
+
+@dataclass
+class Stage:
+    """A class of your own in place of a stage.
+
+    Args:
+        class_path: `module.Class`, importable from the working folder, or `path/file.py:Class`.
+        init_args: Further arguments of its constructor.
+    """
+
+    class_path: str | None = None
+    init_args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class ModelOptions:
+    """The model.
+
+    Args:
+        variant: baseline, spatial_fixed, feature_fixed, full_fixed, spatial, feature or full.
+        slots: Number of slots: the most objects in a scene, plus one for the background.
+        slot_dim: Size of a slot.
+        iterations: Rounds of Slot Attention.
+        backbone: Rebuild this frozen backbone's patch features, not pixels.
+    """
+
+    variant: str = "full"
+    slots: int = 5
+    slot_dim: int = 64
+    iterations: int = 3
+    backbone: str | None = None
+    enhancement: Stage = field(default_factory=Stage)
+    where: Stage = field(default_factory=Stage)
+    what: Stage = field(default_factory=Stage)
+
+    def __post_init__(self) -> None:
+        require(
+            self.variant in VARIANTS,
+            f"model.variant: {self.variant!r} is not one of {', '.join(VARIANTS)}",
+        )
+        require(2 <= self.slots <= 128, "model.slots must be from 2 to 128")
+        require(4 <= self.slot_dim <= 4096, "model.slot_dim must be from 4 to 4096")
+        require(1 <= self.iterations <= 100, "model.iterations must be from 1 to 100")
+        for name in STAGES:
+            stage = getattr(self, name)
+            require(
+                stage.class_path or not stage.init_args,
+                f"model.{name}.init_args needs model.{name}.class_path",
+            )
+
+
+@dataclass
+class Recipe:
+    """Architecture and loss. The defaults are the `fast` recipe, and may improve.
+
+    Args:
+        standardise: Scale pixels to about ±2, or by the published set's mean and spread.
+        encoder: Three strided convolutions, or the paper's at full resolution.
+        width: Channels of the encoder.
+        stride: Pixels for each feature along a side, in the strided encoder.
+        position_channels: Learned position channels joined to the features.
+        attention: Slots with a place in the image, the paper's form, or Locatello et al.'s.
+        heads: Attention heads, except in local attention.
+        dropout: Dropout in the slots' MLP.
+        seeding: Start local slots from the most distinct places of the image.
+        locality: Starting weight of the penalty on distance from a slot's centre; 0 for none.
+        rivalry: Let local slots see how much they duplicate each other.
+        binding_width: Hidden size of the MLPs in WHAT.
+        where_kernels: Kernel sizes of the blocks that refine the WHERE map.
+        where_channels: Hidden channels of those blocks.
+        build_on_slots: WHERE and WHAT correct Slot Attention's result and do not replace it.
+        decoder: An MLP on coordinates relative to the slot or absolute, or the paper's convolutions.
+        decoder_width: Hidden size of the MLP decoders.
+        pixels: Pixels sampled from each image for the loss; 0 for all.
+        edge_share: Share of those samples that goes to edges.
+        segment_cost: Weight of the cost of splitting a region among slots.
+        blur_cost: Weight of the cost of sharing a pixel among slots.
+        cost_ramp: Steps over which both costs grow to full weight.
+    """
+
+    standardise: Literal["generic", "published"] = "generic"
+    encoder: Literal["strided", "paper"] = "strided"
+    width: int = 32
+    stride: int = 2
+    position_channels: int = 0
+    attention: Literal["local", "paper", "plain"] = "local"
+    heads: int = 1
+    dropout: float = 0.0
+    seeding: bool = True
+    locality: float = 3.0
+    rivalry: bool = True
+    binding_width: int = 64
+    where_kernels: list[int] = field(default_factory=lambda: [3])
+    where_channels: int = 8
+    build_on_slots: bool = True
+    decoder: Literal["relative", "broadcast", "paper"] = "relative"
+    decoder_width: int = 64
+    pixels: int = 256
+    edge_share: float = 0.7
+    segment_cost: float = 0.15
+    blur_cost: float = 0.1
+    cost_ramp: int = 300
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, int | float):
+                require(0 <= value <= 10**6, f"experimental.{name} must be from 0 to 10^6")
+        for name in ("stride", "heads", "binding_width", "decoder_width", "cost_ramp"):
+            require(getattr(self, name) >= 1, f"experimental.{name} must be at least 1")
+        for name in ("dropout", "edge_share"):
+            require(getattr(self, name) < 1, f"experimental.{name} must be below 1")
+        for name, factor in (("width", 8), ("where_channels", 4)):
+            value = getattr(self, name)
+            require(
+                value and not value % factor, f"experimental.{name}: not a multiple of {factor}"
+            )
+        require(
+            all(size > 0 and size % 2 for size in self.where_kernels),
+            "experimental.where_kernels must be odd",
+        )

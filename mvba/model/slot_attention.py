@@ -1,0 +1,86 @@
+"""Stage 2, as published: Slot Attention in the MVBA paper's form and in Locatello et al.'s."""
+
+import torch
+from torch import Tensor, nn
+
+from mvba.model.layers import tokens
+from mvba.model.options import ModelOptions, Recipe
+
+
+class SlotUpdate(nn.Module):
+    """s' = GRU(update, s), then s' + MLP(LayerNorm(s')). All are B x K x D."""
+
+    def __init__(self, dim: int, dropout: float) -> None:
+        super().__init__()
+        self.gru = nn.GRUCell(dim, dim)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(dim),
+            nn.Linear(dim, 2 * dim),
+            nn.ReLU(),
+            nn.Dropout(dropout),
+            nn.Linear(2 * dim, dim),
+        )
+
+    def forward(self, slots: Tensor, update: Tensor) -> Tensor:
+        slots = self.gru(update.flatten(0, 1), slots.flatten(0, 1)).view_as(slots)
+        return slots + self.mlp(slots)
+
+
+class SlotAttention(nn.Module):
+    """For each head, A = softmax over slots of q(s) k(f)ᵀ / √d, and the update is A v(f).
+
+    `paper`: each slot starts near a mean of its own, and updates are sums.
+    `plain`: slots are drawn from one Gaussian, and updates are weighted means.
+
+    No pixel is projected: q (W_k f)ᵀ = (q W_k) fᵀ, and A (W_v f + b) = W_v (A f) + b ΣA.
+    """
+
+    fixed_noise: Tensor
+
+    def __init__(self, feature_dim: int, options: ModelOptions, recipe: Recipe) -> None:
+        super().__init__()
+        count, dim = options.slots, options.slot_dim
+        self.heads, self.iterations = recipe.heads, options.iterations
+        self.plain = recipe.attention == "plain"
+        self.norm = nn.LayerNorm(dim)
+        self.query = nn.Linear(dim, dim)
+        self.key = nn.Linear(feature_dim, dim)
+        self.value = nn.Linear(feature_dim, dim)
+        self.update = SlotUpdate(dim, recipe.dropout)
+        if self.plain:
+            self.mean = nn.Parameter(0.1 * torch.randn(1, dim))
+            self.log_std = nn.Parameter(torch.zeros(1, dim))
+        else:
+            own_part = torch.arange(dim) * count // dim == torch.arange(count)[:, None]
+            self.mean = nn.Parameter(0.1 * torch.randn(count, dim) + 0.5 * own_part)
+        # Evaluation is deterministic. Slots that share a mean need some noise to differ.
+        self.register_buffer("fixed_noise", torch.randn(count, dim) * self.plain)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w."""
+        noise = self.fixed_noise.expand(len(features), -1, -1)
+        if self.training:
+            noise = torch.randn(noise.shape, device=noise.device)
+        slots = self.mean + noise * (self.log_std.exp() if self.plain else 0.1)
+        for _ in range(self.iterations):
+            update, attention = self.attend(tokens(features), slots)
+            slots = self.update(slots, update)
+        return slots, attention.mean(1).unflatten(2, features.shape[2:])
+
+    def attend(self, inputs: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Inputs B x N x C -> the update B x K x D, and attention B x heads x K x N."""
+
+        def by_head(parameter: Tensor) -> Tensor:
+            return parameter.view(self.heads, slots.shape[2] // self.heads, -1)
+
+        query = self.query(self.norm(slots)).unflatten(2, (self.heads, -1)).transpose(1, 2)
+        query = query * query.shape[3] ** -0.5  # B x heads x K x d
+        logits = (query @ by_head(self.key.weight)).flatten(1, 2) @ inputs.mT
+        logits = logits.unflatten(1, (self.heads, -1)) + query @ by_head(self.key.bias)
+        attention = logits.softmax(2)
+        mass = attention.sum(3, keepdim=True)
+        pooled = (attention.flatten(1, 2) @ inputs).unflatten(1, (self.heads, -1))
+        update = pooled @ by_head(self.value.weight).mT + mass * by_head(self.value.bias).mT
+        if self.plain:
+            update = update / (mass + 1e-8)
+        return update.transpose(1, 2).flatten(2), attention

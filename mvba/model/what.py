@@ -1,0 +1,30 @@
+"""Stage 5, feature binding: what each slot's object looks like."""
+
+import torch
+from torch import Tensor, nn
+
+from mvba.model.enhancement import Enhancer
+from mvba.model.layers import full_precision, mlp, tokens
+from mvba.model.options import Recipe
+
+
+class What(nn.Module):
+    """p = Σ_n softmax_n(map / 0.1) · enhance((map + 0.1) · MLP(f_n)); slot' = MLP(gate · p).
+
+    The gate is a sigmoid of [slot, p]. With `build_on_slots` the result is added to the slot.
+    """
+
+    def __init__(self, feature_dim: int, slot_dim: int, recipe: Recipe) -> None:
+        super().__init__()
+        hidden, self.build_on_slots = recipe.binding_width, recipe.build_on_slots
+        self.transform = mlp(feature_dim, hidden, feature_dim)
+        self.gate = mlp(slot_dim + feature_dim, hidden, feature_dim)
+        self.out = mlp(feature_dim, hidden, slot_dim)
+
+    def forward(self, features: Tensor, slots: Tensor, maps: Tensor, enhance: Enhancer) -> Tensor:
+        """Features B x C x h x w, slots B x K x D, maps B x K x h x w -> new slots."""
+        transformed, maps = self.transform(tokens(features)), maps.flatten(2)
+        with full_precision(features):
+            pooled = enhance.pool(transformed, gain=maps + 0.1, weights=(maps / 0.1).softmax(2))
+            bound = self.out(pooled * self.gate(torch.cat([slots, pooled], 2)).sigmoid())
+            return slots + bound if self.build_on_slots else bound

@@ -1,0 +1,62 @@
+"""Stage 4, spatial binding: where each slot's object is."""
+
+import torch
+from torch import Tensor, nn
+
+from mvba.model.enhancement import Enhancer
+from mvba.model.layers import full_precision, mlp, tokens
+from mvba.model.options import Recipe
+
+
+class Where(nn.Module):
+    """maps = softmax over slots of refine(enhance(query(slot) · key(feature))).
+
+    With `build_on_slots`, Slot Attention's log map is added before the softmax: a product of
+    features alone cannot tell two objects of one look apart.
+    """
+
+    def __init__(self, feature_dim: int, slot_dim: int, recipe: Recipe) -> None:
+        super().__init__()
+        self.build_on_slots = recipe.build_on_slots
+        self.query = mlp(slot_dim, 64, 32)
+        self.key = nn.Linear(feature_dim, 32)
+        hidden = recipe.where_channels
+        self.refine = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv2d(1, hidden, size, padding=size // 2),
+                nn.GroupNorm(4, hidden),
+                nn.ReLU(True),
+                # No bias: the softmax over slots would cancel it, and it would never learn.
+                nn.Conv2d(hidden, 1, size, padding=size // 2, bias=False),
+            )
+            for size in recipe.where_kernels
+        )
+
+    def forward(self, features: Tensor, slots: Tensor, maps: Tensor, enhance: Enhancer) -> Tensor:
+        """Features B x C x h x w, slots B x K x D, maps B x K x h x w -> new maps."""
+        with full_precision(features):
+            query = self.query(slots) * 32**-0.5
+            logits = (query @ self.key.weight) @ tokens(features).mT + query @ self.key.bias[
+                :, None
+            ]
+        logits = enhance(logits).view(-1, 1, *maps.shape[2:])  # BK x 1 x h x w
+        for block in self.refine:
+            logits = logits + 0.1 * block(logits)
+        logits = logits.view(maps.shape)
+        if self.build_on_slots:
+            logits = logits + torch.log(maps + 1e-8)
+        return logits.softmax(1)
+
+
+class WhereReadout(nn.Module):
+    """slot + MLP(features pooled under its map): how WHERE reaches the decoder without WHAT."""
+
+    def __init__(self, feature_dim: int, slot_dim: int) -> None:
+        super().__init__()
+        self.mlp = mlp(feature_dim, slot_dim, slot_dim)
+
+    def forward(self, features: Tensor, slots: Tensor, maps: Tensor) -> Tensor:
+        with full_precision(features):
+            weights = maps.flatten(2)
+            pooled = weights @ tokens(features) / (weights.sum(2, keepdim=True) + 1e-3)
+            return slots + self.mlp(pooled)

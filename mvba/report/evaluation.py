@@ -1,0 +1,89 @@
+"""The pages of `evaluate` and `predict`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import yaml
+from matplotlib.figure import Figure
+
+from mvba.metrics import LOWER_IS_BETTER
+from mvba.report.page import write_page
+from mvba.report.pictures import Arrays, overview, picture, slot_pictures
+from probing.panels import panels
+
+_CURVES = {
+    "reconstruction error": ["train/error", "val/loss"],
+    "segmentation (validation)": ["val/fg_ari", "val/miou", "val/count_accuracy"],
+    "mean α": ["train/alpha_where", "train/alpha_what"],
+}
+
+
+def write_evaluation_report(folder: Path, meta: dict[str, Any]) -> None:
+    """Drawn from the folder's tables alone."""
+    per_image = pd.read_csv(folder / "per_image.csv", index_col="index")
+    summary = pd.read_csv(folder / "floors.csv")
+    summary.insert(
+        1, "better", ["lower" if key in LOWER_IS_BETTER else "higher" for key in summary["metric"]]
+    )
+    summary["images"] = per_image.count()[summary["metric"]].to_numpy()
+    with np.load(folder / "examples.npz") as file:
+        arrays = dict(file)
+
+    def card(index: int) -> dict[str, Any]:
+        scores = (
+            per_image.loc[[index]].filter(["paper_mse", "feature_mse", "fg_ari"]).dropna(axis=1)
+        )
+        title = ", ".join([f"Scene {index}", *(f"{k} {v.item():.3f}" for k, v in scores.items())])
+        return scene_card(title, arrays, arrays["index"].tolist().index(index))
+
+    write_page(
+        folder / "report.html",
+        "evaluation",
+        meta=meta,
+        summary=summary,
+        curves=_curves(pd.read_csv(folder / "history.csv", index_col="step")),
+        groups={name: list(map(card, meta["examples"][name])) for name in ("typical", "worst")},
+        config=yaml.safe_dump(meta["config"], sort_keys=False, allow_unicode=True),
+    )
+
+
+def write_prediction_report(folder: Path, shown: Mapping[str, Arrays], total: int) -> None:
+    cards = [scene_card(name, arrays, 0) for name, arrays in shown.items()]
+    write_page(folder / "report.html", "prediction", cards=cards, total=total)
+
+
+def scene_card(title: str, arrays: Arrays, row: int) -> dict[str, Any]:
+    maps = "where" if "where" in arrays else "attention"
+    alphas = {
+        name: arrays[f"alpha_{name}"][row]
+        for name in ("where", "what")
+        if f"alpha_{name}" in arrays
+    }
+    slots = [
+        {
+            "picture": painted,
+            "map": picture(arrays[maps][row, slot]),
+            "alphas": {name: float(values[slot]) for name, values in alphas.items()},
+        }
+        for slot, painted in enumerate(slot_pictures(arrays, row))
+    ]
+    label = "WHERE" if maps == "where" else "attention"
+    return {"title": title, "overview": overview(arrays, row), "slots": slots, "map": label}
+
+
+def _curves(history: pd.DataFrame) -> Figure | None:
+    groups = {title: [key for key in keys if key in history] for title, keys in _CURVES.items()}
+    groups = {title: keys for title, keys in groups.items() if keys}
+    if not groups:
+        return None
+    figure, axes = panels(len(groups))
+    for axis, (title, keys) in zip(axes, groups.items(), strict=True):
+        for key in keys:
+            values = history[key].dropna()
+            axis.plot(values, marker="." if len(values) < 30 else None, label=key)
+        axis.set(title=title, xlabel="step", yscale="log" if "error" in title else "linear")
+        axis.legend(frameon=False)
+    return figure

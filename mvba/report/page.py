@@ -1,0 +1,51 @@
+"""Renders a template as one self-contained HTML file. All text is escaped."""
+
+import base64
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+from PIL import Image
+
+from datamodules.files import write_file
+from mvba.report.pictures import png
+
+
+def figure_bytes(figure: Figure, kind: str) -> bytes:
+    """Without a date or random ids, so that the same tables give the same file."""
+    buffer, undated = io.BytesIO(), {"CreationDate" if kind == "pdf" else "Date": None}
+    with matplotlib.rc_context({"svg.hashsalt": "mvba", "pdf.fonttype": 42}):
+        figure.savefig(buffer, format=kind, metadata=undated)
+    return buffer.getvalue()
+
+
+def _data_uri(item: Figure | Image.Image) -> str:
+    is_figure = isinstance(item, Figure)
+    content = figure_bytes(item, "svg") if isinstance(item, Figure) else png(item)
+    return f"data:image/{'svg+xml' if is_figure else 'png'};base64,{base64.b64encode(content).decode()}"
+
+
+def cell(value: Any) -> str:
+    """A value as a table shows it."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if str(value) in ("True", "False") and not isinstance(value, str):
+        return "yes" if value else "no"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def write_page(path: Path, template: str, **context: Any) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"uri": _data_uri, "cell": cell}
+    page = environment.get_template(f"{template}.html").render(context)
+    write_file(path, page.encode(errors="replace"))

@@ -1,0 +1,1 @@
+"""Training: the LightningModule, its callbacks, the run folder and tracking."""

@@ -13,7 +13,6 @@ experimental:
   dropout: 0.1
   binding_width: 256
   where_kernels: [3, 5, 7]
-  where_channels: 16
   build_on_slots: false
   decoder: paper
   pixels: 0

@@ -26,7 +26,7 @@ class OptimizerOptions:
     """
 
     name: Literal["muon", "adam"] = "muon"
-    lr: float = 2e-3
+    lr: float = 4e-3
     muon_factor: float = 5.0
     beta2: float = 0.99
     warmup_steps: int = 50
@@ -63,7 +63,7 @@ class TrainerOptions:
         compile: Use torch.compile, which pays off on a GPU and in long runs.
     """
 
-    max_steps: int = 3000
+    max_steps: int = 2000
     init_from: str | None = None
     accumulate: int = 1
     checkpoint_every: int = 250

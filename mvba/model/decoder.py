@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mvba.model.layers import coordinates, frame_of, full_precision, mlp, object_slots
+from mvba.model.layers import coordinates, frame_of, full_precision, MLP, object_slots
 from mvba.model.options import Recipe
 
 
@@ -28,7 +28,7 @@ class PixelDecoder(nn.Module):
         self.side, self.relative = side, recipe.decoder == "relative"
         self.slot = nn.Linear(slot_dim, width)
         self.place = nn.Linear(2, width, bias=False)
-        self.mlp = mlp(width, width, width, channels + 1)
+        self.mlp = MLP(width, width, width, channels + 1)
         self.colour = nn.Linear(slot_dim, channels)
 
     def forward(self, slots: Tensor, maps: Tensor, pixels: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -49,7 +49,7 @@ class PixelDecoder(nn.Module):
             weights = torch.cat([weights, self.slot(slots)[:, :, None]], 2)
             colour = self.colour(slots)[..., None]
         hidden = F.pad(points, (0, 0, 0, 1), value=1).mT @ weights  # B x K x P x width
-        out = self.mlp(hidden.relu_()).mT.float().contiguous()
+        out = self.mlp(hidden.relu()).mT.float().contiguous()
         # The factors let flat colours and sharp outlines be learned in few steps.
         return out[:, :, :-1] + 3 * colour, 4 * out[:, :, -1] + prior
 
@@ -60,7 +60,7 @@ class ConvDecoder(nn.Module):
     def __init__(self, slot_dim: int, channels: int, side: int) -> None:
         super().__init__()
         self.side, self.start = side, math.ceil(side / 8)
-        self.mlp = nn.Sequential(*mlp(slot_dim, 256, 64 * self.start**2), nn.ReLU())
+        self.mlp = MLP(slot_dim, 256, 64 * self.start**2)
         self.convs = nn.Sequential()
         for before, after in (64, 32), (32, 16), (16, 16):
             up = nn.ConvTranspose2d(before, after, 4, stride=2, padding=1)
@@ -68,7 +68,7 @@ class ConvDecoder(nn.Module):
         self.convs.append(nn.Conv2d(16, channels + 1, 3, padding=1))
 
     def forward(self, slots: Tensor, maps: Tensor, pixels: Tensor | None) -> tuple[Tensor, Tensor]:
-        grid = self.mlp(slots).view(-1, 64, self.start, self.start)
+        grid = self.mlp(slots).relu().view(-1, 64, self.start, self.start)
         out = self.convs(grid.contiguous(memory_format=torch.channels_last))
         out = out[..., : self.side, : self.side].flatten(2).unflatten(0, slots.shape[:2]).float()
         if pixels is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mvba.model.layers import full_precision, mlp
+from mvba.model.layers import full_precision, MLP
 
 _TINY = 1e-12  # stands in for |x| at 0, where log|x| and the gradient in α do not exist
 _EPS = 1e-8
@@ -18,7 +18,7 @@ class Alpha(nn.Module):
 
     def __init__(self, slot_dim: int) -> None:
         super().__init__()
-        self.mlp = mlp(slot_dim, 64, 1)
+        self.mlp = MLP(slot_dim, 64, 1)
         nn.init.constant_(self.mlp.get_parameter("2.bias"), -0.85)
 
     def forward(self, slots: Tensor) -> Tensor:

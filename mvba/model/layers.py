@@ -7,12 +7,23 @@ import torch
 from torch import Tensor, nn
 
 
-def mlp(*sizes: int, last_bias: bool = True) -> nn.Sequential:
+class MLP(nn.Sequential):
     """Linear layers of these sizes, with a ReLU between each two."""
-    layers: list[nn.Module] = []
-    for before, after in pairwise(sizes[:-1]):
-        layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1], bias=last_bias))
+
+    def __init__(self, *sizes: int) -> None:
+        super().__init__()
+        for before, after in pairwise(sizes[:-1]):
+            self.extend([nn.Linear(before, after), nn.ReLU(inplace=True)])
+        self.append(nn.Linear(sizes[-2], sizes[-1]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # With more than two axes a Linear returns a view, and a ReLU in place on it costs copies.
+        return super().forward(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
+def match(queries: Tensor, inputs: Tensor) -> Tensor:
+    """queries inputsᵀ, B x K x N, formed so that the gradient has the layout of `inputs`."""
+    return (inputs @ queries.mT).mT.contiguous()
 
 
 def full_precision(like: Tensor) -> torch.autocast:

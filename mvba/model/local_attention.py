@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mvba.model.layers import Frame, coordinates, frame_of, object_slots, tokens
+from mvba.model.layers import Frame, coordinates, frame_of, match, object_slots, tokens
 from mvba.model.options import ModelOptions, Recipe
 from mvba.model.slot_attention import SlotUpdate
 
@@ -51,7 +51,7 @@ class LocalSlotAttention(nn.Module):
             penalty = self.locality * log_penalty.clamp(max=8).exp() * is_object
             bias = bias - penalty * centre.square().sum(2, keepdim=True)
             nearness = torch.cat([2 * penalty * centre, -penalty], 2) @ basis + bias
-            attention = torch.baddbmm(nearness, query, inputs.mT).softmax(1)  # B x K x N
+            attention = (nearness + match(query, inputs)).softmax(1)  # B x K x N
             frame = frame_of(attention, grid)
             centre, (pooled, lean) = frame.centre, _moments(inputs, frame, grid)
             summary = torch.cat([pooled, lean, frame.spread.log() + 2, frame.log_area], 2)

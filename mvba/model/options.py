@@ -115,8 +115,8 @@ class Recipe:
     locality: float = 3.0
     rivalry: bool = True
     binding_width: int = 64
-    where_kernels: list[int] = field(default_factory=lambda: [3])
-    where_channels: int = 8
+    where_kernels: list[int] = field(default_factory=list)
+    where_channels: int = 16
     build_on_slots: bool = True
     decoder: Literal["relative", "broadcast", "paper"] = "relative"
     decoder_width: int = 64

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mvba.model.layers import tokens
+from mvba.model.layers import match, tokens
 from mvba.model.options import ModelOptions, Recipe
 
 
@@ -62,8 +62,9 @@ class SlotAttention(nn.Module):
         if self.training:
             noise = torch.randn(noise.shape, device=noise.device)
         slots = self.mean + noise * (self.log_std.exp() if self.plain else 0.1)
+        inputs = tokens(features)
         for _ in range(self.iterations):
-            update, attention = self.attend(tokens(features), slots)
+            update, attention = self.attend(inputs, slots)
             slots = self.update(slots, update)
         return slots, attention.mean(1).unflatten(2, features.shape[2:])
 
@@ -75,7 +76,7 @@ class SlotAttention(nn.Module):
 
         query = self.query(self.norm(slots)).unflatten(2, (self.heads, -1)).transpose(1, 2)
         query = query * query.shape[3] ** -0.5  # B x heads x K x d
-        logits = (query @ by_head(self.key.weight)).flatten(1, 2) @ inputs.mT
+        logits = match((query @ by_head(self.key.weight)).flatten(1, 2), inputs)
         logits = logits.unflatten(1, (self.heads, -1)) + query @ by_head(self.key.bias)
         attention = logits.softmax(2)
         mass = attention.sum(3, keepdim=True)

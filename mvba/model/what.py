@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mvba.model.enhancement import Enhancer
-from mvba.model.layers import full_precision, mlp, tokens
+from mvba.model.layers import full_precision, MLP, tokens
 from mvba.model.options import Recipe
 
 
@@ -17,9 +17,9 @@ class What(nn.Module):
     def __init__(self, feature_dim: int, slot_dim: int, recipe: Recipe) -> None:
         super().__init__()
         hidden, self.build_on_slots = recipe.binding_width, recipe.build_on_slots
-        self.transform = mlp(feature_dim, hidden, feature_dim)
-        self.gate = mlp(slot_dim + feature_dim, hidden, feature_dim)
-        self.out = mlp(feature_dim, hidden, slot_dim)
+        self.transform = MLP(feature_dim, hidden, feature_dim)
+        self.gate = MLP(slot_dim + feature_dim, hidden, feature_dim)
+        self.out = MLP(feature_dim, hidden, slot_dim)
 
     def forward(self, features: Tensor, slots: Tensor, maps: Tensor, enhance: Enhancer) -> Tensor:
         """Features B x C x h x w, slots B x K x D, maps B x K x h x w -> new slots."""

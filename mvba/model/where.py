@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mvba.model.enhancement import Enhancer
-from mvba.model.layers import full_precision, mlp, tokens
+from mvba.model.layers import full_precision, MLP, match, tokens
 from mvba.model.options import Recipe
 
 
@@ -18,7 +18,7 @@ class Where(nn.Module):
     def __init__(self, feature_dim: int, slot_dim: int, recipe: Recipe) -> None:
         super().__init__()
         self.build_on_slots = recipe.build_on_slots
-        self.query = mlp(slot_dim, 64, 32)
+        self.query = MLP(slot_dim, 64, 32)
         self.key = nn.Linear(feature_dim, 32)
         hidden = recipe.where_channels
         self.refine = nn.ModuleList(
@@ -36,9 +36,8 @@ class Where(nn.Module):
         """Features B x C x h x w, slots B x K x D, maps B x K x h x w -> new maps."""
         with full_precision(features):
             query = self.query(slots) * 32**-0.5
-            logits = (query @ self.key.weight) @ tokens(features).mT + query @ self.key.bias[
-                :, None
-            ]
+            logits = match(query @ self.key.weight, tokens(features))
+            logits = logits + query @ self.key.bias[:, None]
         logits = enhance(logits).view(-1, 1, *maps.shape[2:])  # BK x 1 x h x w
         for block in self.refine:
             logits = logits + 0.1 * block(logits)
@@ -53,7 +52,7 @@ class WhereReadout(nn.Module):
 
     def __init__(self, feature_dim: int, slot_dim: int) -> None:
         super().__init__()
-        self.mlp = mlp(feature_dim, slot_dim, slot_dim)
+        self.mlp = MLP(feature_dim, slot_dim, slot_dim)
 
     def forward(self, features: Tensor, slots: Tensor, maps: Tensor) -> Tensor:
         with full_precision(features):

@@ -8,6 +8,9 @@ from datamodules.lazy import lazy_names
 if TYPE_CHECKING:
     from datamodules.module import SceneDataModule
     from datamodules.options import DataOptions
+    from datamodules.pairs import PairDataModule
 
-__all__ = ["DataOptions", "InputError", "SceneDataModule"]
-__getattr__ = lazy_names(__name__, {"DataOptions": "options", "SceneDataModule": "module"})
+__all__ = ["DataOptions", "InputError", "PairDataModule", "SceneDataModule"]
+__getattr__ = lazy_names(
+    __name__, {"DataOptions": "options", "PairDataModule": "pairs", "SceneDataModule": "module"}
+)

@@ -24,13 +24,13 @@ COLOURS: dict[str, Colour] = {
 SHAPES = ("circle", "square", "triangle", "diamond", "cross")
 
 
-def parse_colour(name: str) -> Colour:
+def parse_colour(name: str, option: str = "data.colours") -> Colour:
     if name.lower() in COLOURS:
         return COLOURS[name.lower()]
     if re.fullmatch("#[0-9a-fA-F]{6}", name):
         red, green, blue = bytes.fromhex(name[1:])
         return red, green, blue
-    raise InputError(f"data.colours: {name!r} is not '#rrggbb' or one of {', '.join(COLOURS)}")
+    raise InputError(f"{option}: {name!r} is not '#rrggbb' or one of {', '.join(COLOURS)}")
 
 
 @lru_cache(maxsize=4096)

@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from functools import cache
 from pathlib import Path
@@ -42,9 +43,9 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
-            if str(key.value) in seen:
+            if str(key.value).lower() in seen:
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
-            seen.add(str(key.value))
+            seen.add(str(key.value).lower())
         return super().construct_mapping(node, deep)
 
 
@@ -66,10 +67,14 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return dict(content or {})
 
 
-def read_settings(path: Path) -> Settings:
+def is_study_key(key: object) -> bool:
+    return str(key).lower().partition(".")[0] == "study"
+
+
+def read_settings(path: Path, kind: type = Config) -> Settings:
     """A config file's settings. Its `study` section is for `mvba study` alone."""
-    values = {key: value for key, value in read_yaml(path).items() if key != "study"}
-    return checked(values, f"{path}: ")
+    values = {key: value for key, value in read_yaml(path).items() if not is_study_key(key)}
+    return checked(values, f"{path}: ", kind)
 
 
 @cache
@@ -99,7 +104,8 @@ def documented_keys(kind: type, prefix: str = "") -> Iterator[tuple[str, str, st
             yield from documented_keys(hint, f"{prefix}{name}.")  # type: ignore[arg-type]
         else:
             choices = f" ({', '.join(get_args(hint))})" if get_origin(hint) is Literal else ""
-            yield prefix + name, json.dumps(getattr(defaults, name)), f"{about[name]}{choices}"
+            text = " ".join(str(about[name]).split())
+            yield prefix + name, json.dumps(getattr(defaults, name)), text + choices
 
 
 def checked(
@@ -108,6 +114,8 @@ def checked(
     """Nested or dotted values, from a file or as typed, converted to each key's type."""
     hints, settings = _hints(kind), Settings()
     for key, value in flatten(values):
+        start, marker, end = key.partition(".init_args.")
+        key = start.strip().lower().replace("-", "_") + marker + end
         if key in [f"model.{stage}" for stage in STAGES]:
             key += ".class_path"
         owner, _, argument = key.partition(".init_args.")
@@ -133,10 +141,19 @@ def checked(
 def _typed(hint: Any, value: Any) -> Any:
     """Shorthands that jsonargparse lacks: a,b for a list, None for null, a number as a name."""
     options = get_args(hint) or (hint,)
-    if get_origin(hint) is list and isinstance(value, str) and not value.startswith("["):
-        return [part.strip() for part in value.split(",")]
     if isinstance(value, str) and type(None) in options and value in ("None", "null"):
         return None
+    if listed := [option for option in (hint, *options) if get_origin(option) is list]:
+        if isinstance(value, str) and not value.startswith(("[", "{")):
+            value = [part.strip() for part in value.split(",")]
+        if isinstance(value, list):
+            return [_typed(get_args(listed[0])[0], item) for item in value]
+        return [value] if type(value) is int else value
+    if int in options and isinstance(value, float | str):  # 2000.0, 1e4, 25_000
+        with suppress(ValueError, OverflowError):
+            return int(float(value)) if float(value) == int(float(value)) < 2**53 else value
+    if get_origin(hint) is Literal and isinstance(value, str):
+        return value.strip().lower()
     if hint is Any and isinstance(value, str):
         try:
             return json.loads(value)

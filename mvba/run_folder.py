@@ -35,6 +35,13 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def require_no_run(out: Path) -> None:
+    """For commands whose report.html must not replace a run's own."""
+    is_evaluation = (out / "meta.json").exists() and (out / "per_image.csv").exists()
+    require(not is_evaluation, f"--out: {out} holds an evaluation; choose another folder")
+    require(not out.is_file(), f"--out: {out} is a file, not a folder")
+
+
 def read_evaluation_meta(folder: Path) -> dict[str, Any]:
     meta = read_json(folder / "meta.json")
     require_known_version(meta.get("format_version"), EVALUATION_VERSION, folder / "meta.json")

@@ -79,5 +79,5 @@ class Parser(argparse.ArgumentParser):
         return arguments, settings
 
 
-def config_layers(names: list[str]) -> list[Settings]:
-    return [read_settings(find_config(name)) for name in names]
+def config_layers(names: list[str], kind: type = Config) -> list[Settings]:
+    return [read_settings(find_config(name), kind) for name in names]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mvba.model.layers import coordinates, frame_of, full_precision, MLP, object_slots
+from mvba.model.layers import MLP, coordinates, frame_of, full_precision, object_slots
 from mvba.model.options import Recipe
 
 

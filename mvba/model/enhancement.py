@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mvba.model.layers import full_precision, MLP
+from mvba.model.layers import MLP, full_precision
 
 _TINY = 1e-12  # stands in for |x| at 0, where log|x| and the gradient in α do not exist
 _EPS = 1e-8

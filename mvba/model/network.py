@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,9 @@ from mvba.model.plugins import build_stage
 from mvba.model.slot_attention import SlotAttention
 from mvba.model.what import What
 from mvba.model.where import Where, WhereReadout
+
+if TYPE_CHECKING:
+    from mvba.stages import Stages
 
 _CHUNK = 2**23  # hidden units of the decoder held at once by `decompose`
 
@@ -172,6 +175,12 @@ class MVBA(nn.Module):
             values = (1.1 * values.sigmoid() - 0.05 - self.mean[:, 0]) / self.std[:, 0]
         masks = logits.softmax(1)
         return Rendering(binding, values, masks, (masks[:, :, None] * values).sum(1))
+
+    def as_backbone(self) -> "Stages":
+        """How `probing.probe` reads this model."""
+        from mvba.stages import Stages  # which imports this module
+
+        return Stages("MVBA", self)
 
     def decompose(self, images: Tensor) -> Decomposition:
         """Split float images, B x 3 x H x W in [0, 1], into slots.

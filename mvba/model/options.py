@@ -94,7 +94,7 @@ class Recipe:
         where_kernels: Kernel sizes of the blocks that refine the WHERE map.
         where_channels: Hidden channels of those blocks.
         build_on_slots: WHERE and WHAT correct Slot Attention's result and do not replace it.
-        decoder: An MLP on coordinates relative to the slot or absolute, or the paper's convolutions.
+        decoder: An MLP on coordinates relative to the slot or absolute, or the paper's convs.
         decoder_width: Hidden size of the MLP decoders.
         pixels: Pixels sampled from each image for the loss; 0 for all.
         edge_share: Share of those samples that goes to edges.

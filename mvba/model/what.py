@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mvba.model.enhancement import Enhancer
-from mvba.model.layers import full_precision, MLP, tokens
+from mvba.model.layers import MLP, full_precision, tokens
 from mvba.model.options import Recipe
 
 

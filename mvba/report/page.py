@@ -24,9 +24,9 @@ def figure_bytes(figure: Figure, kind: str) -> bytes:
 
 
 def _data_uri(item: Figure | Image.Image) -> str:
-    is_figure = isinstance(item, Figure)
+    kind = "svg+xml" if isinstance(item, Figure) else "png"
     content = figure_bytes(item, "svg") if isinstance(item, Figure) else png(item)
-    return f"data:image/{'svg+xml' if is_figure else 'png'};base64,{base64.b64encode(content).decode()}"
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def cell(value: Any) -> str:

@@ -41,7 +41,7 @@ def overview(arrays: Arrays, row: int) -> dict[str, Image.Image]:
 
 
 def slot_pictures(arrays: Arrays, row: int) -> list[Image.Image]:
-    """What each slot paints (or covers, for a model of features), through its mask, on a dark ground."""
+    """What each slot paints (or covers, for a model of features), through its mask."""
     masks = arrays["masks"][row][:, None] / 255
     paint = arrays["slot_images" if "slot_images" in arrays else "image"][row]
     return [picture(slot.astype(np.uint8)) for slot in masks * paint + (1 - masks) * 40]

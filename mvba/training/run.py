@@ -83,7 +83,7 @@ class TrainingRun:
         for split in ("train", "val", "test"):
             require(
                 len(self.data.scenes(split)),
-                f"data.root: {options.root} leaves no {split} images; training needs all three splits",
+                f"data.root: {options.root} leaves no {split} images; training needs three splits",
             )
         self.data.scenes("train")[0]  # options that nothing can be drawn from fail here
         if self.data.stored and self.leader and not existing:
@@ -130,15 +130,17 @@ class TrainingRun:
         if self.model.backbone:
             from mvba.training.features import cache_features  # slow to import, rarely needed
 
-            scorer.cached = cache_features(self.model, self.data, self.hardware["accelerator"])
+            scorer.cached = cache_features(
+                self.model.backbone, self.data, self.hardware["accelerator"]
+            )
             module.cached_inputs = scorer.cached.get("train")
         history = History(logger, options.log_every, list(self.model.enhancements))
         io, folder = HeldCheckpoints(self.checkpoint), self.folder if self.leader else None
         callbacks: list[Callback] = [history, Validation(scorer, history, options.validate_every)]
         if options.probe_every:
-            from mvba.stages import binding_monitor  # slow to import, rarely needed
+            from probing.monitor import BindingMonitor  # slow to import, rarely needed
 
-            callbacks.append(binding_monitor(self.model, options.probe_every))
+            callbacks.append(BindingMonitor(options.probe_every, lambda _: self.model))
         callbacks += [ProgressReport(logger)] * self.leader
         callbacks.append(Checkpointer(folder, options, history, io))
         _quieten_lightning()

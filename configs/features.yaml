@@ -1,0 +1,10 @@
+# For photographs: slots rebuild a frozen backbone's patch features, as in DINOSAUR.
+model: {backbone: facebook/dinov2-small, slots: 6}
+data: {image_size: 224}
+experimental:
+  width: 64
+  decoder_width: 128
+  pixels: 64
+  edge_share: 0
+  segment_cost: 0.03
+  blur_cost: 0.02

@@ -1,0 +1,181 @@
+"""Binding pairs: two images that hold the same features, bound alike or not.
+
+All five variants pair up one pool of images, so each image is embedded once. For every bag and
+layout the pool has 8: two bindings x two placements x two copies, each with fresh areas.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from lightning import LightningDataModule
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from datamodules.bags import Bag, BagMaker, Looks
+from datamodules.draws import Draws
+from datamodules.errors import require
+from datamodules.stimuli import Canvas, Drawn, Placed, place
+
+VARIANTS = ("original", "fixed", "swapped", "one_changed", "all_different")
+CONTROLS = ("fixed", "one_changed", "all_different")  # a bag of features can solve these
+_PAIRS_PER_IMAGE = {"train": 8, "test": 2}  # of each label
+
+
+class Pairs(NamedTuple):
+    """Rows of an image pool. Pairs of one `group` share images, and are resampled together."""
+
+    a: NDArray[np.integer]
+    b: NDArray[np.integer]
+    same: NDArray[np.integer]
+    group: NDArray[np.integer]
+
+
+class _Family(NamedTuple):
+    bag: int
+    first: int  # its image (binding, placement, copy) is first + 4 binding + 2 placement + copy
+
+
+class PairDataModule(LightningDataModule):
+    """Loaders yield (a, b, same) for one variant: float images B x 3 x H x W, and 0 or 1.
+
+    Args:
+        variant: What the loaders yield; `pairs` gives any variant as rows of `images`.
+        objects: Objects in an image, 2 to 6.
+        features: colour with shape, texture or both.
+        bags: Bags of features, if that many exist.
+        layouts: Layouts for each bag.
+        split: `images` tests on new layouts; `combinations` on objects never seen in training.
+        room_for: Make objects small enough for this many, so that counts can be compared.
+    """
+
+    def __init__(
+        self,
+        variant: str = "original",
+        *,
+        objects: int = 2,
+        features: Sequence[str] = ("colour", "shape"),
+        bags: int = 84,
+        layouts: int = 8,
+        split: str = "images",
+        room_for: int = 2,
+        canvas: Canvas | None = None,
+        batch_size: int = 64,
+    ) -> None:
+        super().__init__()
+        require(split in ("images", "combinations"), "split must be images or combinations")
+        require(3 <= bags <= 1000, "bags must be from 3 to 1000")
+        require(4 <= layouts <= 1000, "layouts must be from 4 to 1000")
+        require(room_for <= 6, "objects must be from 2 to 6")
+        self.variant, self.batch_size, self.canvas = variant, batch_size, canvas or Canvas()
+        self._maker = maker = BagMaker(self.canvas, objects, features)
+        self._box = self.canvas.box(max(objects, room_for))
+        self.images = Drawn(self.canvas.side, [])
+        if split == "images":
+            held = max(2, 3 * layouts // 8)
+            self._bags = dict.fromkeys(("train", "test"), maker.draw(bags))
+            counts = {"train": layouts - held, "test": held}
+        else:
+            self._bags = {
+                "train": maker.draw(bags - bags // 3, lambda b: not any(map(maker.has_unseen, b))),
+                "test": maker.draw(bags // 3, lambda b: all(map(maker.has_unseen, b))),
+            }
+            counts = {"train": layouts, "test": layouts}
+        self._families = {
+            name: [
+                self._add_family(Draws("layout", self.canvas.seed, name, at, layout), at, bag)
+                for at, bag in enumerate(self._bags[name])
+                for layout in range(count)
+            ]
+            for name, count in counts.items()
+        }
+
+    def _add_family(self, draws: Draws, number: int, bag: Bag) -> _Family:
+        corners, first = self._layout(draws), len(self.images)
+        for looks in bag:
+            for spots in (corners, [corners[1], corners[0], *corners[2:]]):
+                for _copy in range(2):
+                    placed: list[Placed] = [
+                        place(draws, look, spot, self._box, (0.5, 1.0))
+                        for look, spot in zip(looks, spots, strict=True)
+                    ]
+                    self.images.objects.append(tuple(placed))
+        return _Family(number, first)
+
+    def _layout(self, draws: Draws) -> list[tuple[int, int]]:
+        """Corners of boxes that do not touch. All shapes get one box, so place tells no shape."""
+        room = self.canvas.side - self._box
+        while True:
+            corners: list[tuple[int, int]] = []
+            for _ in range(100):
+                x, y = draws.integer(0, room), draws.integer(0, room)
+                if all(max(abs(x - u), abs(y - v)) > self._box for u, v in corners):
+                    corners.append((x, y))
+                if len(corners) == self._maker.objects:
+                    return draws.shuffled(corners)
+
+    def pairs(self, variant: str, split: str) -> Pairs:
+        """Each image of the `train` or `test` split, with as many same as different partners."""
+        require(variant in VARIANTS, f"variants: {variant!r} is not one of {', '.join(VARIANTS)}")
+        draws, rows = Draws("pairs", self.canvas.seed, variant, split), []
+        bags, by_bag = self._bags[split], defaultdict(list)
+        for family in self._families[split]:
+            by_bag[family.bag].append(family.first)
+        for number, firsts in by_bag.items():
+            for binding in (0, 1):
+                rivals = self._rivals(variant, bags, number, binding)
+                for first in firsts if rivals else []:
+                    elsewhere = [other for other in firsts if other != first]
+                    for turn in range(4 * _PAIRS_PER_IMAGE[split]):
+                        a = first + 4 * binding + turn % 4
+                        if variant in ("fixed", "swapped"):
+                            moved = variant == "swapped" and turn // 4 % 2
+                            same = a ^ (2 + draws.integer(0, 1) if moved else 1)
+                            other = first + 4 * (1 - binding) + (a & 2 ^ 2 * (turn // 4 % 2))
+                            other += draws.integer(0, 1)
+                        else:
+                            same = draws.choice(elsewhere) + 4 * binding + draws.integer(0, 3)
+                            bag, way = draws.choice(rivals)
+                            other = draws.choice(elsewhere if bag == number else by_bag[bag])
+                            other += 4 * way + draws.integer(0, 3)
+                        rows += [(a, same, 1, number), (a, other, 0, number)]
+        require(rows, f"variants: these colours and shapes give no {variant} pairs to {split} on")
+        return Pairs(*np.array(rows).T)
+
+    def _rivals(
+        self, variant: str, bags: list[Bag], number: int, binding: int
+    ) -> list[tuple[int, int]]:
+        """The (bag, binding)s that count as different from this one."""
+        rules: dict[str, Callable[[Looks, Looks], bool]] = {
+            "one_changed": self._maker.one_changed,
+            "all_different": self._maker.all_different,
+        }
+        if variant not in rules:
+            return [(number, 1 - binding)]
+        own, rule = bags[number][binding], rules[variant]
+        return [(at, way) for at, bag in enumerate(bags) for way in (0, 1) if rule(own, bag[way])]
+
+    def train_dataloader(self) -> DataLoader[int]:
+        return self._loader("train")
+
+    def test_dataloader(self) -> DataLoader[int]:
+        return self._loader("test")
+
+    def _loader(self, split: str) -> DataLoader[int]:
+        pairs = self.pairs(self.variant, split)
+
+        def draw(rows: list[int]) -> tuple[Tensor, ...]:
+            a, b = (np.stack([self.images[i] for i in side[rows]]) for side in (pairs.a, pairs.b))
+            images = (torch.from_numpy(x).permute(0, 3, 1, 2) / 255 for x in (a, b))
+            return *images, torch.from_numpy(pairs.same[rows])
+
+        return DataLoader(
+            range(len(pairs.a)),  # type: ignore[arg-type]
+            self.batch_size,
+            shuffle=split == "train",
+            collate_fn=draw,
+            generator=torch.Generator().manual_seed(self.canvas.seed),
+        )

@@ -1,0 +1,105 @@
+"""Measure binding in a vision model, layer by layer, and write a report."""
+
+from argparse import Namespace
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from datamodules.errors import require
+from mvba.cli.arguments import Parser, config_layers, path
+from mvba.config import WandbOptions
+from mvba.config_files import build
+from mvba.console import Counter, say
+from mvba.run_folder import RunFolder, locked, require_no_run
+from probing.options import ProbeOptions
+
+if TYPE_CHECKING:
+    from probing.backbones import Backbone
+
+
+@dataclass
+class ProbeConfig(ProbeOptions):
+    __doc__ = ProbeOptions.__doc__
+    wandb: WandbOptions = field(default_factory=WandbOptions)
+
+
+def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
+    parser = Parser("probe", __doc__, ProbeConfig)
+    parser.add_argument(
+        "--backbone",
+        action="append",
+        default=[],
+        metavar="NAME|DIR",
+        help="a timm or Hugging Face model, its folder, or an MVBA run; repeat it to compare",
+    )
+    for name, kind, about in (
+        ("weights", "FILE", "fine-tuned weights for the last --backbone"),
+        ("features", "FILE.npz", "activations computed elsewhere: an N x d array for each layer"),
+        ("labels", "FILE", "concept labels of the features or your images: CSV, or CLEVR's JSON"),
+        ("pairs", "FILE.csv", "your own image pairs: columns a, b, same"),
+        ("images", "DIR", "the folder of your images (default: that of --labels or --pairs)"),
+        ("out", "DIR", "default: runs/probe"),
+    ):
+        parser.add_argument(f"--{name}", type=path, metavar=kind, help=about)
+    parser.add_config()
+    parser.add_allow_imports()
+    given, overrides = parser.parse(argv)
+    require(bool(given.backbone) != bool(given.features), "give either --backbone or --features")
+    if given.features:
+        require(given.labels, "--features needs --labels")
+        for name in ("weights", "pairs", "images"):
+            require(not getattr(given, name), f"--{name} needs --backbone, not --features")
+    require(not given.images or given.labels or given.pairs, "--images needs --labels or --pairs")
+    return given, build(*config_layers(given.config, ProbeConfig), overrides, kind=ProbeConfig)
+
+
+def main(argv: list[str]) -> None:
+    given, config = _parse(argv)
+    if given.out:
+        require_no_run(given.out)
+
+    from mvba.report.probe import save_probe
+    from mvba.training.hardware import tune_process
+    from mvba.training.logger import RunLogger
+    from mvba.training.tracking import Tracker, new_run_id
+    from probing.activations import probe_activations
+    from probing.monitor import log_result
+    from probing.pipeline import probe_all
+    from probing.tasks import Tasks, drawn_tasks, own_tasks
+
+    tune_process(None)
+    if given.features:
+        result, concepts = probe_activations(given.features, given.labels, config, Counter())
+        tasks = Tasks(concepts=concepts)
+    else:
+        files = given.labels, given.pairs, given.images
+        tasks = own_tasks(config, *files) if any(files) else drawn_tasks(config)
+        result = probe_all(_backbones(given, config), tasks, config, Counter())
+    out = given.out or RunFolder.fresh("probe").path
+    sources = {key: str(value) for key, value in vars(given).items() if value and key != "out"}
+    with locked(out):
+        for sentence in save_probe(out, result, tasks, asdict(config) | sources):
+            say(sentence)
+        tracker = Tracker(config.wandb, out, new_run_id(), asdict(config) | sources)
+        log_result(RunLogger(None, tracker), result, 0, by_backbone=True)
+        tracker.finish()
+    say(f"Report: {out / 'report.html'}")
+
+
+def _backbones(given: Namespace, config: ProbeConfig) -> list["Backbone"]:
+    from mvba.stages import Stages
+    from mvba.training.checkpoint import load
+    from probing.backbones import open_backbone
+    from probing.device import pick_device
+
+    found, device = [], pick_device(config.device)
+    for number, name in enumerate(given.backbone, 1):
+        weights = given.weights if number == len(given.backbone) else None
+        place = Path(name).expanduser()
+        is_run = place.is_file() or (place / "run.json").exists()
+        source = Stages(name, load(place, allow_imports=given.allow_imports)) if is_run else name
+        found.append(open_backbone(source, config.layers, weights))
+        found[-1].module.to(device)
+        if weights:
+            found[-1].name += f" + {weights.name}"
+    return found

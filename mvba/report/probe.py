@@ -1,0 +1,76 @@
+"""The folder and page of `probe`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from PIL import Image
+
+from datamodules.files import write_file, write_json
+from datamodules.tables import write_table
+from mvba.report.page import figure_bytes, write_page
+from probing import figures
+from probing.findings import findings
+from probing.result import Result
+from probing.tasks import Tasks
+
+PROBE_VERSION = 1
+_VERDICTS = ["backbone", "layer", "conjunction_share", "share_low", "share_high", "p_holm", "bound"]
+_VERDICTS += ["rank_matched", "delta_accuracy", "paper_rule", "joint_accuracy"]
+_VERDICTS += ["near_chance", "at_ceiling"]
+
+
+def save_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]) -> list[str]:
+    """Writes the tables, figures and page. Returns the findings."""
+    for name in ("layers", "pairs", "angles"):
+        write_table(out / f"{name}.csv", getattr(result, name))
+    about = {"concepts": tasks.concepts, "notes": result.notes, "settings": settings}
+    write_json(out / "probe.json", {"format_version": PROBE_VERSION, **about})
+    layers, charts = result.layers, {"angles": figures.angle_maps(result.angles)}
+    if len(layers):
+        charts["geometry"] = figures.by_layer(
+            layers, ["rank_matched", "tail_energy", "conjunction_share"]
+        )
+        gaps = ["delta_accuracy", *["mlp_delta_accuracy"] * settings["mlp"], "delta_log_loss"]
+        charts["function"] = figures.by_layer(layers, gaps)
+    if len(result.pairs):
+        charts["behaviour"] = figures.by_variant(result.pairs)
+    for name, figure in charts.items():
+        if figure:
+            write_file(out / "figures" / f"{name}.pdf", figure_bytes(figure, "pdf"))
+    sentences = findings(result)
+    write_page(
+        out / "report.html",
+        "probe",
+        findings=sentences,
+        concepts=tasks.concepts,
+        charts=charts,
+        verdicts=layers.filter(_VERDICTS),
+        pairs=result.pairs.drop(columns="depth"),
+        singles=_single_samples(tasks),
+        samples=_pair_samples(tasks),
+        settings=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
+    )
+    return sentences
+
+
+def _single_samples(tasks: Tasks) -> list[Image.Image]:
+    if not tasks.singles:
+        return []
+    images, design = tasks.singles
+    rows = design.rows[0, :: 1 + design.rows.shape[1] // 7][:10]
+    return [Image.fromarray(images[row]) for row in rows.tolist()]
+
+
+def _pair_samples(tasks: Tasks) -> dict[str, list[tuple[str, Image.Image, Image.Image]]]:
+    """Two same and two different test pairs of each variant, at the most objects."""
+    samples = {}
+    for task in tasks.pairs:
+        for variant, (_, test) in task.variants.items():
+            samples[variant] = [
+                (label, *(Image.fromarray(task.images[side[row]]) for side in (test.a, test.b)))
+                for value, label in ((1, "same"), (0, "different"))
+                for row in np.flatnonzero(test.same == value)[[0, -1]]
+            ]
+    return samples  # type: ignore[return-value]

@@ -1,0 +1,41 @@
+"""An MVBA model as a backbone to probe, stage by stage."""
+
+from dataclasses import asdict
+
+import torch
+from torch import Tensor, nn
+
+from mvba.model.layers import tokens
+from mvba.model.network import MVBA
+from probing.backbones.base import Activation, Backbone, from_map
+
+
+class Stages(Backbone):
+    """`encoder` and `slot_attention`, then `where`, and `what` or `readout`, if it has them.
+
+    WHERE yields only maps, so its layer is each slot joined to the features under its map.
+    """
+
+    module: MVBA
+    has_slots = True
+
+    def settings(self) -> object:
+        model = self.module
+        return asdict(model.options), asdict(model.recipe), model.backbone and model.backbone.digest
+
+    def activations(self, inputs: Tensor) -> dict[str, Activation]:
+        model = self.module
+        out = model.bind(model.prepare(inputs))
+        layers = {"encoder": from_map(out.features), "slot_attention": Activation(out.raw_slots)}
+        if out.where is not None:
+            maps = out.where.flatten(2)
+            pooled = maps @ tokens(out.features) / (maps.sum(2, keepdim=True) + 1e-3)
+            layers["where"] = Activation(torch.cat([out.raw_slots, pooled], 2))
+        if model.what is not None or model.readout is not None:
+            layers["readout" if model.what is None else "what"] = Activation(out.slots)
+        return layers
+
+    def fresh_module(self) -> nn.Module:
+        model = self.module
+        seed = torch.initial_seed()
+        return MVBA(model.options, model.recipe, model.image_size, seed, model.backbone)

@@ -1,0 +1,77 @@
+"""Opens a model by name, folder or object, as a `Backbone`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import nn
+
+from datamodules.errors import InputError, first_line, require
+from datamodules.files import read_json
+from probing.backbones.base import Backbone
+from probing.backbones.hooked import Hooked
+from probing.backbones.weights import load_strictly, read_weights
+
+__all__ = ["Backbone", "open_backbone"]
+
+
+def open_backbone(
+    source: str | Path | nn.Module | Backbone,
+    layers: Sequence[str] | None = None,
+    weights: str | Path | None = None,
+) -> Backbone:
+    """timm and transformers are imported only for a model of theirs: each takes seconds."""
+    if isinstance(source, Backbone):
+        require(weights is None, f"weights: {source.name} brings its own")
+        return source
+    if isinstance(source, nn.Module):
+        if weights is not None:
+            load_strictly(source, read_weights(Path(weights)), weights)
+        return _adapt(source, layers)
+    require(isinstance(source, str | Path), "the backbone must be a name, a folder or an nn.Module")
+    name, path = str(source), Path(source).expanduser()
+    state = None if weights is None else read_weights(Path(weights))
+    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        require(path.exists(), f"backbone {name}: no such folder")
+        require(
+            (path / "config.json").is_file(),
+            f"backbone {name}: not a model's folder (it has no config.json)",
+        )
+        is_timm = "architecture" in read_json(path / "config.json")
+        address = f"local-dir:{path}" if is_timm else str(path)
+    else:
+        is_timm = "/" not in name or name.startswith(("timm/", "hf-hub:"))
+        address = name.removeprefix("timm/")
+    try:
+        if is_timm:
+            from probing.backbones.timm_models import open_timm
+
+            return open_timm(name, address, state, weights)
+        from probing.backbones.transformers_models import open_transformers
+
+        return open_transformers(name, address, state, weights)
+    except InputError:
+        raise
+    except Exception as error:  # hubs and loaders raise many kinds
+        raise InputError(
+            f"backbone {name}: cannot load it; check the name and the network, or give a local "
+            f"folder ({first_line(error)})"
+        ) from error
+
+
+def _adapt(module: nn.Module, layers: Sequence[str] | None) -> Backbone:
+    name = type(module).__name__
+    if hasattr(module, "as_backbone"):
+        backbone: Backbone = module.as_backbone()  # type: ignore[operator]
+        return backbone
+    by_hooks = bool(layers) and set(layers or []) <= dict(module.named_modules()).keys()
+    if hasattr(module, "pretrained_cfg"):
+        from probing.backbones.timm_models import adapt_timm
+
+        return adapt_timm(name, module, layers if by_hooks else None)
+    library = sys.modules.get("transformers")
+    if library and isinstance(module, library.PreTrainedModel):
+        from probing.backbones.transformers_models import Transformers
+
+        return Transformers(name, module, module.name_or_path)
+    return Hooked(name, module, layers)

@@ -1,0 +1,157 @@
+"""What a backbone is: a model whose layers can all be read in one forward pass."""
+
+import copy
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import CodeType, FunctionType
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from datamodules.errors import InputError, first_line, require
+from probing.device import exact_float32
+
+
+class Activation(NamedTuple):
+    patches: Tensor  # B x N x C: patches, cells or slots
+    cls: Tensor | None = None  # B x C
+
+
+def from_map(features: Tensor) -> Activation:
+    """B x C x h x w."""
+    return Activation(features.flatten(2).mT)
+
+
+class Backbone:
+    """Subclasses give `activations`, and set what differs from these defaults."""
+
+    mean: Sequence[float] = (0.0, 0.0, 0.0)
+    std: Sequence[float] = (1.0, 1.0, 1.0)
+    patch = 1  # images are enlarged to a multiple of it, or their edge would be cut off
+    fixed_side: int | None = None
+    has_slots = False
+    notes: Sequence[str] = ()
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        self.name, self.module = name, module
+
+    def activations(self, inputs: Tensor) -> dict[str, Activation]:
+        """Normalised images B x 3 x H x W -> every layer, in order of depth."""
+        raise NotImplementedError
+
+    def settings(self) -> object:
+        """Whatever changes the features, besides weights, code and the attributes above."""
+        return None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.module.parameters(), torch.empty(0)).device
+
+    def run(self, images: Tensor) -> dict[str, Activation]:
+        """`activations` of float images in [0, 1], on the model's device and in eval mode."""
+        side = self.fixed_side or math.ceil(images.shape[2] / self.patch) * self.patch
+        images = images.to(self.device)
+        if side != images.shape[2]:
+            images = F.interpolate(images, side, mode="bilinear", antialias=not images.is_mps)
+        mean, std = (images.new_tensor(v).view(-1, 1, 1) for v in (self.mean, self.std))
+        like = next(self.module.parameters(), images)
+        try:
+            with torch.no_grad(), exact_float32(), _evaluating(self.module):
+                return self.activations(((images - mean) / std).to(like.dtype))
+        except InputError:
+            raise
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            raise InputError(
+                f"backbone {self.name}: fails on {side} x {side} images ({first_line(error)})"
+            ) from error
+
+    def embed(self, images: Tensor, readout: str) -> dict[str, Tensor]:
+        """A float32 vector for each image and layer, on the CPU."""
+        layers = self.run(images)
+        has_cls = all(layer.cls is not None for layer in layers.values())
+        offered = ["slots"] * self.has_slots + ["cls"] * has_cls + ["mean"]
+        require(
+            readout in ("auto", *offered),
+            f"readout: {self.name} has no {readout}; choose from {', '.join(offered)}",
+        )
+        readout = offered[0] if readout == "auto" else readout
+        return {name: _read(layer, readout).float().cpu() for name, layer in layers.items()}
+
+    def untrained(self, seed: int) -> "Backbone":
+        """The same architecture with random weights."""
+        twin = copy.copy(self)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            twin.name, twin.module = f"{self.name} (untrained)", self.fresh_module().to(self.device)
+        return twin
+
+    def fresh_module(self) -> nn.Module:
+        module = copy.deepcopy(self.module).cpu()
+        for parameter in module.parameters():  # for those that no reset below reaches
+            nn.init.normal_(parameter, 0.0, 0.02)
+        for part in module.modules():
+            for method in ("reset_parameters", "_reset_parameters"):
+                getattr(part, method, lambda: None)()
+        return module
+
+    def weights_digest(self) -> str:
+        digest = hashlib.sha256()
+        for name, tensor in [*self.module.named_parameters(), *self.module.named_buffers()]:
+            digest.update(f"{name}{tensor.shape}{tensor.dtype}".encode())
+            digest.update(
+                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            )
+        return digest.hexdigest()
+
+    def identity(self) -> str:
+        """Changes with anything that changes the features of given pixels."""
+        inputs = self.mean, self.std, self.patch, self.fixed_side, self.device.type
+        parts = [_describe(part) for part in self.module.modules()]
+        return repr((type(self).__name__, self.weights_digest(), inputs, self.settings(), parts))
+
+
+def _read(layer: Activation, readout: str) -> Tensor:
+    if readout == "cls" and layer.cls is not None:
+        return layer.cls.clone()  # a view would keep all tokens alive
+    if readout == "slots":  # slots come in no order, so they are pooled, in two ways
+        return torch.cat([layer.patches.mean(1), layer.patches.amax(1)], 1)
+    return layer.patches.mean(1)
+
+
+def _describe(part: nn.Module) -> object:
+    """A module's class, its methods' code and its plain attributes, such as a stride."""
+    kinds = [kind for kind in type(part).__mro__ if not kind.__module__.startswith("torch.")]
+    methods = [item for kind in kinds for item in vars(kind).values() if type(item) is FunctionType]
+    values = {key: _plain(value) for key, value in vars(part).items() if key != "training"}
+    values = {key: value for key, value in values.items() if value is not None}
+    return type(part).__qualname__, sorted(values.items()), list(map(_plain, methods))
+
+
+def _plain(value: object) -> object:
+    """A form whose repr is the same in every process; None for what has no such form."""
+    if isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor):
+        return hashlib.sha256(value.detach().cpu().double().numpy().tobytes()).hexdigest()
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    if isinstance(value, FunctionType):
+        return _plain(value.__code__)
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, _plain(value.co_consts)
+    return None
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, was_training in modes:
+            part.training = was_training

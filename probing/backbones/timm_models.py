@@ -1,0 +1,78 @@
+"""timm's models, read through `forward_intermediates`."""
+
+import difflib
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import timm
+from torch import Tensor, nn
+
+from datamodules.errors import InputError
+from probing.backbones.base import Activation, Backbone, from_map
+from probing.backbones.hooked import Hooked
+from probing.backbones.weights import State, load_strictly, unwrapped
+
+
+def open_timm(name: str, address: str, state: State | None, source: object) -> Backbone:
+    if ":" not in address and not timm.is_model(address):
+        close = difflib.get_close_matches(address, timm.list_models(), 1)
+        raise InputError(
+            f"backbone {name}: not a folder, a timm model or an owner/name on the Hugging Face Hub"
+            + (f"; did you mean {close[0]}?" if close else "")
+        )
+    model = timm.create_model(address, pretrained=state is None)
+    if state is not None:
+        state, head = unwrapped(state), model.pretrained_cfg.get("classifier")
+        classes = len(state.get(f"{head if isinstance(head, str) else head[0]}.weight", ()))
+        if classes != model.num_classes:  # a fine-tuned head has its own size, or is gone
+            model = timm.create_model(address, num_classes=classes)
+        load_strictly(model, state, source)
+    if hasattr(model, "dynamic_img_size") and not model.dynamic_img_size:
+        # Built anew so that it resamples its position embedding to the image's size.
+        flexible = timm.create_model(address, num_classes=model.num_classes, dynamic_img_size=True)
+        flexible.load_state_dict(model.state_dict())
+        model = flexible
+    return adapt_timm(name, model, None)
+
+
+def adapt_timm(name: str, model: Any, hooks: Sequence[str] | None) -> Backbone:
+    by_hooks = hooks or not hasattr(model, "forward_intermediates")
+    backbone = Hooked(name, model, hooks) if by_hooks else Timm(name, model)
+    config = model.pretrained_cfg
+    backbone.mean, backbone.std = config["mean"], config["std"]
+    if getattr(model, "dynamic_img_size", False):
+        backbone.patch = model.patch_embed.patch_size[0]
+    elif config.get("fixed_input_size"):
+        built_for = getattr(getattr(model, "patch_embed", None), "img_size", None)
+        backbone.fixed_side = (built_for or config["input_size"])[-1]
+    return backbone
+
+
+class Timm(Backbone):
+    """Each block or stage, before the final norm."""
+
+    module: Any
+
+    def settings(self) -> object:
+        return timm.__version__
+
+    def activations(self, inputs: Tensor) -> dict[str, Activation]:
+        forward, extra = self.module.forward_intermediates, {}
+        takes_prefix = "return_prefix_tokens" in inspect.signature(forward).parameters
+        if takes_prefix and getattr(self.module, "cls_token", None) is not None:
+            extra["return_prefix_tokens"] = True
+        found = forward(inputs, intermediates_only=True, **extra)
+        layers = [from_map(x[0])._replace(cls=x[1][:, 0]) if extra else from_map(x) for x in found]
+        info = getattr(self.module, "feature_info", [])
+        names = [entry["module"] for entry in getattr(info, "info", info)]
+        if len(set(names)) != len(layers):
+            names = [f"block{number}" for number in range(1, len(layers) + 1)]
+        return dict(zip(names, layers, strict=True))
+
+    def fresh_module(self) -> nn.Module:
+        architecture = self.module.pretrained_cfg["architecture"]
+        flexible = {"dynamic_img_size": True} if self.patch > 1 else {}
+        fresh: nn.Module = timm.create_model(architecture, **flexible)
+        shapes = [[p.shape for p in m.parameters()][:-2] for m in (fresh, self.module)]
+        return fresh if shapes[0] == shapes[1] else super().fresh_module()

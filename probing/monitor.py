@@ -1,0 +1,69 @@
+"""A callback that shows binding emerge while a model trains."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from torch import nn
+
+from datamodules.errors import require
+from probing.backbones import open_backbone
+from probing.options import ProbeOptions
+from probing.pipeline import probe_all
+from probing.result import Result
+from probing.tasks import drawn_tasks
+
+_LIGHT: dict[str, Any] = {"single_images": 576, "bags": 36, "layouts": 4, "variants": ["original"]}
+_LIGHT |= {"surrogates": 0, "mlp": False, "pair_steps": 200, "cache": None}
+_LOGGED = ("rank_matched", "tail_energy", "delta_accuracy", "conjunction_share")
+
+
+def log_result(logger: Any, result: Result, step: int, by_backbone: bool = False) -> None:
+    """Each layer's scores as binding/LAYER/NAME, and the tables if the logger takes tables."""
+    values = {}
+
+    def key(row: Any, name: str) -> str:
+        return "/".join(["binding", *[row.backbone] * by_backbone, row.layer, name])
+
+    for row in result.layers.itertuples():
+        values |= {key(row, name): getattr(row, name) for name in _LOGGED}
+    several = result.pairs["objects"].nunique() > 1
+    for row in result.pairs.itertuples():
+        values[key(row, f"auc_{row.variant}" + f"_{row.objects}" * several)] = row.auc
+    logger.log_metrics({k: float(v) for k, v in values.items() if not math.isnan(v)}, step)
+    for name in ("layers", "pairs") if hasattr(logger, "log_table") else ():
+        if len(table := getattr(result, name)):
+            logger.log_table(key=f"binding/{name}", dataframe=table, step=step)
+
+
+class BindingMonitor(Callback):
+    """Probes the model every `every` optimiser steps and at the last, and logs the scores.
+
+    Args:
+        every: Steps between measurements.
+        select: Picks the part of the LightningModule to probe; by default all of it.
+        settings: Options of `probe`. The defaults here are lighter: about 1,700 images.
+    """
+
+    def __init__(
+        self,
+        every: int,
+        select: Callable[[Any], nn.Module] = lambda module: module,
+        **settings: Any,
+    ) -> None:
+        require(every > 0, "every must be above 0")
+        self.every, self.select, self.options = every, select, ProbeOptions(**_LIGHT | settings)
+        self._tasks, self._last_step = drawn_tasks(self.options), 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last_step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        step = trainer.global_step
+        if step != self._last_step and (step % self.every == 0 or step == trainer.max_steps):
+            self._last_step = step
+            backbone = open_backbone(self.select(pl_module), self.options.layers)
+            result = probe_all([backbone], self._tasks, self.options, floors=False)
+            for logger in trainer.loggers:
+                log_result(logger, result, step)

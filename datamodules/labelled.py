@@ -139,9 +139,12 @@ def read_labelled_pairs(
     if np.bincount(group[a]).max() > len(a) / 4:  # too entangled to split without cutting pairs
         group = np.arange(len(files))
     held = np.array([stable_hash("pairs", seed, value) % 3 == 0 for value in group])
+    inside = {"train": ~held[a] & ~held[b], "test": held[a] & held[b]}
+    if table.find("split"):
+        inside = _given_split(table, a, b)
     splits, draws = {}, Draws("balance", seed)
-    for name, inside in (("train", ~held), ("test", held)):
-        rows = [np.flatnonzero(inside[a] & inside[b] & (same == value)) for value in (0, 1)]
+    for name, within in inside.items():
+        rows = [np.flatnonzero(within & (same == value)) for value in (0, 1)]
         least = min(map(len, rows))
         require(least >= 4, f"{path}: too few pairs; {name}ing needs 4 same and 4 different ones")
         kept = np.sort(np.concatenate([draws.shuffled(found.tolist())[:least] for found in rows]))
@@ -149,3 +152,16 @@ def read_labelled_pairs(
     lost = len(a) - sum(len(pairs.a) for pairs in splits.values())
     note = f"Balancing the labels and keeping test images unseen cost {lost:,} of {len(a):,} pairs."
     return files, splits, [note]
+
+
+def _given_split(
+    table: Table, a: NDArray[np.integer], b: NDArray[np.integer]
+) -> dict[str, NDArray[np.bool_]]:
+    words = np.array(table.labels("split"))
+    train, test = words == "train", words == "test"
+    if not (train | test).all():
+        raise table.error(int((train | test).argmin()), "split", "is not train or test")
+    seen = np.union1d(a[train], b[train])
+    if (leaks := test & (np.isin(a, seen) | np.isin(b, seen))).any():
+        raise table.error(int(leaks.argmax()), "split", "has an image that is also in training")
+    return {"train": train, "test": test}

@@ -157,9 +157,10 @@ def from_dict(kind: type[T], values: Mapping[str, Any]) -> T:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys and their values. A stage's `init_args` stay one value."""
+    """Dotted keys and their values. A mapping whose keys are the user's stays one value."""
     for key, value in values.items():
-        if isinstance(value, Mapping) and not str(key).endswith("init_args"):
+        is_whole = f"{prefix}{key}".lower().endswith(("init_args", "study.arms", "study.axes"))
+        if isinstance(value, Mapping) and not is_whole:
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

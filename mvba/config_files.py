@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from functools import cache
 from pathlib import Path
+from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import yaml
@@ -67,13 +68,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return dict(content or {})
 
 
-def is_study_key(key: object) -> bool:
-    return str(key).lower().partition(".")[0] == "study"
-
-
 def read_settings(path: Path, kind: type = Config) -> Settings:
     """A config file's settings. Its `study` section is for `mvba study` alone."""
-    values = {key: value for key, value in read_yaml(path).items() if not is_study_key(key)}
+    values = {
+        key: value
+        for key, value in read_yaml(path).items()
+        if "study.arms" in _hints(kind) or str(key).lower().partition(".")[0] != "study"
+    }
     return checked(values, f"{path}: ", kind)
 
 
@@ -86,9 +87,9 @@ def _parser(kind: type) -> ArgumentParser:
 
 @cache
 def _hints(kind: type) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, hint in get_type_hints(kind).items():
-        if is_dataclass(hint):
+        if isinstance(hint, type) and is_dataclass(hint):
             found |= {f"{name}.{key}": inner for key, inner in _hints(hint).items()}
         else:
             found[name] = hint
@@ -100,8 +101,8 @@ def documented_keys(kind: type, prefix: str = "") -> Iterator[tuple[str, str, st
     about = {arg.arg_name: arg.description for arg in parse_docstring(kind.__doc__ or "").params}
     defaults = kind()
     for name, hint in get_type_hints(kind).items():
-        if is_dataclass(hint):
-            yield from documented_keys(hint, f"{prefix}{name}.")  # type: ignore[arg-type]
+        if isinstance(hint, type) and is_dataclass(hint):
+            yield from documented_keys(hint, f"{prefix}{name}.")
         else:
             choices = f" ({', '.join(get_args(hint))})" if get_origin(hint) is Literal else ""
             text = " ".join(str(about[name]).split())
@@ -129,13 +130,21 @@ def checked(
         if names_only:
             continue
         try:
-            parsed = _parser(kind).parse_object({key: _typed(hints[key], value)}, defaults=False)
-            settings[key] = json.loads(json.dumps(parsed[key]))  # checkpoints hold plain values
-            if parsed[key] is None and type(None) not in get_args(hints[key]):
-                raise TypeError
+            settings[key] = _converted(kind, key, _typed(hints[key], value))
         except (ArgumentError, TypeError, KeyError, ValueError) as error:
             raise InputError(f"{source}{key}: {value!r} is not {_expected(hints[key])}") from error
     return settings
+
+
+def _converted(kind: type, key: str, value: Any) -> Any:
+    hint = _hints(kind)[key]
+    options = get_args(hint) if get_origin(hint) in (Literal, UnionType) else (hint,)
+    if type(value) in options or (isinstance(value, str) and value in options):
+        return value
+    parsed = _parser(kind).parse_object({key: value}, defaults=False).get(key)
+    if parsed is None:
+        raise TypeError
+    return json.loads(json.dumps(parsed))  # checkpoints hold plain values
 
 
 def _typed(hint: Any, value: Any) -> Any:

@@ -19,12 +19,12 @@ EVALUATION_VERSION = 1
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, patience: float = 0.5) -> Iterator[None]:
     """Be the only writer of `folder`. The system drops the lock when the process dies."""
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0.5)
+        lock.acquire(timeout=patience)
     except Timeout:
         raise InputError(f"{folder}: another process is writing to this folder") from None
     except OSError as error:
@@ -33,6 +33,16 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    if not (folder / ".lock").exists():
+        return False
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            return False
+    except OSError as error:
+        return isinstance(error, Timeout)
 
 
 def require_no_run(out: Path) -> None:

@@ -33,7 +33,7 @@ def pair_scores(
     for name, values in features.items():
         by_width[values.shape[1]].append(name)
     batches = torch.randint(len(a), (steps, _BATCH), generator=torch.Generator().manual_seed(seed))
-    scores = {}
+    scores: dict[str, dict[str, float]] = {}
     for width, names in by_width.items():
         x = torch.stack([standardised(features[name].float(), seen) for name in names])
         head = PairProbe(len(names), width, rank, seed)

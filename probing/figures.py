@@ -1,4 +1,4 @@
-"""Figures of probing results. One model is drawn by layer; several share an axis of depth."""
+"""Figures of probing results. Models with different layers share an axis of relative depth."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -47,7 +47,7 @@ def _draw(axis: Any, table: pd.DataFrame, column: str, title: str) -> None:
         for value in table.loc[table["backbone"] == name, column].dropna()[:1]:
             axis.axhline(value, color="0.45", linestyle=style, linewidth=1, label=name)
     axis.set(title=title, xlabel="relative depth")
-    if len(found) == 1:
+    if len({tuple(rows["layer"]) for _, rows in found}) == 1:
         rows = found[0][1][:: 1 + len(found[0][1]) // 17]
         axis.set_xticks(rows["depth"], map(literal, rows["layer"]), rotation=60, ha="right", size=8)
         axis.set_xlabel("")

@@ -25,7 +25,7 @@ def findings(result: Result) -> list[str]:
 
 def _floors(table: pd.DataFrame, column: str) -> str:
     rows = table[table["backbone"].isin(FLOORS)].dropna(subset=column)
-    found = ", ".join(f"{row['backbone']} {row[column]:.2f}" for _, row in rows.iterrows())
+    found = ", ".join(f"{row['backbone']} {row[column]:z.2f}" for _, row in rows.iterrows())
     return f" (floors: {found})" if found else ""
 
 

@@ -21,7 +21,7 @@ _LOGGED = ("rank_matched", "tail_energy", "delta_accuracy", "conjunction_share")
 
 def log_result(logger: Any, result: Result, step: int, by_backbone: bool = False) -> None:
     """Each layer's scores as binding/LAYER/NAME, and the tables if the logger takes tables."""
-    values = {}
+    values: dict[str, float] = {}
 
     def key(row: Any, name: str) -> str:
         return "/".join(["binding", *[row.backbone] * by_backbone, row.layer, name])

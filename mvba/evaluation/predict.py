@@ -14,7 +14,7 @@ from datamodules.images import fit_image, is_image, list_files, read_image
 from mvba.evaluation.scoring import picture_arrays
 from mvba.model.network import MVBA
 from mvba.report.evaluation import write_prediction_report
-from mvba.report.pictures import label_image, png
+from mvba.report.pictures import Arrays, label_image, png
 from probing.device import exact_float32
 
 _IN_REPORT = 24
@@ -50,7 +50,7 @@ def predict(model: MVBA, images: dict[str, Path], out: Path) -> None:
     """For each image: its segments and reconstruction at its own size, and its slots."""
     for path in images.values():
         read_image(path)  # so that a bad file is named before anything is written
-    shown = {}
+    shown: dict[str, Arrays] = {}
     for name, path in images.items():
         image = read_image(path)
         pixels = torch.from_numpy(fit_image(image, model.image_size)).permute(2, 0, 1)[None] / 255

@@ -36,7 +36,8 @@ class PixelDecoder(nn.Module):
             grid = coordinates(self.side, self.side, slots.device)
             points = (grid[None] if pixels is None else grid[pixels]).mT[:, None]  # B x 1 x 2 x P
             if self.relative:
-                frame = frame_of(maps.flatten(2), coordinates(*maps.shape[2:], device=maps.device))
+                cells = coordinates(maps.shape[2], maps.shape[3], maps.device)
+                frame = frame_of(maps.flatten(2), cells)
                 points = (points - frame.centre[..., None]) / frame.spread[..., None]
                 # Far pixels are drawn in to a radius of 5, where the MLP has seen data.
                 points = points * torch.rsqrt(1 + points.square().sum(2, keepdim=True) / 25)

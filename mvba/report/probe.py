@@ -63,7 +63,7 @@ def _single_samples(tasks: Tasks) -> list[Image.Image]:
     return [Image.fromarray(images[row]) for row in rows.tolist()]
 
 
-def _pair_samples(tasks: Tasks) -> dict[str, list[tuple[str, Image.Image, Image.Image]]]:
+def _pair_samples(tasks: Tasks) -> dict[str, list[tuple[Any, ...]]]:
     """Two same and two different test pairs of each variant, at the most objects."""
     samples = {}
     for task in tasks.pairs:
@@ -73,4 +73,4 @@ def _pair_samples(tasks: Tasks) -> dict[str, list[tuple[str, Image.Image, Image.
                 for value, label in ((1, "same"), (0, "different"))
                 for row in np.flatnonzero(test.same == value)[[0, -1]]
             ]
-    return samples  # type: ignore[return-value]
+    return samples

@@ -119,7 +119,9 @@ class TrainingRun:
             f"({size:,} parameters) from step {self.start} in {folder.path}, on "
             f"{device['devices']} x {device['accelerator']}, {device['precision']}"
         )
-        tracker = Tracker(self.config.wandb, folder.path, info["wandb_id"], asdict(self.config))
+        tracker = Tracker(
+            self.config.wandb, folder.path, str(info["wandb_id"]), asdict(self.config)
+        )
         if tracker.url:
             say(f"W&B: {tracker.url}")
         return tracker
@@ -128,8 +130,9 @@ class TrainingRun:
         config, options = self.config, self.config.trainer
         module, scorer = MVBAModule(self.model, config), Scorer(self.model, self.data)
         if self.model.backbone:
-            from mvba.training.features import cache_features  # slow to import, rarely needed
+            from mvba.training.features import FrozenBackbone, cache_features  # rarely needed
 
+            assert isinstance(self.model.backbone, FrozenBackbone)
             scorer.cached = cache_features(
                 self.model.backbone, self.data, self.hardware["accelerator"]
             )

@@ -14,8 +14,12 @@ _STEP = "trainer/global_step"
 _CONNECT_SECONDS, _FINISH_SECONDS = 20, 60
 
 
+def random_id() -> str:
+    return os.urandom(5).hex()
+
+
 def new_run_id() -> str:
-    return os.environ.get("WANDB_RUN_ID") or os.urandom(5).hex()
+    return os.environ.get("WANDB_RUN_ID") or random_id()
 
 
 class Tracker:

@@ -1,0 +1,1 @@
+"""Speed, memory and endurance. Run them from a checkout: `python -m benchmarks.speed`."""

@@ -1,0 +1,49 @@
+"""Summarise a data set, drawn or stored, with a contact sheet; or export scenes and pairs."""
+
+from datamodules.errors import require
+from mvba.cli.arguments import Parser, config_layers, path
+from mvba.config import Config
+from mvba.config_files import build
+from mvba.console import say
+from mvba.run_folder import locked, require_no_run
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser("data", __doc__, Config, prefix="data.")
+    parser.add_config()
+    parser.add_argument("--out", type=path, metavar="DIR", required=True)
+    parser.add_argument(
+        "--export",
+        choices=["scenes", "pairs"],
+        action="append",
+        default=[],
+        help="also write the scenes, or the binding pairs, as PNG and CSV",
+    )
+    given, overrides = parser.parse(argv)
+    options = build(*config_layers(given.config), overrides).data
+    require_no_run(given.out)
+    for kind in given.export:
+        require(not (given.out / kind).exists(), f"--out: {given.out / kind} exists already")
+    require(
+        "scenes" not in given.export or options.root or options.train_scenes,
+        "--export scenes: an endless stream cannot be written; set data.train_scenes",
+    )
+    require(
+        not options.root or not given.out.resolve().is_relative_to(path(options.root).resolve()),
+        f"--out: {given.out} is inside data.root, so its pictures would join the data",
+    )
+
+    from datamodules.export import export_pairs, export_scenes
+    from datamodules.module import SceneDataModule
+    from mvba.report.data import save_data_report
+
+    data = SceneDataModule(options)
+    say(f"Data: {data.describe()}")
+    if data.stored:
+        data.stored.check()
+    with locked(given.out):
+        save_data_report(given.out, data)
+        for kind in given.export:
+            {"scenes": export_scenes, "pairs": export_pairs}[kind](data, given.out / kind)
+            say(f"Wrote {given.out / kind}")
+    say(f"Report: {given.out / 'report.html'}")

@@ -1,0 +1,130 @@
+"""Train arms x seeds, evaluate and compare them. Run it again to go on, or to add arms or seeds."""
+
+import shlex
+import sys
+from argparse import Namespace
+from dataclasses import replace
+
+import pandas as pd
+
+from datamodules.errors import InputError, require
+from mvba.cli.arguments import Parser, config_layers, path
+from mvba.config_files import build, read_settings, with_absolute_paths
+from mvba.console import say
+from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
+from mvba.run_folder import locked
+from mvba.study.design import Cell, arm_overrides, expand
+from mvba.study.folder import StudyFolder
+from mvba.study.launch import run_cells, wandb_group
+from mvba.study.options import Plan, StudyConfig
+from mvba.study.scores import read_scores, require_same_images
+from mvba.training.signals import Stopped
+from mvba.training.tracking import Tracker
+
+_PATIENCE = 600  # seconds; array jobs that start together take turns at the folder
+
+
+def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig]:
+    parser = Parser("study", __doc__, StudyConfig)
+    parser.add_config()
+    parser.add_argument("--out", type=path, default="runs/study", metavar="DIR", help="runs/study")
+    parser.add_argument("--seeds", type=int, metavar="N", help="short for --study.seeds")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="cells run side by side")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--cell", type=int, metavar="N", help="run this cell alone, with no report")
+    for name, about in (
+        ("dry_run", "list the cells and write nothing"),
+        ("status", "show how far each cell of an existing study is"),
+        ("report_only", "compare the cells that are finished, and train nothing"),
+    ):
+        flags = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+        mode.add_argument(*flags, action="store_true", help=about)
+    given, overrides = parser.parse(argv)
+    require(given.jobs > 0, "--jobs must be above 0")
+    folder = StudyFolder(given.out)
+    folder.info()
+    require(
+        folder.exists() or not (given.status or given.report_only),
+        f"{given.out}: no study is there",
+    )
+    layers = config_layers(given.config, StudyConfig)
+    if folder.exists() and not layers:
+        layers = [read_settings(folder.config_file, StudyConfig)]
+    overrides |= {} if given.seeds is None else {"study.seeds": given.seeds}
+    config: StudyConfig = build(*layers, overrides, kind=StudyConfig)
+    with_absolute_paths(config)
+    arms = arm_overrides(config.study.arms).values()
+    for key in overrides:
+        is_void = key in config.study.axes or all(key in arm for arm in arms)
+        require(not is_void, f"--{key} would have no effect: every arm sets it (see --study.arms)")
+    return given, folder, config
+
+
+def main(argv: list[str]) -> int:
+    given, folder, config = _parse(argv)
+    cells, plan = expand(config)
+    folder.number(cells)
+    if given.dry_run or given.status:
+        table = _status_table(folder, cells)
+        say(table.to_string(index=False))
+        counts = table["status"].value_counts().items()
+        say("In all: " + ", ".join(f"{count} {state}" for state, count in counts))
+        return int(given.status and table["status"].isin(["failed", "diverged", "changed"]).any())
+    with locked(folder.path, _PATIENCE):
+        folder.require_unchanged(cells)
+        folder.write(config, cells, plan)
+    chosen = [cell for cell in cells if given.cell in (None, cell.number)]
+    require(chosen, f"--cell: the study has no cell {given.cell}; --dry_run lists them")
+    try:
+        run_cells(folder, [] if given.report_only else chosen, given.jobs)
+    except Stopped as stop:
+        say_how = f"mvba study --out {shlex.quote(str(folder.path))}"
+        print(f"{stop} Go on with: {say_how}", file=sys.stderr)
+        return 128 + stop.number
+    table = _status_table(folder, chosen)
+    if given.cell is None:
+        with locked(folder.path, _PATIENCE):
+            _report(folder, config, cells, plan, table)
+    if len(left := table[table["status"] != "finished"]):
+        cell, *_, state, cause = left.iloc[0]
+        raise InputError(
+            f"{len(left)} of {len(table)} cells did not finish; cell {cell} is {state}"
+            + f": {cause}" * bool(cause)
+        )
+    return 0
+
+
+def _status_table(folder: StudyFolder, cells: list[Cell]) -> pd.DataFrame:
+    rows = [(cell.number, cell.arm, cell.config.seed, *folder.status(cell)) for cell in cells]
+    return pd.DataFrame(rows, columns=["cell", "arm", "seed", "status", "cause"]).sort_values(
+        "cell"
+    )
+
+
+def _report(
+    folder: StudyFolder, config: StudyConfig, cells: list[Cell], plan: Plan, status: pd.DataFrame
+) -> None:
+    from mvba.report.comparison import save_comparison  # matplotlib and scipy are slow to import
+    from mvba.study.analysis import analyse
+
+    finished = set(status.loc[status["status"] == "finished", "cell"])
+    inputs = [
+        replace(
+            read_scores(folder.run(cell).path, LOWER_IS_BETTER | HIGHER_IS_BETTER), arm=cell.arm
+        )
+        for cell in cells
+        if cell.number in finished
+    ]
+    if not inputs:
+        return
+    for arm in plan.arms:
+        require_same_images([scores for scores in inputs if scores.arm == arm])
+    analysis, info = analyse(inputs, plan), folder.info()
+    if info["replanned"]:
+        analysis.notes.append("The metric, contrasts or margin changed after the first results.")
+    save_comparison(folder.path, analysis, inputs, status)
+    wandb = replace(config.wandb, group=wandb_group(folder, config.wandb.group), name="comparison")
+    tracker = Tracker(wandb, folder.path, info["wandb_id"], {"arms": plan.arms})
+    for name in ("comparisons", "summary", "seeds"):
+        tracker.log_table(f"study/{name}", getattr(analysis, name), len(inputs))
+    tracker.finish()

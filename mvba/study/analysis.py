@@ -1,0 +1,164 @@
+"""From per-image scores to the tables of a comparison."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from datamodules.errors import require
+from mvba.model.options import VARIANTS
+from mvba.study import statistics
+from mvba.study.options import Plan
+from mvba.study.scores import Scores
+from mvba.study.statistics import Row
+from probing.holm import holm
+
+_COLUMNS = ["unit", "metric", "a", "b", "n", "t", "p", "p_holm", "cohen_d", "improvement_percent"]
+_COLUMNS += ["ci_low", "ci_high", "mean_a", "mean_b", "mean_diff", "planned", "note"]
+_PRIMARY = ("paper_mse", "feature_mse", "mse")
+
+
+@dataclass
+class Analysis:
+    metric: str
+    margin: float
+    lower_is_better: Collection[str]
+    comparisons: pd.DataFrame
+    summary: pd.DataFrame  # arm, metric, spread_over, n, mean, std
+    seeds: pd.DataFrame  # arm, seed, then each metric's mean
+    notes: list[str] = field(default_factory=list)
+
+
+def analyse(inputs: Sequence[Scores], plan: Plan) -> Analysis:
+    arms = {
+        arm: sorted((s for s in inputs if s.arm == arm), key=lambda s: s.seed or 0)
+        for arm in plan.arms
+    }
+    arms = {arm: runs for arm, runs in arms.items() if runs}
+    metrics = list(dict.fromkeys(name for scores in inputs for name in scores.table))
+    metric = plan.metric or next(name for name in (*_PRIMARY, *metrics) if name in metrics)
+    require(metric in metrics, f"metric: no scores of {metric}; there are {', '.join(metrics)}")
+    means = {id(scores): _finite(scores.table).mean() for scores in inputs}
+    seeds = pd.DataFrame(
+        [{"arm": s.arm, "seed": s.seed, **means[id(s)]} for runs in arms.values() for s in runs]
+    )
+    # Each pair once: as planned, or else with the earlier arm as a.
+    pairs = [
+        pair[::-1] if pair[::-1] in plan.contrasts else pair
+        for pair in itertools.combinations(arms, 2)
+        if arms[pair[0]][0].test_set == arms[pair[1]][0].test_set
+        or not (arms[pair[0]][0].meta and arms[pair[1]][0].meta)
+    ]
+    rows = []
+    for name in [metric, *(name for name in metrics if name != metric)]:
+        rows += _seed_rows(seeds, name, pairs, plan, primary=name == metric)
+    for name in metrics:
+        rows += _image_rows(arms, name, pairs, plan)
+    comparisons = pd.DataFrame(rows)
+    comparisons = comparisons.reindex(columns=list(dict.fromkeys([*_COLUMNS, *comparisons])))
+    notes = _notes(inputs, arms, plan, comparisons)
+    summary = _summary(arms, seeds)
+    return Analysis(metric, plan.margin, plan.lower_is_better, comparisons, summary, seeds, notes)
+
+
+def _finite(table: pd.DataFrame) -> pd.DataFrame:
+    return table.replace([np.inf, -np.inf], np.nan)
+
+
+def _seed_rows(
+    seeds: pd.DataFrame, metric: str, pairs: list[tuple[str, str]], plan: Plan, primary: bool
+) -> list[Row]:
+    """Holm's family is the planned contrasts, run or not; or else this metric's other pairs."""
+    table = seeds.dropna(subset="seed").pivot(index="seed", columns="arm", values=metric)
+    usable = [p for p in pairs if {*p} <= {*table} and len(table[list(p)].dropna()) > 1]
+    planned = [pair for pair in plan.contrasts if primary and pair in usable]
+    others = [pair for pair in usable if pair not in planned]
+    rows = []
+    for chosen, family in ((planned, len(plan.contrasts)), (others, len(others))):
+        found, settings = list[Row](), (metric in plan.lower_is_better, plan.margin, family)
+        for a, b in chosen:
+            row = statistics.by_seed(table[a].to_numpy(float), table[b].to_numpy(float), *settings)
+            found.append(
+                row
+                | {"unit": "seed", "metric": metric, "a": a, "b": b, "planned": chosen is planned}
+            )
+        adjusted = holm([row["p"] for row in found] + [1.0] * (family - len(found)))
+        for row, p in zip(found, adjusted, strict=False):
+            row["p_holm"] = p
+            row["verdict"] = statistics.verdict(row)
+            del row["equivalent"]
+        rows += found
+    return rows
+
+
+def _image_rows(
+    arms: dict[str, list[Scores]], metric: str, pairs: list[tuple[str, str]], plan: Plan
+) -> list[Row]:
+    """One checkpoint against one: those of the lowest seed that both arms have, if any."""
+    rows, order = [], list(arms)
+    for a, b in (sorted(pair, key=order.index) for pair in pairs):
+        matched = [(x, y) for x in arms[a] for y in arms[b] if x.seed == y.seed]
+        first, second = matched[0] if matched else (arms[a][0], arms[b][0])
+        if metric in first.table and metric in second.table:
+            x, y = (column.to_numpy() for column in first.table[metric].align(second.table[metric]))
+            row = statistics.by_image(x, y, metric in plan.lower_is_better)
+            row |= {"unit": "image", "metric": metric, "a": a, "b": b, "planned": False}
+            rows.append(row | {"group": paper_group(a, b)})
+    return [row | {"p_holm": p} for row, p in zip(rows, holm([r["p"] for r in rows]), strict=True)]
+
+
+def paper_group(a: str, b: str) -> str:
+    """The four groups of the paper's Tables 2 to 5."""
+    if not {a, b} <= VARIANTS.keys():
+        return "other"
+    if not VARIANTS[b].learned_alpha:
+        return "architecture only"
+    if a == f"{b}_fixed":
+        return "enhancement effect"
+    return "enhanced models" if a == "baseline" or VARIANTS[a].learned_alpha else "cross-type"
+
+
+def _summary(arms: dict[str, list[Scores]], seeds: pd.DataFrame) -> pd.DataFrame:
+    """The spread is over seeds (ddof 1) where an arm has several, else over images (ddof 0)."""
+    rows = []
+    for arm, runs in arms.items():
+        several = len(runs) > 1
+        table = seeds[seeds["arm"] == arm].iloc[:, 2:] if several else _finite(runs[0].table)
+        for metric, values in table.dropna(axis=1, how="all").items():
+            spread = values.std(ddof=int(several)) if values.count() > 1 else 0.0
+            over = "seeds" if several else "images"
+            rows.append((arm, metric, over, values.count(), values.mean(), spread))
+    return pd.DataFrame(rows, columns=["arm", "metric", "spread_over", "n", "mean", "std"])
+
+
+def _notes(
+    inputs: Sequence[Scores], arms: dict[str, list[Scores]], plan: Plan, comparisons: pd.DataFrame
+) -> list[str]:
+    notes = []
+    if len({scores.test_set for scores in inputs} - {None}) > 1:
+        notes.append("Arms that were scored on different test sets are not compared.")
+    if any(len(runs) > 1 for runs in arms.values()):
+        done = {(row.a, row.b) for row in comparisons.itertuples() if row.planned}
+        notes += [
+            f"The planned contrast {a}:{b} cannot be tested: it needs two seeds that both arms "
+            "have finished, on one test set and with the primary metric."
+            for a, b in plan.contrasts
+            if (a, b) not in done
+        ]
+    for scores in inputs:
+        counts = {"infinite": np.isinf(scores.table).sum()}
+        if not scores.meta:  # in our own tables an empty cell means that a metric does not apply
+            counts["empty"] = scores.table.isna().sum()
+        for kind, found in counts.items():
+            notes += [
+                f"{scores.source}: {count:,} {kind} values of {name} are left out."
+                for name, count in found[found > 0].items()
+            ]
+    if unread := sorted({name for scores in inputs for name in scores.unread}):
+        notes.append(
+            f"Not compared: {', '.join(unread)}. Name a metric of your own with --lower_is_better "
+            "or --higher_is_better."
+        )
+    return notes

@@ -1,0 +1,108 @@
+"""Runs cells as `mvba train` processes, so that one's failure leaves the others alone."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from datamodules.files import decode_text, write_file
+from mvba.config_files import to_yaml
+from mvba.console import say
+from mvba.study.design import Cell
+from mvba.study.folder import StudyFolder
+from mvba.training.signals import Stopped, handling_stops
+
+
+def run_cells(folder: StudyFolder, cells: list[Cell], jobs: int) -> None:
+    """A cell that another process holds is waited for. A signal makes all cells save and stop."""
+    waiting = [cell for cell in cells if folder.status(cell)[0] != "finished"]
+    running: dict[int, tuple[Cell, subprocess.Popen[bytes]]] = {}
+    gpus, signals = _gpus() if jobs > 1 and waiting else [], list[int]()
+
+    def stop(number: int) -> None:
+        signals.append(number)
+        for _, process in running.values():
+            process.terminate()
+
+    with handling_stops(stop):
+        while running or (waiting and not signals):
+            for cell in list(waiting):
+                if signals or len(running) == jobs:
+                    break
+                if (state := folder.status(cell)[0]) == "running":
+                    continue
+                waiting.remove(cell)
+                if state != "finished":
+                    slot = min(set(range(jobs)) - running.keys())
+                    running[slot] = cell, _start(folder, cell, jobs, slot, gpus)
+                    if signals:  # it came while the process started
+                        running[slot][1].terminate()
+            time.sleep(0.1 if running else 1)
+            for slot, (cell, process) in list(running.items()):
+                if process.poll() is not None:
+                    del running[slot]
+                    if not signals and not _ended(folder, cell, process.returncode):
+                        waiting.append(cell)
+    if signals:
+        raise Stopped(signals[0])
+
+
+def _gpus() -> list[str]:
+    import torch  # slow to import
+
+    named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    count = torch.cuda.device_count()
+    return named[:count] if named[0] else list(map(str, range(count)))
+
+
+def _start(
+    folder: StudyFolder, cell: Cell, jobs: int, slot: int, gpus: list[str]
+) -> subprocess.Popen[bytes]:
+    config, environment = cell.config, dict(os.environ)
+    for name in ("WANDB_RUN_ID", "WANDB_NAME"):  # or all cells would be one W&B run
+        environment.pop(name, None)
+    # So that the cell runs this very code, installed or not.
+    places = [str(Path(__file__).parents[2]), environment.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, places))
+    trainer = config.trainer
+    if jobs > 1 and not trainer.threads:
+        affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
+        trainer = replace(trainer, threads=max(1, len(affinity(0)) // jobs))
+    if gpus:
+        own = [gpus[(slot * trainer.devices + at) % len(gpus)] for at in range(trainer.devices)]
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(own))
+    wandb = replace(config.wandb, group=wandb_group(folder, config.wandb.group), name=cell.name)
+    write_file(folder.log(cell, "yaml"), to_yaml(replace(config, trainer=trainer, wandb=wandb)))
+    folder.log(cell, "failed").unlink(missing_ok=True)
+    command = [sys.executable, "-m", "mvba", "train", "--config", str(folder.log(cell, "yaml"))]
+    say(f"Cell {cell.number} ({cell.name}) starts; its log is {folder.log(cell)}")
+    with folder.log(cell).open("ab") as log:
+        return subprocess.Popen(
+            [*command, f"--out={folder.run(cell).path}"],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+
+
+def wandb_group(folder: StudyFolder, given: str | None) -> str:
+    return given or os.environ.get("WANDB_RUN_GROUP") or folder.path.resolve().name
+
+
+def _ended(folder: StudyFolder, cell: Cell, status: int) -> bool:
+    """Records how the cell ended. False if it only lost a race for its folder."""
+    if status:
+        lines = decode_text(folder.log(cell).read_bytes()[-4000:]).strip().splitlines()
+        cause = (
+            lines[-1].removeprefix("error: ")
+            if lines and status > 0
+            else f"killed by signal {-status}"
+        )
+        if "another process" in cause:
+            return False
+        write_file(folder.log(cell, "failed"), cause)
+    say(f"Cell {cell.number} ({cell.name}) {': '.join(filter(None, folder.status(cell)))}")
+    return True

@@ -1,0 +1,88 @@
+"""The `study` section of a config: the arms, and the analysis that is named beforehand."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from datamodules.errors import require
+from mvba.config import Config
+from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
+from mvba.model.options import VARIANTS
+
+MAX_CELLS = 10_000
+
+
+@dataclass
+class StudyOptions:
+    """Arms x seeds, and what to conclude from them.
+
+    Args:
+        arms: Names of variants, or a mapping from any name to that arm's overrides.
+        axes: A mapping from config keys to lists of values; each arm runs at each combination.
+        seeds: How many seeds, counted up from `seed`.
+        metric: The primary metric; null for paper_mse, or feature_mse without pixels.
+        contrasts: The planned comparisons, each as a:b; null for full_fixed, feature and spatial
+            against full, or without those, the first arm against each other.
+        margin: A difference under this, in percent of a's mean, is too small to matter.
+    """
+
+    arms: list[str] | dict[str, Any] = field(default_factory=lambda: list(VARIANTS))
+    axes: dict[str, Any] = field(default_factory=dict)
+    seeds: int = 5
+    metric: str | None = None
+    contrasts: list[str] | None = None
+    margin: float = 5.0
+
+    def __post_init__(self) -> None:
+        require(self.arms, "study.arms cannot be empty")
+        require(1 <= self.seeds <= MAX_CELLS, f"study.seeds must be from 1 to {MAX_CELLS:,}")
+        require(0 < self.margin < float("inf"), "study.margin must be above 0")
+        known = sorted(LOWER_IS_BETTER | HIGHER_IS_BETTER)
+        require(
+            self.metric in (None, *known),
+            f"study.metric: {self.metric!r} is not one of {', '.join(known)}",
+        )
+
+
+@dataclass
+class StudyConfig(Config):
+    __doc__ = Config.__doc__
+    study: StudyOptions = field(default_factory=StudyOptions)
+
+
+@dataclass
+class Plan:
+    """What was named before the scores were seen."""
+
+    arms: list[str]
+    contrasts: list[tuple[str, str]]
+    metric: str | None = None
+    margin: float = 5.0
+    lower_is_better: Collection[str] = LOWER_IS_BETTER
+
+
+def planned_pairs(contrasts: list[str] | None, arms: list[str]) -> list[tuple[str, str]]:
+    if contrasts is None:
+        usual = [
+            (a, "full") for a in ("full_fixed", "feature", "spatial") if {a, "full"} <= {*arms}
+        ]
+        return usual or [(arms[0], other) for other in arms[1:]]
+    pairs = []
+    for text in contrasts:
+        cuts = [
+            (text[:at].strip(), text[at + 1 :].strip()) for at, c in enumerate(text) if c == ":"
+        ]
+        found = [(a, b) for a, b in cuts if a != b and {a, b} <= {*arms}]
+        require(found, f"contrasts: {text!r} is not a:b for two of {', '.join(arms)}")
+        require(
+            found[0] not in pairs and found[0][::-1] not in pairs,
+            f"contrasts: {text!r} is listed twice",
+        )
+        pairs.append(found[0])
+    return pairs
+
+
+def in_paper_order(names: list[str]) -> list[str]:
+    """Variants are sorted among the places that they hold; other names stay where they are."""
+    variants = iter(name for name in VARIANTS if name in names)
+    return [next(variants) if name in VARIANTS else name for name in names]

@@ -1,0 +1,121 @@
+"""Paired statistics. Every function gives a stated result, never NaN, for degenerate input."""
+
+import bisect
+import math
+import warnings
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import optimize, stats
+
+ALPHA, POWER, RESAMPLES = 0.05, 0.8, 2000
+_MOST_SEEDS = 100_000
+Values = NDArray[np.float64]
+Row = dict[str, Any]
+
+
+def _ratio(top: float, bottom: float) -> float:
+    return top / bottom if bottom else math.copysign(math.inf, top) if top else 0.0
+
+
+def _paired(a: Values, b: Values, lower_is_better: bool, ddof: int) -> tuple[Row, Values, Values]:
+    """What both levels share; also a and b's gain over it, for the pairs that count."""
+    applies, finite = ~np.isnan(a) & ~np.isnan(b), np.isfinite(a) & np.isfinite(b)
+    notes = [f"{count} infinite pairs left out"] if (count := (applies & ~finite).sum()) else []
+    a, b = a[finite], b[finite]
+    n, difference = len(a), a - b
+    mean_a, mean_b, mean = (float(x.mean()) if n else 0.0 for x in (a, b, difference))
+    t, p, d = 0.0, 1.0, 0.0
+    if n < 2:
+        notes.append("too few pairs for a test")
+    elif not difference.any():
+        notes.append("identical scores")
+    elif np.ptp(difference) <= 1e-14 * np.abs([a, b]).max():
+        notes.append("the difference is constant")
+        t, p, d = _ratio(mean, 0), 0.0, _ratio(mean, 0)
+    else:
+        t, d = mean / difference.std(ddof=1) * math.sqrt(n), mean / difference.std(ddof=ddof)
+        p = float(2 * stats.t.sf(abs(t), n - 1))
+    if n and not mean_a and mean:
+        notes.append("a's mean is 0, so percentages are infinite")
+    sign = 1 if lower_is_better else -1
+    row = {"n": n, "mean_a": mean_a, "mean_b": mean_b, "mean_diff": mean, "t": t, "p": p}
+    row |= {"cohen_d": d, "improvement_percent": _ratio(100 * sign * mean, abs(mean_a)) + 0.0}
+    return row | {"note": "; ".join(notes)}, a, sign * difference
+
+
+@lru_cache(maxsize=1)
+def _resamples(n: int) -> list[NDArray[np.uint8]]:
+    """How often each of n pairs is drawn in each bootstrap sample, in blocks of samples."""
+    draws = np.random.RandomState(0)
+    rows = [
+        np.bincount(draws.randint(n, size=n), minlength=n).astype(np.uint8)
+        for _ in range(RESAMPLES)
+    ]
+    return [np.stack(rows[first : first + 50]) for first in range(0, RESAMPLES, 50)]
+
+
+def by_image(a: Values, b: Values, lower_is_better: bool) -> Row:
+    """The paper's analysis. Cohen's d has ddof 0, and the interval is a seeded bootstrap's."""
+    row, a, gain = _paired(a, b, lower_is_better, ddof=0)
+    low, high, normal = -math.inf, math.inf, 1.0
+    if len(a) > 1:
+        sums = np.concatenate([counts @ np.stack([gain, a], 1) for counts in _resamples(len(a))])
+        percents = [_ratio(100 * top, abs(bottom)) for top, bottom in sums.tolist()]
+        low, high = np.percentile(percents, [2.5, 97.5], method="nearest").tolist()
+    if len(a) > 2 and 0 < abs(row["cohen_d"]) < math.inf:
+        with warnings.catch_warnings(action="ignore"):  # that p is approximate above 5,000 pairs
+            normal = float(stats.shapiro(gain / gain.std()).pvalue)
+    return row | {"ci_low": low, "ci_high": high, "shapiro_p": normal}
+
+
+def by_seed(a: Values, b: Values, lower_is_better: bool, margin: float, family: int) -> Row:
+    """A paired t interval, and what these seeds can show in a family of that many tests.
+
+    Percentages are of |mean(a)|. Detectable effect and equivalence use the level 5% / family,
+    the strictest of Holm's steps.
+    """
+    row, a, gain = _paired(a, b, lower_is_better, ddof=1)
+    n, level = len(a), ALPHA / family
+    if n < 2:
+        unknown = {"detectable_percent": math.inf, "seeds_needed": math.inf}
+        return row | {"ci_low": -math.inf, "ci_high": math.inf, "equivalent": False, **unknown}
+    mean, spread, base = float(gain.mean()), float(gain.std(ddof=1)), abs(row["mean_a"])
+    error = spread / math.sqrt(n)
+    half, one_sided = (float(stats.t.isf(tail, n - 1)) * error for tail in (ALPHA / 2, level))
+    return row | {
+        "ci_low": _ratio(100 * (mean - half), base) + 0.0,
+        "ci_high": _ratio(100 * (mean + half), base) + 0.0,
+        "equivalent": abs(mean) + one_sided <= margin / 100 * base,  # two one-sided tests
+        "detectable_percent": _ratio(100 * detectable_effect(n, level) * spread, base),
+        "seeds_needed": seeds_needed(_ratio(margin / 100 * base, spread), level) if spread else 2,
+    }
+
+
+def power(effect: float, n: int, level: float) -> float:
+    """Of a two-sided paired t-test, to find an effect of that many standard deviations."""
+    critical, shift = stats.t.isf(level / 2, n - 1), effect * math.sqrt(n)
+    return 1.0 if shift > 4 * critical + 10 else float(stats.nct.sf(critical, n - 1, shift))
+
+
+def detectable_effect(n: int, level: float) -> float:
+    """The smallest effect that n pairs find 80% of the time, in standard deviations."""
+    highest = 2 * stats.t.isf(level / 2, n - 1) + 2
+    return float(optimize.brentq(lambda e: power(e, n, level) - POWER, 0, highest / math.sqrt(n)))
+
+
+def seeds_needed(effect: float, level: float) -> float:
+    """The fewest pairs that find this effect 80% of the time; infinite beyond 100,000."""
+    counts = range(2, _MOST_SEEDS + 1)
+    at = bisect.bisect_left(counts, True, key=lambda n: power(effect, n, level) >= POWER)
+    return counts[at] if at < len(counts) else math.inf
+
+
+def verdict(row: Row) -> str:
+    """Of b against a, from a `by_seed` row with its `p_holm`."""
+    if row["p_holm"] <= ALPHA:
+        side = "better" if row["improvement_percent"] > 0 else "worse"
+        return f"{side}, but within the margin" if row["equivalent"] else side
+    return "equivalent" if row["equivalent"] else "inconclusive"

@@ -1,0 +1,115 @@
+import os
+import subprocess
+import sys
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+# Set before anything imports these libraries: no test may reach a hub or a W&B account.
+for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_"))]:
+    del os.environ[name]
+os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
+os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_BASE_URL": "http://127.0.0.1:9"}
+
+from tests.support import ROOT, SHARED, TINY  # noqa: E402
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.status == 0, self.err
+        return self
+
+    def refused(self, *words):
+        """One line that holds all these words, and a failing status."""
+        assert self.status != 0
+        assert len(self.err.strip().splitlines()) == 1, self.err
+        for word in words:
+            assert str(word) in self.err
+        return self
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MVBA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+
+@pytest.fixture
+def cli(capsys):
+    """The `mvba` command, in this process to save its start-up time."""
+    from mvba.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main(list(map(str, arguments)))
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def spawn():
+    """The `mvba` command as a process. Those still alive when the test ends are killed."""
+    started = []
+
+    def start(*arguments, **options):
+        command = [sys.executable, "-m", "mvba", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(command, start_new_session=True, **pipes, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            os.killpg(process.pid, 9)
+        process.communicate()
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A finished tiny run. Copy it before changing it."""
+    from mvba.cli import main
+
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    assert main(["train", *TINY, "--out", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not (SHARED / "data").is_dir():
+        pytest.skip("the MVBA authors' published data is not in ../shared/data")
+    return SHARED / "data"
+
+
+@pytest.fixture(scope="session")
+def published(shared_data, tmp_path_factory) -> Path:
+    folder = tmp_path_factory.mktemp("published")
+    with tarfile.open(shared_data / "simple_objects.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "simple_objects"
+
+
+@pytest.fixture(scope="session")
+def tiny_vit(tmp_path_factory):
+    """The folder of a two-block ViT, saved as transformers saves it."""
+    import torch
+    from transformers import ViTConfig, ViTImageProcessor, ViTModel
+
+    folder = tmp_path_factory.mktemp("models") / "tiny-vit"
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = ViTConfig(
+        num_hidden_layers=2, image_size=48, patch_size=8, initializer_range=0.2, **sizes
+    )
+    ViTModel(config).save_pretrained(folder)
+    ViTImageProcessor(image_mean=[0.1, 0.2, 0.3], image_std=[0.5, 0.6, 0.7]).save_pretrained(folder)
+    return folder

@@ -1,0 +1,100 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.support import TINY, read
+
+
+def write(name, seed, **columns):
+    values = 1 + np.random.RandomState(seed).rand(30)
+    table = pd.DataFrame({"index": range(30), "mse": values, **columns})
+    table.to_csv(f"{name}.csv", index=False)
+    return table
+
+
+def test_the_published_tables(cli, shared_data):
+    cli("compare", *sorted((shared_data / "published_scores").glob("*.csv")), "--out", "c").ok()
+    ours, theirs = pd.read_csv("c/comparisons.csv"), read(shared_data / "published_tests.json")
+    assert len(ours) == 84
+    for row in ours.itertuples():
+        paper = theirs[row.metric][f"{row.a}_vs_{row.b}"]
+        expected = paper["t_statistic"], paper["cohen_d"], paper["improvement_percent"]
+        assert (row.t, row.cohen_d, row.improvement_percent) == pytest.approx(expected, rel=1e-5)
+        assert row.p == pytest.approx(paper["p_value"], rel=1e-3, abs=1e-300)
+        width = paper["ci_upper"] - paper["ci_lower"]
+        assert (row.ci_low, row.ci_high) == pytest.approx(
+            (paper["ci_lower"], paper["ci_upper"]), abs=0.15 * width
+        )
+    groups = ours[ours["metric"] == "mse"]["group"].value_counts().to_dict()
+    assert groups == {
+        "architecture only": 6,
+        "enhancement effect": 3,
+        "enhanced models": 6,
+        "cross-type": 6,
+    }
+    page = Path("c/report.html").read_text()
+    for text in (
+        "1.1736 ± 0.4620",
+        "0.3353 ± 0.1791",
+        "0.7141 ± 0.2923",
+        "checkpoints, not methods",
+    ):
+        assert text in page
+
+
+def test_rows_pair_by_index_and_names_keep_their_order(cli):
+    write("zeta", 0).sample(frac=1, random_state=0).to_csv(
+        "alpha.csv", index=False, sep=";", decimal=","
+    )
+    write("full", 1), write("baseline", 2)
+    cli("compare", "full.csv", "zeta.csv", "baseline.csv", "alpha.csv", "--out", "c").ok()
+    assert pd.read_csv("c/summary.csv")["arm"].tolist() == ["baseline", "zeta", "full", "alpha"]
+    row = pd.read_csv("c/comparisons.csv").set_index(["a", "b"]).loc["zeta", "alpha"]
+    assert (row.note, row.p) == ("identical scores", 1)
+
+
+def test_users_names_stay_text(cli):
+    write("=a_$x$", 0, own=range(30)), write("<i>b&", 1, own=range(1, 31))
+    assert "Not compared: own" in cli("compare", "=a_$x$.csv", "<i>b&.csv", "--out", "c").ok().out
+    assert "<i>b&" not in Path("c/report.html").read_text()
+    assert r"=a\_\$x\$" in Path("c/latex/table1.tex").read_text()
+    assert pd.read_csv("c/comparisons.csv")["a"][0] == "'=a_$x$"
+    cli("compare", "=a_$x$.csv", "<i>b&.csv", "--out", "c", "--higher_is_better=own").ok()
+    assert pd.read_csv("c/comparisons.csv")["improvement_percent"][1] == pytest.approx(100 / 14.5)
+
+
+def test_what_cannot_be_paired_is_refused_by_name(cli, trained):
+    write("a", 0)[1:].to_csv("short.csv", index=False)
+    write("a", 0).drop(columns="index").to_csv("bare.csv", index=False)
+    write("twice", 0, index=[0, *range(29)])
+    cli("compare", "a.csv", "short.csv", "--out", "c").refused(
+        "a.csv", "short.csv", "different images"
+    )
+    cli("compare", "a.csv", "bare.csv", "--out", "c").refused("bare.csv", "index")
+    cli("compare", "a.csv", "twice.csv", "--out", "c").refused("twice.csv, line 3", "twice")
+    cli("train", *TINY, "--data.seed=1", "--out", "other").ok()
+    cli("compare", trained, "other", "--out", "c").refused(trained, "other", "different test sets")
+    Path("other/evaluation/meta.json").unlink()
+    cli("compare", trained, "other", "--out", "c").refused("other", "not finished")
+    assert not Path("c").exists()
+
+
+def test_a_run_meets_a_csv_only_through_a_mapping(cli, trained):
+    ours = pd.read_csv(trained / "evaluation/per_image.csv", float_precision="round_trip")
+    ours[["index", "paper_mse", "l1"]].rename(columns={"paper_mse": "mse"}).to_csv(
+        "theirs.csv", index=False
+    )
+    cli("compare", trained, "theirs.csv", "--out", "c").refused("theirs.csv", "--columns")
+    cli("compare", trained, "theirs.csv", "--out", "c", "--columns=mse=paper_mse").ok()
+    assert pd.read_csv("c/comparisons.csv")[["metric", "note"]].values.tolist() == [
+        ["paper_mse", "identical scores"]
+    ]
+
+
+def test_a_copy_of_a_run_is_not_another_seed(cli, trained):
+    shutil.copytree(trained, "copy")
+    cli("compare", trained, "copy", "--out", "c").ok()
+    assert set(pd.read_csv("c/comparisons.csv")["unit"]) == {"image"}

@@ -1,0 +1,84 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import mvba
+from mvba.config import Config
+from mvba.model.network import MVBA
+from mvba.model.options import VARIANTS
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_keeps_the_contract(variant, recipe):
+    mvba.check_contract({"model.variant": variant, "data.image_size": 16}, recipe)
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        {"seeding": False},
+        {"locality": 0},
+        {"rivalry": False},
+        {"attention": "plain", "decoder": "broadcast"},
+    ],
+)
+def test_each_prior_can_be_switched_off(prior):
+    mvba.check_contract({"experimental": prior, "data.image_size": 16})
+
+
+def test_the_example_stages_keep_the_contract():
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/my_stages.py"], capture_output=True, text=True
+    )
+    assert done.stdout.count("keeps the contract") == 3, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("stage", "body", "message"),
+    [
+        ("enhancement", "x + 0 * self.unused", "gets no gradient"),
+        ("enhancement", "(x - x.mean(0)) * alpha * self.unused", "other images"),
+        ("enhancement", "x.log() * alpha * self.unused", "not finite"),
+        ("where", "2 * rest[0]", "no sum to 1"),
+    ],
+)
+def test_the_contract_catches_a_faulty_stage(stage, body, message):
+    Path("idea.py").write_text(
+        "import torch\nclass Faulty(torch.nn.Module):\n"
+        "    def __init__(self, **sizes):\n        super().__init__()\n"
+        "        self.unused = torch.nn.Parameter(torch.ones(1))\n"
+        f"    def forward(self, x, alpha, *rest):\n        return {body}\n"
+    )
+    with pytest.raises(AssertionError, match=message):
+        mvba.check_contract({f"model.{stage}": "idea.py:Faulty", "data.image_size": 16})
+
+
+def test_variants_start_from_the_same_weights_in_shared_stages():
+    def weights(variant, seed):
+        config = Config()
+        config.model.variant = variant
+        return MVBA(config.model, config.experimental, seed=seed).state_dict()
+
+    first = {}
+    for variant in VARIANTS:
+        for key, value in weights(variant, 1).items():
+            assert torch.equal(first.setdefault(key, value), value), key
+    key = "decoder.slot.weight"
+    assert not torch.equal(first[key], weights("full", 2)[key])
+
+
+def test_decompose_takes_any_size_and_number(trained, monkeypatch):
+    model, images = mvba.load(trained), torch.rand(5, 3, 30, 50)
+    whole = model.decompose(images)
+    assert not model.training and whole.masks.shape == (5, 3, 30, 50)
+    assert 0 <= whole.reconstruction.min() <= whole.reconstruction.max() <= 1
+    torch.testing.assert_close(whole.masks.sum(1), torch.ones(5, 30, 50))
+    monkeypatch.setattr("mvba.model.network._CHUNK", 1)
+    torch.testing.assert_close(model.decompose(images).masks, whole.masks, atol=1e-4, rtol=0)
+    with pytest.raises(mvba.InputError, match="divide 8-bit"):
+        model.decompose(255 * images)

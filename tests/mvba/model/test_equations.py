@@ -1,0 +1,75 @@
+"""The folded and factored forms against the plain equations, in value and gradient."""
+
+import pytest
+import torch
+
+from benchmarks import plain
+from mvba.config_files import build, find_config, read_settings
+from mvba.model.enhancement import Enhancer, PowerLaw
+from mvba.model.objective import objective, sample_pixels
+from mvba.model.options import VARIANTS
+from mvba.training.checkpoint import build_model
+
+
+def model_of(recipe, **settings):
+    torch.manual_seed(0)
+    small = {"data.image_size": 16, **{key.replace("__", "."): v for key, v in settings.items()}}
+    return build_model(build(read_settings(find_config(recipe)), small)).eval()
+
+
+def assert_same(ours, theirs, inputs, tolerance):
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+    weights = torch.rand_like(ours)
+    a, b = (torch.autograd.grad(x, inputs, weights, materialize_grads=True) for x in (ours, theirs))
+    largest = max(gradient.norm() for gradient in b)
+    for mine, reference in zip(a, b, strict=True):
+        assert (mine - reference).norm() <= tolerance * (reference.norm() + 1e-3 * largest)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_paper_recipe_equals_its_equations(variant):
+    model, images = model_of("paper", model__variant=variant), torch.randn(3, 3, 16, 16)
+    ours = objective(model, images, None, 1.0).total
+    assert_same(ours, plain.plain_loss(model, images), list(model.parameters()), 2e-3)
+
+
+@pytest.mark.parametrize("recipe", ["paper", "slot_attention"])
+def test_folded_attention(recipe):
+    stage = model_of(recipe).slot_attention.double()
+    features = torch.randn(2, stage.key.in_features, 5, 5, dtype=torch.float64, requires_grad=True)
+    theirs = plain.slot_attention(stage, features.flatten(2).mT)[0]
+    assert_same(stage(features)[0], theirs, [features, *stage.parameters()], 1e-9)
+
+
+def test_the_factored_power_law_with_zeros_among_the_features():
+    torch.manual_seed(0)
+    features = (torch.randn(3, 20, 6) * (torch.rand(3, 20, 6) > 0.2)).requires_grad_()
+    alpha, gain, weights = (
+        x.requires_grad_() for x in (1 + 2 * torch.rand(3, 4), *(0.1 + torch.rand(2, 3, 4, 20)))
+    )
+    theirs = [
+        (plain.enhance(gain[:, k, :, None] * features, alpha[:, k]) * weights[:, k, :, None]).sum(1)
+        for k in range(4)
+    ]
+    ours = Enhancer(PowerLaw(), alpha).pool(features, gain, weights)
+    assert_same(ours, torch.stack(theirs, 1), [features, alpha, gain, weights], 1e-4)
+
+
+def test_sampled_pixels_keep_the_mean_unbiased():
+    torch.manual_seed(0)
+    image = torch.zeros(1, 3, 16, 16)
+    image[..., 3:9, 4:7] = 1
+    pixels, weights = sample_pixels(image.expand(2000, -1, -1, -1), torch.rand(2000, 32), 0.7)
+    values = image[0, 0].flatten()[pixels]
+    assert values.mean() > 2 * image.mean()
+    assert (values * weights).mean() == pytest.approx(image.mean(), rel=0.02)
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_a_step_compiles_as_one_graph(recipe):
+    model, images = model_of(recipe), torch.randn(2, 3, 16, 16)
+    arguments = model, images, torch.rand(2, 32) if recipe == "fast" else None, torch.tensor(0.5)
+    compiled = torch.compile(objective, fullgraph=True, backend="eager", dynamic=False)
+    assert_same(
+        compiled(*arguments).total, objective(*arguments).total, list(model.parameters()), 1e-3
+    )

@@ -1,0 +1,76 @@
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from mvba.study import statistics
+from mvba.study.analysis import _seed_rows
+from mvba.study.options import Plan
+
+
+def test_both_levels_are_scipys():
+    a, b = 5 + np.random.RandomState(0).randn(2, 400) + [[0.2], [0]]
+    theirs, image, seed = (
+        stats.ttest_rel(a, b),
+        statistics.by_image(a, b, True),
+        statistics.by_seed(a, b, True, 5, 1),
+    )
+    interval = 100 * np.array(theirs.confidence_interval()) / a.mean()
+    for row in (image, seed):
+        assert (row["t"], row["p"]) == pytest.approx((theirs.statistic, theirs.pvalue))
+    assert [seed["ci_low"], seed["ci_high"]] == pytest.approx(interval)
+    assert [image["ci_low"], image["ci_high"]] == pytest.approx(interval, abs=0.4)
+    assert image["shapiro_p"] == pytest.approx(stats.shapiro(a - b).pvalue)
+    assert statistics.by_image(a, b, False)["improvement_percent"] == -image["improvement_percent"]
+
+
+def test_sample_sizes_match_cohens_table():
+    assert [statistics.seeds_needed(d, 0.05) for d in (0.2, 0.5, 0.8)] == [199, 34, 15]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "note", "p"),
+    [
+        ([1, 2, 3], [1, 2, 3], "identical", 1),
+        ([0, 0, 0], [0, 0, 0], "identical", 1),
+        ([0.3, 0.6, 0.9], [0.2, 0.5, 0.8], "constant", 0),
+        ([0, 0, 0], [1, 1, 1], "mean is 0", 0),
+        ([1, 2, math.inf], [1, 2, math.inf], "1 infinite", 1),
+        ([math.inf] * 3, [1, 2, 3], "too few", 1),
+    ],
+)
+def test_degenerate_scores_give_a_stated_result(a, b, note, p):
+    a, b = np.array(a, float), np.array(b, float)
+    for row in (statistics.by_image(a, b, True), statistics.by_seed(a, b, True, 5, 3)):
+        assert note in row["note"] and row["p"] == p
+        assert not any(isinstance(value, float) and math.isnan(value) for value in row.values())
+
+
+def simulate(seed, effect=0.0, noise=0.02):
+    """The planned rows of a study in which `full_fixed` alone is worse by `effect`."""
+    arms, draws = ["full_fixed", "spatial", "feature", "full"], np.random.RandomState(seed)
+    scores = 1 + 0.1 * draws.randn(6) + noise * draws.randn(4, 6) + [[effect], [0], [0], [0]]
+    table = pd.DataFrame(
+        {"arm": np.repeat(arms, 6), "seed": list(range(6)) * 4, "mse": scores.ravel()}
+    )
+    plan = Plan(arms, [(arm, "full") for arm in arms[:3]])
+    return _seed_rows(table, "mse", plan.contrasts, plan, primary=True)
+
+
+def test_false_alarms_and_power_in_simulated_studies():
+    null = [simulate(seed) for seed in range(400)]
+    assert np.mean([any(row["p_holm"] <= 0.05 for row in rows) for rows in null]) <= 0.07
+    stated = math.sqrt(
+        np.mean([(r[0]["detectable_percent"] * r[0]["mean_a"] / 100) ** 2 for r in null])
+    )
+    found = [simulate(seed, stated)[0]["verdict"].startswith("better") for seed in range(400, 800)]
+    assert np.mean(found) == pytest.approx(0.8, abs=0.06)
+
+
+def test_equivalent_is_told_from_inconclusive():
+    assert simulate(0, noise=0.002)[0]["verdict"] == "equivalent"
+    assert simulate(0, noise=0.2)[0]["verdict"] == "inconclusive"
+    assert simulate(0, 0.02, 0.002)[0]["verdict"] == "better, but within the margin"
+    assert simulate(0, -0.2, 0.002)[0]["verdict"] == "worse"

@@ -1,0 +1,86 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+import mvba
+import probing
+from tests.support import FIXTURES, SMALL_PROBE
+
+QUICK = SMALL_PROBE | {"variants": ["original"], "surrogates": 0}
+
+
+@pytest.fixture
+def counted():
+    """A small model, and the sizes of the batches that it has seen."""
+    torch.manual_seed(0)
+    model, seen = nn.Sequential(nn.Conv2d(3, 6, 5, 2), nn.LeakyReLU(0.1)), []
+    model.register_forward_hook(lambda _, inputs, output: seen.append(len(output)))
+    return model, seen
+
+
+def test_each_image_is_embedded_once_until_the_model_changes(counted):
+    model, seen = counted
+
+    def cost(**settings):
+        seen.clear()
+        return probing.probe(model, **QUICK | settings), sum(seen)
+
+    first, images = cost()
+    assert images == 144 + first.pairs["test_pairs"][0] // 2
+    again, none = cost()
+    pd.testing.assert_frame_equal(first.layers, again.layers)
+    pd.testing.assert_frame_equal(first.pairs, again.pairs)
+    assert none == cost(l2=0.1, pair_rank=4, variants=["swapped"])[1] == 0
+    model[0].bias.data[0] += 1
+    assert cost()[1] == images
+    model[1].negative_slope = 0.5
+    assert cost()[1] == images
+
+
+def test_a_damaged_cache_file_is_made_again(counted):
+    model, seen = counted
+    first = probing.probe(model, **QUICK | {"variants": []})
+    (path,) = Path("cache").rglob("*.safetensors")
+    path.write_bytes(path.read_bytes()[:-4] + b"\1\2\3\4")
+    pd.testing.assert_frame_equal(
+        first.layers, probing.probe(model, **QUICK | {"variants": []}).layers
+    )
+    assert seen == [144, 144]
+
+
+def test_a_cache_file_of_each_format_version_opens():
+    from probing.cache import read_chunk
+
+    found = read_chunk(FIXTURES / "cache_v1.safetensors")
+    assert {name: x.tolist() for name, x in found.items()} == {"z": [[1.0, 2.0]], "a": [[3.0]]}
+    assert list(found) == ["z", "a"]
+
+
+def test_results_have_floors_and_can_be_plotted(counted):
+    with torch.inference_mode():
+        result = probing.probe(counted[0], **QUICK, untrained=True, objects=[2, 3])
+    names = ["Sequential"] * 2 + ["Sequential (untrained)"] * 2 + ["pixels", "histogram"]
+    assert result.layers["backbone"].tolist() == names
+    assert result.layers["bound"].tolist() == (result.layers["p_holm"] <= 0.05).tolist()
+    assert set(result.pairs["objects"]) == {2, 3}
+    figure = probing.plot({"$mine": result})
+    figure.savefig("figure.png")
+    assert isinstance(figure, Figure)
+    assert (
+        figure.axes[0].lines[0].get_ydata().tolist() == result.layers["rank_matched"][:2].tolist()
+    )
+
+
+def test_a_loaded_mvba_is_probed_by_stage(trained):
+    layers = probing.probe(mvba.load(trained), **QUICK).layers["layer"].tolist()
+    assert layers[:4] == ["encoder", "slot_attention", "where", "what"]
+
+
+def test_nan_features_are_named(counted):
+    counted[0][0].bias.data[0] = torch.nan
+    with pytest.raises(mvba.InputError, match="layer 0 gives NaN"):
+        probing.probe(counted[0], **QUICK)

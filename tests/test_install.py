@@ -17,7 +17,8 @@ def test_the_wheel_trains_and_evaluates_outside_the_checkout(tmp_path):
         wheel.extractall("site")
     script = (
         "import sys, mvba.cli as cli; assert '/site/mvba/' in cli.__file__\n"
-        "sys.exit(cli.main(['train', '--config=textured', *sys.argv[1:]]) or cli.main(['evaluate', 'run']))"
+        "assert cli.main(['train', '--config=textured', *sys.argv[1:]]) == 0\n"
+        "assert cli.main(['evaluate', 'run']) == 0"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     subprocess.run([sys.executable, "-c", script, *TINY, "--out=run"], env=environment, check=True)

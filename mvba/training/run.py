@@ -146,7 +146,7 @@ class TrainingRun:
             callbacks.append(BindingMonitor(options.probe_every, lambda _: self.model))
         callbacks += [ProgressReport(logger)] * self.leader
         callbacks.append(Checkpointer(folder, options, history, io))
-        _quieten_lightning()
+        quieten_lightning()
         trainer = Trainer(
             **self.hardware,
             max_steps=options.max_steps,
@@ -185,7 +185,7 @@ class TrainingRun:
             say(message)
 
 
-def _quieten_lightning() -> None:
+def quieten_lightning() -> None:
     """Its tips and warnings are about options that our config does not expose."""
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)

@@ -32,7 +32,7 @@ def test_a_transformers_vit_with_its_own_normalisation(tiny_vit):
     assert list(cls) == ["block1", "block2"]
     torch.testing.assert_close(cls["block1"], states[1][:, 0])
     torch.testing.assert_close(mean["block2"], states[2][:, 1:].mean(1))
-    assert not torch.allclose(backbone.untrained(0).embed(IMAGES, "cls")["block2"], cls["block2"])
+    assert not torch.allclose(backbone.untrained(1).embed(IMAGES, "cls")["block2"], cls["block2"])
 
 
 def test_an_image_is_enlarged_to_whole_patches_and_not_cropped(tiny_vit):

@@ -108,7 +108,7 @@ def test_own_pairs(cli, trained):
     table["Label"] = np.where(pairs.same, "Same", "different")
     table[::3].to_csv("pairs.csv", index=False)
     assert (
-        "of 2,560 pairs"
+        f"of {len(table[::3]):,} pairs"
         in cli("probe", "--backbone", trained, "--pairs=pairs.csv", *OPTIONS, "--pair_steps=200")
         .ok()
         .out

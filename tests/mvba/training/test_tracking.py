@@ -122,6 +122,7 @@ class Server(BaseHTTPRequestHandler):
             }
         }
         data |= {"serverInfo": {"features": []}, "model": {"bucket": None}}
+        data |= {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
         if b"upsertBucket" in body:
             name = json.loads(body)["variables"].get("name")
             project = {"id": "1", "name": "mvba", "entity": {"id": "1", "name": "lab"}}
@@ -151,7 +152,8 @@ def test_a_server_that_goes_away_stops_nothing(train):
     Path("idea.py").write_text(  # holds training at its fourth step until the server is gone
         "import os, time, torch\nclass Wait(torch.nn.Module):\n    calls = 0\n"
         "    def forward(self, x, alpha):\n        self.calls += 1\n"
-        "        while self.calls > 3 and not os.path.exists('gone'):\n            time.sleep(0.05)\n"
+        "        while self.calls > 3 and not os.path.exists('gone'):\n"
+        "            time.sleep(0.05)\n"
         "        return x * alpha\n"
     )
     process = train(*TINY, "--model.enhancement=idea.py:Wait", "--out", "run", **variables)

@@ -1,0 +1,16 @@
+"""Runs the GPU tests, and then the speed benchmark without and with torch.compile."""
+
+import subprocess
+import sys
+
+import torch
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit("no CUDA device is available")
+    commands = [
+        ["pytest", "-m", "gpu"],
+        ["benchmarks.speed", *sys.argv[1:]],
+        ["benchmarks.speed", "--only", "steps", "--compile"],
+    ]
+    sys.exit(any([subprocess.call([sys.executable, "-m", *c]) for c in commands]))  # noqa: C419

@@ -6,5 +6,5 @@ experimental:
   decoder_width: 128
   pixels: 64
   edge_share: 0
-  segment_cost: 0.03
+  segment_cost: 0
   blur_cost: 0.02

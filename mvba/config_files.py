@@ -52,6 +52,7 @@ class _Loader(yaml.SafeLoader):
 
 def read_yaml(path: Path) -> dict[str, Any]:
     text = read_text(path, 2**20).replace("\xa0", " ").expandtabs(2)
+    require(text.strip(), f"{path}: the file is empty")
     try:
         content = yaml.load(text, _Loader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:

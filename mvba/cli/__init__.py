@@ -1,6 +1,7 @@
 """The `mvba` command. Each subcommand is a module with `main(argv)`, imported only when run."""
 
 import importlib
+import io
 import os
 import sys
 
@@ -20,6 +21,8 @@ _COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     """Run a command and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not argv or argv[0] in ("-h", "--help"):
         lines = "".join(f"  {name:<10}{text}\n" for name, text in _COMMANDS.items())
         print(f"usage: mvba COMMAND [options]\n\n{lines}\n`mvba COMMAND --help` lists its options.")

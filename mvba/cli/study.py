@@ -70,11 +70,11 @@ def main(argv: list[str]) -> int:
         counts = table["status"].value_counts().items()
         say("In all: " + ", ".join(f"{count} {state}" for state, count in counts))
         return int(given.status and table["status"].isin(["failed", "diverged", "changed"]).any())
+    chosen = [cell for cell in cells if given.cell in (None, cell.number)]
+    require(chosen, f"--cell: the study has no cell {given.cell}; --dry_run lists them")
     with locked(folder.path, _PATIENCE):
         folder.require_unchanged(cells)
         folder.write(config, cells, plan)
-    chosen = [cell for cell in cells if given.cell in (None, cell.number)]
-    require(chosen, f"--cell: the study has no cell {given.cell}; --dry_run lists them")
     try:
         run_cells(folder, [] if given.report_only else chosen, given.jobs)
     except Stopped as stop:

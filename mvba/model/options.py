@@ -59,6 +59,7 @@ class ModelOptions:
     what: Stage = field(default_factory=Stage)
 
     def __post_init__(self) -> None:
+        self.variant = self.variant.strip().lower()
         require(
             self.variant in VARIANTS,
             f"model.variant: {self.variant!r} is not one of {', '.join(VARIANTS)}",

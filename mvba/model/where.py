@@ -1,5 +1,8 @@
 """Stage 4, spatial binding: where each slot's object is."""
 
+from collections.abc import Iterable
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -39,8 +42,10 @@ class Where(nn.Module):
             logits = match(query @ self.key.weight, tokens(features))
             logits = logits + query @ self.key.bias[:, None]
         logits = enhance(logits).view(-1, 1, *maps.shape[2:])  # BK x 1 x h x w
-        for block in self.refine:
-            logits = logits + 0.1 * block(logits)
+        for widen, norm, relu, narrow in cast(Iterable[nn.Sequential], self.refine):
+            # One channel has no layout of its own, and channels-last is the faster one.
+            hidden = widen(logits).contiguous(memory_format=torch.channels_last)
+            logits = logits + 0.1 * narrow(relu(norm(hidden)))
         logits = logits.view(maps.shape)
         if self.build_on_slots:
             logits = logits + torch.log(maps + 1e-8)

@@ -79,6 +79,7 @@ class Tracker:
             if mode != "online":
                 raise
             warn(f"W&B cannot be reached ({first_line(error)}); logging offline")
+            wandb.teardown()  # or its service, which knows this id, drops the offline run
             self._run = init("offline")
         # W&B drops rows whose own step goes back, as it does after a resume.
         self._run.define_metric("*", step_metric=_STEP)

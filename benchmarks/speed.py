@@ -83,7 +83,7 @@ def _step_cost(config: Config, plain: bool) -> Row:
 def step_cost(recipe: str, settings: Row, plain: bool = False) -> Row:
     """The median step after the first, and what steps add to a fresh process's peak memory."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.speed"])
+    context.set_forkserver_preload(["mvba.training.run"])
     with context.Pool(1) as pool:
         return pool.apply(_step_cost, (config_of(recipe, settings), plain))
 
@@ -114,6 +114,7 @@ def scaling(given: argparse.Namespace) -> list[Row]:
     cases: dict[str, Row] = {
         "default": {},
         "10 x scenes": {"data.train_scenes": 80_000},
+        "endless": {"data.train_scenes": None},
         "4 x pixels": {"data.image_size": 128},
         "2 x slots": {"model.slots": 10},
         **({"stored": {"data.root": given.root}} if given.root else {}),

@@ -1,7 +1,8 @@
 """The run folder: what is in it, and who may write to it."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,11 +46,16 @@ def is_locked(folder: Path) -> bool:
         return isinstance(error, Timeout)
 
 
-def require_no_run(out: Path) -> None:
-    """For commands whose report.html must not replace a run's own."""
+def check_out(out: Path, inputs: Iterable[Path | None] = (), written: Iterable[str] = ()) -> None:
+    """Before long work: `out` can be written, and doing so replaces no evaluation and no input."""
     is_evaluation = (out / "meta.json").exists() and (out / "per_image.csv").exists()
     require(not is_evaluation, f"--out: {out} holds an evaluation; choose another folder")
-    require(not out.is_file(), f"--out: {out} is a file, not a folder")
+    nearest = next(place for place in (out, *out.absolute().parents) if place.exists())
+    require(nearest.is_dir(), f"--out: {nearest} is a file, not a folder")
+    require(os.access(nearest, os.W_OK), f"--out: cannot write to {nearest}")
+    targets = {(out / name).resolve() for name in written}
+    for source in filter(None, inputs):
+        require(source.resolve() not in targets, f"--out: the results would overwrite {source}")
 
 
 def read_evaluation_meta(folder: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from datamodules.errors import require
 from datamodules.stimuli import Images
 from probing.backbones import Backbone
+from probing.backbones.identity import digest, is_patched
 from probing.cache import FeatureCache, Features
 
 _CHUNK_PIXELS = 48 * 112 * 112
@@ -22,10 +23,16 @@ def as_floats(pixels: Tensor) -> Tensor:
 
 
 def embedder(
-    backbone: Backbone, readout: str, layers: Sequence[str] | None, cache: Path | None
+    backbone: Backbone, readout: str, layers: Sequence[str] | None, side: int, cache: Path | None
 ) -> Embedder:
     """All layers are cached, whichever are asked for."""
-    store = FeatureCache(cache, f"{backbone.identity()} {readout}") if cache else None
+    store = None
+    if cache:
+        identity = f"{backbone.identity()} {readout}"
+        if is_patched(backbone.module):  # known only by what it does
+            noise = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0))
+            identity += digest(list(backbone.embed(noise, readout).items()))
+        store = FeatureCache(cache, identity)
 
     def embed(pixels: Tensor) -> Features:
         def compute() -> Features:

@@ -71,7 +71,9 @@ def probe_all(
     sources: dict[str | None, Embedder] = {}
     for each in [*backbones, *twins]:
         require(each.name not in (*sources, *FLOORS), f"backbone {each.name}: that name is taken")
-        sources[each.name] = embedder(each, options.readout, options.layers, cache)
+        sources[each.name] = embedder(
+            each, options.readout, options.layers, options.image_size, cache
+        )
     if floors:
         sources[None] = lambda pixels: floor_features(as_floats(pixels))
     layers, pairs = list[Row](), list[Row]()

@@ -4,7 +4,7 @@ from datamodules.errors import require
 from datamodules.tables import column_key
 from mvba.cli.arguments import Parser, path
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from mvba.run_folder import locked, require_no_run
+from mvba.run_folder import check_out, locked
 from mvba.study.options import Plan, in_paper_order, planned_pairs
 
 
@@ -33,7 +33,8 @@ def main(argv: list[str]) -> None:
     require(len(given.inputs) > 1, "compare needs two or more run folders or CSV files")
     require(0 < given.margin < float("inf"), "--margin must be above 0")
     require(not (given.out / "study.json").exists(), f"--out: {given.out} holds a study's tables")
-    require_no_run(given.out)
+    tables = ["comparisons.csv", "summary.csv", "seeds.csv", "cost.csv"]
+    check_out(given.out, given.inputs, tables)
     lower = {*LOWER_IS_BETTER, *given.lower_is_better} - {*given.higher_is_better}
     known, mapping = lower | HIGHER_IS_BETTER | {*given.higher_is_better}, dict[str, str]()
     for entry in given.columns:

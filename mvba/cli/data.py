@@ -5,7 +5,7 @@ from mvba.cli.arguments import Parser, config_layers, path
 from mvba.config import Config
 from mvba.config_files import build
 from mvba.console import say
-from mvba.run_folder import locked, require_no_run
+from mvba.run_folder import check_out, locked
 
 
 def main(argv: list[str]) -> None:
@@ -21,7 +21,7 @@ def main(argv: list[str]) -> None:
     )
     given, overrides = parser.parse(argv)
     options = build(*config_layers(given.config), overrides).data
-    require_no_run(given.out)
+    check_out(given.out)
     for kind in given.export:
         require(not (given.out / kind).exists(), f"--out: {given.out / kind} exists already")
     require(

@@ -2,6 +2,7 @@
 
 from mvba.cli.arguments import Parser, path
 from mvba.console import say
+from mvba.run_folder import check_out
 
 
 def main(argv: list[str]) -> None:
@@ -10,6 +11,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("images", type=path, nargs="+", metavar="IMAGE|FOLDER")
     parser.add_argument("--out", type=path, metavar="DIR", required=True)
     arguments, _ = parser.parse(argv)
+    check_out(arguments.out)
 
     from mvba.evaluation.predict import find_images, predict
     from mvba.training.checkpoint import load

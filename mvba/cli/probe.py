@@ -10,7 +10,7 @@ from mvba.cli.arguments import Parser, config_layers, path
 from mvba.config import WandbOptions
 from mvba.config_files import build
 from mvba.console import Counter, say
-from mvba.run_folder import RunFolder, locked, require_no_run
+from mvba.run_folder import RunFolder, check_out, locked
 from probing.options import ProbeOptions
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
 def main(argv: list[str]) -> None:
     given, config = _parse(argv)
     if given.out:
-        require_no_run(given.out)
+        check_out(given.out, [given.labels, given.pairs], ["layers.csv", "pairs.csv", "angles.csv"])
 
     from mvba.report.probe import save_probe
     from mvba.training.hardware import tune_process

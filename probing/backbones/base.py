@@ -1,11 +1,9 @@
 """What a backbone is: a model whose layers can all be read in one forward pass."""
 
 import copy
-import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import CodeType, FunctionType
 from typing import NamedTuple
 
 import torch
@@ -13,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules.errors import InputError, first_line, require
+from probing.backbones.identity import describe, digest
 from probing.device import exact_float32
 
 
@@ -99,19 +98,15 @@ class Backbone:
         return module
 
     def weights_digest(self) -> str:
-        digest = hashlib.sha256()
-        for name, tensor in [*self.module.named_parameters(), *self.module.named_buffers()]:
-            digest.update(f"{name}{tensor.shape}{tensor.dtype}".encode())
-            digest.update(
-                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-            )
-        return digest.hexdigest()
+        return digest([*self.module.named_parameters(), *self.module.named_buffers()])
+
+    def code(self) -> object:
+        return [describe(part) for part in self.module.modules()]
 
     def identity(self) -> str:
         """Changes with anything that changes the features of given pixels."""
-        inputs = self.mean, self.std, self.patch, self.fixed_side, self.device.type
-        parts = [_describe(part) for part in self.module.modules()]
-        return repr((type(self).__name__, self.weights_digest(), inputs, self.settings(), parts))
+        found = [self.weights_digest(), self.code(), self.settings(), self.device.type]
+        return repr([type(self).__name__, self.mean, self.std, self.patch, self.fixed_side, *found])
 
 
 def _read(layer: Activation, readout: str) -> Tensor:
@@ -120,30 +115,6 @@ def _read(layer: Activation, readout: str) -> Tensor:
     if readout == "slots":  # slots come in no order, so they are pooled, in two ways
         return torch.cat([layer.patches.mean(1), layer.patches.amax(1)], 1)
     return layer.patches.mean(1)
-
-
-def _describe(part: nn.Module) -> object:
-    """A module's class, its methods' code and its plain attributes, such as a stride."""
-    kinds = [kind for kind in type(part).__mro__ if not kind.__module__.startswith("torch.")]
-    methods = [item for kind in kinds for item in vars(kind).values() if type(item) is FunctionType]
-    values = {key: _plain(value) for key, value in vars(part).items() if key != "training"}
-    values = {key: value for key, value in values.items() if value is not None}
-    return type(part).__qualname__, sorted(values.items()), list(map(_plain, methods))
-
-
-def _plain(value: object) -> object:
-    """A form whose repr is the same in every process; None for what has no such form."""
-    if isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, Tensor):
-        return hashlib.sha256(value.detach().cpu().double().numpy().tobytes()).hexdigest()
-    if isinstance(value, tuple | list):
-        return list(map(_plain, value))
-    if isinstance(value, FunctionType):
-        return _plain(value.__code__)
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, _plain(value.co_consts)
-    return None
 
 
 @contextmanager

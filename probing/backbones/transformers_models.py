@@ -12,6 +12,7 @@ from transformers.utils import constants
 
 from datamodules.errors import require
 from probing.backbones.base import Activation, Backbone, from_map
+from probing.backbones.identity import describe
 from probing.backbones.weights import State, require_fit, unwrapped
 
 _UNREAD = ("pooler", "classifier", "head", "fc", "text_model", "projection", "logit", "mask_token")
@@ -95,9 +96,10 @@ class Transformers(Backbone):
     def settings(self) -> object:
         return self.module.config.to_json_string(), transformers.__version__
 
-    def identity(self) -> str:
+    def code(self) -> object:
         """The library's version stands for its code, whose attributes change as it runs."""
-        return repr((self.weights_digest(), self.mean, self.std, self.device.type, self.settings()))
+        parts = self.module.modules()
+        return [describe(p) for p in parts if not type(p).__module__.startswith("transformers.")]
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         extra = {key: True for key in ["interpolate_pos_encoding"] if key in self._takes}

@@ -17,8 +17,14 @@ QUICK = SMALL_PROBE | {"variants": ["original"], "surrogates": 0}
 def counted():
     """A small model, and the sizes of the batches that it has seen."""
     torch.manual_seed(0)
-    model, seen = nn.Sequential(nn.Conv2d(3, 6, 5, 2), nn.LeakyReLU(0.1)), []
-    model.register_forward_hook(lambda _, inputs, output: seen.append(len(output)))
+    seen = []
+
+    class Counted(nn.Sequential):
+        def forward(self, images):
+            seen.append(len(images))
+            return super().forward(images)
+
+    model = Counted(nn.Conv2d(3, 6, 5, 2), nn.LeakyReLU(0.1))
     return model, seen
 
 
@@ -39,6 +45,17 @@ def test_each_image_is_embedded_once_until_the_model_changes(counted):
     assert cost()[1] == images
     model[1].negative_slope = 0.5
     assert cost()[1] == images
+
+
+def test_an_ablation_by_a_hook_is_not_answered_from_the_cache(counted):
+    model, silenced = counted[0], []
+    model[0].register_forward_hook(
+        lambda _, inputs, out: out.index_fill(1, torch.tensor(silenced).long(), 0)
+    )
+    whole = probing.probe(model, **QUICK | {"variants": []}).layers
+    silenced += range(6)
+    ablated = probing.probe(model, **QUICK | {"variants": []}).layers
+    assert not whole["near_chance"][0] and ablated["near_chance"][0]
 
 
 def test_a_damaged_cache_file_is_made_again(counted):
@@ -63,7 +80,7 @@ def test_a_cache_file_of_each_format_version_opens():
 def test_results_have_floors_and_can_be_plotted(counted):
     with torch.inference_mode():
         result = probing.probe(counted[0], **QUICK, untrained=True, objects=[2, 3])
-    names = ["Sequential"] * 2 + ["Sequential (untrained)"] * 2 + ["pixels", "histogram"]
+    names = ["Counted"] * 2 + ["Counted (untrained)"] * 2 + ["pixels", "histogram"]
     assert result.layers["backbone"].tolist() == names
     assert result.layers["bound"].tolist() == (result.layers["p_holm"] <= 0.05).tolist()
     assert set(result.pairs["objects"]) == {2, 3}

@@ -57,7 +57,7 @@ def test_help_does_not_wait_for_torch(command):
     "text",
     [
         "\ufeffSeed: 3\r\nModel:\r\n\tSlots: '7'\r\noptimizer: {lr: 1e-3}",
-        "---\nseed: 3.0  # note\nmodel.slots: 7\nmodel.variant: Full\noptimizer:\n  lr: 0.001\nwandb:\n",
+        "---\nseed: 3.0  # note\nmodel: {slots: 7, variant: Full}\noptimizer.lr: 0.001\nwandb:",
     ],
 )
 def test_a_config_as_people_type_it(text, cli):

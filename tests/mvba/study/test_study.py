@@ -63,6 +63,7 @@ def test_a_killed_study_gives_the_tables_of_an_unbroken_one(cli, spawn):
     ]
     assert snapshot("s") == before
     assert "changed after" in cli("study", "--out", "s", "--study.metric=l1").ok().out
+    assert "2 cells of earlier plans" in cli("study", "--out", "s", "--seeds=1").ok().out
 
 
 def test_a_diverged_cell_stops_no_other_and_shows(cli):

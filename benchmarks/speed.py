@@ -70,11 +70,12 @@ def _step_cost(config: Config, plain: bool) -> Row:
     )
     while len(times) < 4 or sum(times[1:]) < 2:
         start = _now(device)
-        jitter = torch.rand(size, recipe.pixels, device=device) if recipe.pixels else None
-        with torch.autocast(device, torch.bfloat16, enabled=bf16):
-            loss = plain_loss(model, inputs) if plain else loss_of(model, inputs, jitter, 1.0).total
         optimizer.zero_grad()
-        loss.backward()
+        for part in inputs.chunk(config.trainer.accumulate):
+            jitter = torch.rand(len(part), recipe.pixels, device=device) if recipe.pixels else None
+            with torch.autocast(device, torch.bfloat16, enabled=bf16):
+                loss = plain_loss(model, part) if plain else loss_of(model, part, jitter, 1.0).total
+            loss.backward()
         optimizer.step()
         times.append(_now(device) - start)
     return {"ms": 1000 * statistics.median(times[1:]), "MB": _peak_mb(device) - before}
@@ -124,7 +125,7 @@ def scaling(given: argparse.Namespace) -> list[Row]:
         cost, wait = step_cost("fast", settings), _loader_ms(settings)
         share = {"loader %": 100 * wait / (wait + cost["ms"]), "scenes/s": 16_000 / wait}
         rows.append({"case": name, **cost, **share})
-    return rows
+    return [*rows, {"case": "paper, 4 passes", **step_cost("paper", {"trainer.accumulate": 4})}]
 
 
 class _Race(StepCallback):

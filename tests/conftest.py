@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 import tarfile
@@ -7,11 +8,15 @@ from pathlib import Path
 
 import pytest
 
+DEAF = socket.socket()  # ours, and it never listens
+DEAF.bind(("127.0.0.1", 0))
+DEAF_PORT = DEAF.getsockname()[1]
+
 # Set before anything imports these libraries: no test may reach a hub or a W&B account.
 for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_"))]:
     del os.environ[name]
 os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
-os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_BASE_URL": "http://127.0.0.1:9"}
+os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_BASE_URL": f"http://127.0.0.1:{DEAF_PORT}"}
 
 from tests.support import ROOT, SHARED, TINY  # noqa: E402
 

@@ -16,9 +16,8 @@ from probing.result import Result
 from probing.tasks import Tasks
 
 PROBE_VERSION = 1
-_VERDICTS = ["backbone", "layer", "conjunction_share", "share_low", "share_high", "p_holm", "bound"]
-_VERDICTS += ["rank_matched", "delta_accuracy", "paper_rule", "joint_accuracy"]
-_VERDICTS += ["near_chance", "at_ceiling"]
+_VERDICTS = ["backbone", "layer", "bound", "paper_rule", "conjunction_share", "rank_matched"]
+_VERDICTS += ["delta_accuracy", "p_holm", "joint_accuracy", "near_chance", "at_ceiling"]
 
 
 def save_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]) -> list[str]:
@@ -46,7 +45,7 @@ def save_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]
         findings=sentences,
         concepts=tasks.concepts,
         charts=charts,
-        verdicts=layers.filter(_VERDICTS),
+        verdicts=layers.filter(_VERDICTS).round(4),
         pairs=result.pairs.drop(columns="depth"),
         singles=_single_samples(tasks),
         samples=_pair_samples(tasks),

@@ -1,5 +1,6 @@
 """Opens a model by name, folder or object, as a `Backbone`."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,6 +43,8 @@ def open_backbone(
     else:
         is_timm = "/" not in name or name.startswith(("timm/", "hf-hub:"))
         address = name.removeprefix("timm/")
+    # Without a network the hub's client reports each of its retries.
+    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
     try:
         if is_timm:
             from probing.backbones.timm_models import open_timm

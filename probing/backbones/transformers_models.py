@@ -59,6 +59,10 @@ def _fetch(kind: Any, address: str, **settings: Any) -> Any:
         return kind.from_pretrained(address, trust_remote_code=False, **settings)
 
 
+def _arguments(module: nn.Module) -> list[str]:
+    return list(inspect.signature(module.forward).parameters)
+
+
 class Transformers(Backbone):
     """Each block or stage, before the final norm. A ViT's input embedding is left out, since its
     [CLS] is the same for every image.
@@ -67,10 +71,11 @@ class Transformers(Backbone):
     module: Any
 
     def __init__(self, name: str, model: Any, address: str) -> None:
-        super().__init__(name, getattr(model, "vision_model", model.base_model))
-        config = self.module.config
-        self._takes = inspect.signature(self.module.forward).parameters
-        require("pixel_values" in self._takes, f"backbone {name}: not a vision model")
+        parts = [getattr(model, "vision_model", model.base_model), model]
+        parts = [part for part in parts if "pixel_values" in _arguments(part)]
+        require(parts, f"backbone {name}: not a vision model")
+        super().__init__(name, parts[0])
+        config, self._takes = self.module.config, _arguments(self.module)
         if hasattr(config, "mask_ratio"):
             config.mask_ratio = 0.0  # MAE hides patches even in eval mode
         patch = getattr(config, "patch_size", 1)

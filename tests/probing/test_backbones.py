@@ -55,8 +55,9 @@ def test_clip_gives_its_vision_tower():
     assert "no image processor" in backbone.notes[0]
 
 
-def test_register_tokens_are_not_taken_for_patches():
-    config = transformers.Dinov2WithRegistersConfig(**SIZES, image_size=32, patch_size=8)
+@pytest.mark.parametrize("family", ["dinov2_with_registers", "dinov3_vit", "deit"])
+def test_extra_tokens_are_not_taken_for_patches(family):
+    config = transformers.AutoConfig.for_model(family, **SIZES, image_size=32, patch_size=8)
     layers = open_backbone(transformers.AutoModel.from_config(config)).run(IMAGES)
     assert layers["block1"].patches.shape == (3, 16, 16)
 

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +69,19 @@ def test_bad_backbones_get_one_line(cli, tiny_vit):
     )
     cli("probe", "--backbone", tiny_vit, "--concepts=colour,smell", *OPTIONS).refused("smell")
     assert not Path("p").exists()
+
+
+def test_no_network_gets_one_line():
+    impatient = "import sys, time, mvba.cli; time.sleep = id; sys.exit(mvba.cli.main())"
+    hub = {
+        "HF_HUB_OFFLINE": "0",
+        "HF_ENDPOINT": os.environ["WANDB_BASE_URL"],
+        "NO_PROXY": "127.0.0.1",
+    }
+    command = [sys.executable, "-c", impatient, "probe", "--backbone=owner/model", *OPTIONS]
+    done = subprocess.run(command, env=os.environ | hub, capture_output=True, text=True)
+    assert done.returncode == 1 and "network" in done.stderr
+    assert len(done.stderr.splitlines()) == 1
 
 
 def test_own_images_with_a_csv_or_clevr_json(cli, trained):

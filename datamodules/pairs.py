@@ -69,6 +69,7 @@ class PairDataModule(LightningDataModule):
         require(split in ("images", "combinations"), "split must be images or combinations")
         require(3 <= bags <= 1000, "bags must be from 3 to 1000")
         require(4 <= layouts <= 1000, "layouts must be from 4 to 1000")
+        require(bags * layouts <= 25_000, "bags x layouts is over the limit of 25,000")
         require(room_for <= 6, "objects must be from 2 to 6")
         self.variant, self.batch_size, self.canvas = variant, batch_size, canvas or Canvas()
         self._maker = maker = BagMaker(self.canvas, objects, features)

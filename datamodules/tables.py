@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -72,9 +73,10 @@ class Table:
         for row, cell in enumerate(cells):
             if grouping and _GROUPED.fullmatch(cell):
                 cell = re.sub("[,. ']", "", cell)
-            if not (match := re.fullmatch(r"([+-]?\d{1,18})([.,]0*)?", cell)):
+            is_number = re.fullmatch(r"[+-]?\d{1,18}([.,]\d*)?([eE]\+?0?\d)?", cell)
+            if not is_number or (value := Decimal(cell.replace(",", "."))) != int(value):
                 raise self.error(row, column, "is not a whole number")
-            found.append(int(match[1]))
+            found.append(int(value))
         return found
 
     def numbers(self, column: str) -> list[float]:
@@ -116,10 +118,12 @@ def read_table(path: Path) -> Table:
         rows = _rows(text, _separator(text))
     except csv.Error as error:
         raise InputError(f"{path}: not a readable CSV file ({error})") from error
-    rows = [row for row in rows if _is_content(row[1])]
+    rows = _content(rows)
     require(len(rows) > 1, f"{path}: has no rows of data below a header")
     header, body = _header_and_body(path, rows)
-    while body and _SUMMARY.fullmatch(next(filter(None, body[-1][1]))):
+    while body and _SUMMARY.fullmatch(word := next(filter(None, body[-1][1]))):
+        if any(word in cells for _, cells in body[:-1]):  # a class, such as the size 'average'
+            break
         body.pop()
     require(body, f"{path}: has no rows of data below a header")
     width = max(len(cells) for _, cells in [*body, (0, header)])
@@ -156,6 +160,15 @@ def _separator(text: str) -> str:
     return ","
 
 
+def _content(rows: list[Row]) -> list[Row]:
+    kept = [at for at, (_, cells) in enumerate(rows) if _is_content(cells)]
+    if kept and kept[0] and re.match(r"[+-]?\d", rows[kept[0]][1][0]):
+        line, cells = rows[kept[0] - 1]
+        if cells and cells[0].startswith("# "):  # numpy.savetxt writes its header as a comment
+            return [(line, [cells[0][2:], *cells[1:]]), *(rows[at] for at in kept)]
+    return [rows[at] for at in kept]
+
+
 def _is_content(cells: list[str]) -> bool:
     filled = list(filter(None, cells))
     if not filled or re.match(r"```|sep=|# |//", filled[0]):
@@ -171,7 +184,7 @@ def _header_and_body(path: Path, rows: list[Row]) -> tuple[list[str], list[Row]]
     usual = Counter(filled[1:]).most_common(1)[0][0]
     is_data = [
         any(
-            seen[at, cell] > 2 or re.fullmatch(r"[+-]?\d[\d.,]*", cell)
+            seen[at, cell] > 2 or re.fullmatch(r"[+-]?\d[\d.,]*([eE][+-]?\d+)?", cell)
             for at, cell in enumerate(cells)
         )
         for _, cells in sample

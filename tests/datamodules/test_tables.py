@@ -32,6 +32,7 @@ def table(text, encoding="utf-8"):
         SCORES.replace("mse\n", "mse\n(no.),(px)\n"),
         SCORES.replace("\n", ",\n").replace("-", "−"),
         SCORES.replace("index", ""),
+        "# index,mse\n0.0e+00,5.0e-01\n1.0e+00,-1.25e+00\n2.0e+00,1.5005e+03\n",
     ],
 )
 def test_numbers_read_alike_however_they_were_saved(text):
@@ -45,6 +46,10 @@ def test_numbers_read_alike_however_they_were_saved(text):
 def test_labels_read_alike_however_they_were_saved(top, encoding):
     found = table(top + LABELS.replace("red,", " Red ,", 1), encoding)
     assert found.labels("colour") == ["red", "blue"] * 4
+
+
+def test_a_class_called_average_is_no_summary_row():
+    assert table(LABELS.replace("blue", "average")).labels("colour") == ["red", "average"] * 4
 
 
 def test_missing_and_infinite_values():

@@ -62,7 +62,7 @@ def test_sampled_pixels_keep_the_mean_unbiased():
     pixels, weights = sample_pixels(image.expand(2000, -1, -1, -1), torch.rand(2000, 32), 0.7)
     values = image[0, 0].flatten()[pixels]
     assert values.mean() > 2 * image.mean()
-    assert (values * weights).mean() == pytest.approx(image.mean(), rel=0.02)
+    assert (values * weights).mean().item() == pytest.approx(image.mean().item(), rel=0.02)
 
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])

@@ -95,7 +95,7 @@ def alpha_distribution(folders: Folders) -> Figure | None:
     for axis, (stream, arms) in zip(axes, found.items(), strict=True):
         for (number, arm), parts in arms.items():
             style = {"histtype": "step", "density": True, "color": f"C{number}"}
-            axis.hist(np.concatenate(parts), 50, (1, 3), label=literal(arm), **style)
+            axis.hist(np.concatenate(parts), 50, range=(1, 3), label=literal(arm), **style)
         axis.set(title=f"α of {stream.upper()}", yticks=[])
         axis.legend(frameon=False)
     return figure

@@ -12,6 +12,8 @@ def require(condition: object, message: str) -> None:
 
 def first_line(error: BaseException) -> str:
     """A library's exception, cut down to fit inside one of our messages."""
+    if "Weights only" in str(error):  # torch's own words advise unpickling the file
+        return "it holds pickled objects"
     lines = str(getattr(error, "strerror", None) or error).strip().splitlines()
     return lines[0][:200] if lines else type(error).__name__
 

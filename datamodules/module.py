@@ -23,6 +23,11 @@ _KEPT_BYTES = 256 * 2**20
 _SCORING_PIXELS = 20 * 64 * 64
 
 
+def as_floats(pixels: Tensor) -> Tensor:
+    """B x H x W x 3, uint8 -> B x 3 x H x W, float in [0, 1]."""
+    return pixels.permute(0, 3, 1, 2) / 255
+
+
 class Batch(NamedTuple):
     position: Tensor  # B: each scene's index in its split
     pixels: Tensor  # B x H x W x 3, uint8: a quarter of the bytes of floats on the way to a GPU
@@ -30,8 +35,7 @@ class Batch(NamedTuple):
 
     @property
     def images(self) -> Tensor:
-        """B x 3 x H x W, float in [0, 1]."""
-        return self.pixels.permute(0, 3, 1, 2) / 255
+        return as_floats(self.pixels)
 
 
 class _Kept(Dataset[tuple[int, Scene]]):

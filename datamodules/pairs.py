@@ -4,7 +4,6 @@ All five variants pair up one pool of images, so each image is embedded once. Fo
 layout the pool has 8: two bindings x two placements x two copies, each with fresh areas.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from torch.utils.data import DataLoader
 from datamodules.bags import Bag, BagMaker, Looks
 from datamodules.draws import Draws
 from datamodules.errors import require
+from datamodules.module import as_floats
 from datamodules.stimuli import Canvas, Drawn, Placed, place
 
 VARIANTS = ("original", "fixed", "swapped", "one_changed", "all_different")
@@ -32,11 +32,6 @@ class Pairs(NamedTuple):
     b: NDArray[np.integer]
     same: NDArray[np.integer]
     group: NDArray[np.integer]
-
-
-class _Family(NamedTuple):
-    bag: int
-    first: int  # its image (binding, placement, copy) is first + 4 binding + 2 placement + copy
 
 
 class PairDataModule(LightningDataModule):
@@ -85,16 +80,20 @@ class PairDataModule(LightningDataModule):
                 "test": maker.draw(bags // 3, lambda b: all(map(maker.has_unseen, b))),
             }
             counts = {"train": layouts, "test": layouts}
-        self._families = {
+        # For each split and bag, the first image of each layout.
+        self._firsts = {
             name: [
-                self._add_family(Draws("layout", self.canvas.seed, name, at, layout), at, bag)
+                [
+                    self._add_layout(Draws("layout", self.canvas.seed, name, at, layout), bag)
+                    for layout in range(count)
+                ]
                 for at, bag in enumerate(self._bags[name])
-                for layout in range(count)
             ]
             for name, count in counts.items()
         }
 
-    def _add_family(self, draws: Draws, number: int, bag: Bag) -> _Family:
+    def _add_layout(self, draws: Draws, bag: Bag) -> int:
+        """Returns `first`. The images follow at first + 4 binding + 2 placement + copy."""
         corners, first = self._layout(draws), len(self.images)
         for looks in bag:
             for spots in (corners, [corners[1], corners[0], *corners[2:]]):
@@ -104,7 +103,7 @@ class PairDataModule(LightningDataModule):
                         for look, spot in zip(looks, spots, strict=True)
                     ]
                     self.images.objects.append(tuple(placed))
-        return _Family(number, first)
+        return first
 
     def _layout(self, draws: Draws) -> list[tuple[int, int]]:
         """Corners of boxes that do not touch. All shapes get one box, so place tells no shape."""
@@ -122,10 +121,8 @@ class PairDataModule(LightningDataModule):
         """Each image of the `train` or `test` split, with as many same as different partners."""
         require(variant in VARIANTS, f"variants: {variant!r} is not one of {', '.join(VARIANTS)}")
         draws, rows = Draws("pairs", self.canvas.seed, variant, split), []
-        bags, by_bag = self._bags[split], defaultdict(list)
-        for family in self._families[split]:
-            by_bag[family.bag].append(family.first)
-        for number, firsts in by_bag.items():
+        bags, by_bag = self._bags[split], self._firsts[split]
+        for number, firsts in enumerate(by_bag):
             for binding in (0, 1):
                 rivals = self._rivals(variant, bags, number, binding)
                 for first in firsts if rivals else []:
@@ -170,7 +167,7 @@ class PairDataModule(LightningDataModule):
 
         def draw(rows: list[int]) -> tuple[Tensor, ...]:
             a, b = (np.stack([self.images[i] for i in side[rows]]) for side in (pairs.a, pairs.b))
-            images = (torch.from_numpy(x).permute(0, 3, 1, 2) / 255 for x in (a, b))
+            images = (as_floats(torch.from_numpy(x)) for x in (a, b))
             return *images, torch.from_numpy(pairs.same[rows])
 
         return DataLoader(

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import torch
 from torch import Tensor, nn
 
-from mvba.model.layers import tokens
+from mvba.model.layers import mean_under
 from mvba.model.network import MVBA
 from probing.backbones.base import Activation, Backbone, from_map
 
@@ -28,8 +28,7 @@ class Stages(Backbone):
         out = model.bind(model.prepare(inputs))
         layers = {"encoder": from_map(out.features), "slot_attention": Activation(out.raw_slots)}
         if out.where is not None:
-            maps = out.where.flatten(2)
-            pooled = maps @ tokens(out.features) / (maps.sum(2, keepdim=True) + 1e-3)
+            pooled = mean_under(out.where, out.features)
             layers["where"] = Activation(torch.cat([out.raw_slots, pooled], 2))
         if model.what is not None or model.readout is not None:
             layers["readout" if model.what is None else "what"] = Activation(out.slots)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from datamodules.errors import require
+from datamodules.module import as_floats
 from datamodules.stimuli import Images
 from probing.backbones import Backbone
 from probing.backbones.identity import digest, is_patched
@@ -16,10 +17,6 @@ from probing.cache import FeatureCache, Features
 _CHUNK_PIXELS = 48 * 112 * 112
 Embedder = Callable[[Tensor], Features]
 """From 8-bit images, B x H x W x 3."""
-
-
-def as_floats(pixels: Tensor) -> Tensor:
-    return pixels.permute(0, 3, 1, 2) / 255
 
 
 def embedder(

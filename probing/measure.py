@@ -115,7 +115,8 @@ def measure(
     if mlp:
         raw, inside = _mlp_hits(train, test, seed), _mlp_hits(train @ union, test @ union, seed)
         out.mlp_delta_accuracy, out.mlp_delta_low, out.mlp_delta_high = accuracy_gap(raw, inside)
-    _add_null_band(out, train, design.codes, l2, surrogates, seed)
+    if surrogates:
+        _add_null_band(out, train, design.codes, l2, surrogates, seed)
     return out
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from datamodules.errors import require
+from datamodules.module import as_floats
 from datamodules.pairs import CONTROLS
 from datamodules.stimuli import Images
 from probing.arrays import Design
@@ -17,7 +18,7 @@ from probing.backbones.floors import FLOORS, floor_features
 from probing.behaviour import pair_scores
 from probing.cache import Features, cache_folder
 from probing.device import pick_device
-from probing.embedding import Embedder, as_floats, embed_all, embedder
+from probing.embedding import Embedder, embed_all, embedder
 from probing.holm import holm
 from probing.measure import ALPHA, measure
 from probing.options import ProbeOptions

@@ -56,4 +56,4 @@ def main(argv: list[str]) -> None:
     analysis = analyse(inputs, plan)
     require(len(analysis.comparisons), f"{' and '.join(arms[:2])} have no metric in common")
     with locked(given.out):
-        save_comparison(given.out, analysis, inputs)
+        save_comparison(given.out, analysis)

@@ -124,7 +124,7 @@ def _report(
         analysis.notes.append("The metric, contrasts or margin changed after the first results.")
     if left_out := len(info["cells"]) - len(cells):
         analysis.notes.append(f"{left_out} cells of earlier plans are not in this one.")
-    save_comparison(folder.path, analysis, inputs, status)
+    save_comparison(folder.path, analysis, status)
     wandb = replace(config.wandb, group=wandb_group(folder, config.wandb.group), name="comparison")
     tracker = Tracker(wandb, folder.path, info["wandb_id"], {"arms": plan.arms})
     for name in ("comparisons", "summary", "seeds"):

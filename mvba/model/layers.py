@@ -42,6 +42,12 @@ def tokens(features: Tensor) -> Tensor:
     return features.flatten(2).mT
 
 
+def mean_under(maps: Tensor, features: Tensor) -> Tensor:
+    """Maps B x K x h x w and features B x C x h x w -> each map's mean feature, B x K x C."""
+    weights = maps.flatten(2)
+    return weights @ tokens(features) / (weights.sum(2, keepdim=True) + 1e-3)
+
+
 def object_slots(count: int, device: torch.device) -> Tensor:
     """K x 1: 0 for the first slot, which has no place and so takes the background; else 1."""
     return (torch.arange(count, device=device) > 0).float()[:, None]

@@ -22,6 +22,7 @@ from mvba.model.plugins import build_stage
 from mvba.model.slot_attention import SlotAttention
 from mvba.model.what import What
 from mvba.model.where import Where, WhereReadout
+from probing.device import evaluating
 
 if TYPE_CHECKING:
     from mvba.stages import Stages
@@ -248,14 +249,3 @@ def _seeded(seed: int, stage: str) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(stable_hash("weights", seed, stage))
         yield
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for a while."""
-    was_training = model.training
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train(was_training)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mvba.model.enhancement import Enhancer
-from mvba.model.layers import MLP, full_precision, match, tokens
+from mvba.model.layers import MLP, full_precision, match, mean_under, tokens
 from mvba.model.options import Recipe
 
 
@@ -61,6 +61,4 @@ class WhereReadout(nn.Module):
 
     def forward(self, features: Tensor, slots: Tensor, maps: Tensor) -> Tensor:
         with full_precision(features):
-            weights = maps.flatten(2)
-            pooled = weights @ tokens(features) / (weights.sum(2, keepdim=True) + 1e-3)
-            return slots + self.mlp(pooled)
+            return slots + self.mlp(mean_under(maps, features))

@@ -1,6 +1,5 @@
 """The folder and page of `compare` and `study`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -21,17 +20,11 @@ _BY_IMAGE = ["group", "a", "b", "mean_diff", "t", "p", "cohen_d", *_EFFECT, "sha
 _GROUPS = ["architecture only", "enhancement effect", "enhanced models", "cross-type", "other"]
 
 
-def save_comparison(
-    out: Path, analysis: Analysis, inputs: Sequence[Scores], cells: pd.DataFrame | None = None
-) -> None:
+def save_comparison(out: Path, analysis: Analysis, cells: pd.DataFrame | None = None) -> None:
     rows, metric = analysis.comparisons, analysis.metric
     by_seed, by_image = rows[rows["unit"] == "seed"], rows[rows["unit"] == "image"]
     planned = by_seed[by_seed["planned"].astype(bool)]
-    runs = {
-        arm: sorted((s for s in inputs if s.arm == arm and s.meta), key=lambda s: s.seed or 0)
-        for arm in analysis.seeds["arm"].unique()
-    }
-    runs = {arm: own for arm, own in runs.items() if own}
+    runs = {arm: own for arm, own in analysis.arms.items() if own[0].meta}
     charts = _charts(
         analysis, planned if len(planned) else by_image[by_image["metric"] == metric], runs
     )

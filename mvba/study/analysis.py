@@ -25,6 +25,7 @@ class Analysis:
     metric: str
     margin: float
     lower_is_better: Collection[str]
+    arms: dict[str, list[Scores]]  # in the order of the plan, each by seed
     comparisons: pd.DataFrame
     summary: pd.DataFrame  # arm, metric, spread_over, n, mean, std
     seeds: pd.DataFrame  # arm, seed, then each metric's mean
@@ -40,9 +41,12 @@ def analyse(inputs: Sequence[Scores], plan: Plan) -> Analysis:
     metrics = list(dict.fromkeys(name for scores in inputs for name in scores.table))
     metric = plan.metric or next(name for name in (*_PRIMARY, *metrics) if name in metrics)
     require(metric in metrics, f"metric: no scores of {metric}; there are {', '.join(metrics)}")
-    means = {id(scores): _finite(scores.table).mean() for scores in inputs}
     seeds = pd.DataFrame(
-        [{"arm": s.arm, "seed": s.seed, **means[id(s)]} for runs in arms.values() for s in runs]
+        [
+            {"arm": s.arm, "seed": s.seed, **_finite(s.table).mean()}
+            for runs in arms.values()
+            for s in runs
+        ]
     )
     # Each pair once: as planned, or else with the earlier arm as a.
     pairs = [
@@ -60,7 +64,9 @@ def analyse(inputs: Sequence[Scores], plan: Plan) -> Analysis:
     comparisons = comparisons.reindex(columns=list(dict.fromkeys([*_COLUMNS, *comparisons])))
     notes = _notes(inputs, arms, plan, comparisons)
     summary = _summary(arms, seeds)
-    return Analysis(metric, plan.margin, plan.lower_is_better, comparisons, summary, seeds, notes)
+    return Analysis(
+        metric, plan.margin, plan.lower_is_better, arms, comparisons, summary, seeds, notes
+    )
 
 
 def _finite(table: pd.DataFrame) -> pd.DataFrame:

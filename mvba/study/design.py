@@ -92,14 +92,10 @@ def expand(config: StudyConfig) -> tuple[list[Cell], Plan]:
         cells.append(Cell(arm + suffix, with_absolute_paths(own)))
     names = list(dict.fromkeys(cell.arm for cell in cells))
     try:
-        pairs = [
-            (a + s, b + s) for s in points for a, b in planned_pairs(study.contrasts, list(arms))
-        ]
-    except InputError:
-        if not study.axes:
-            raise
-        pairs = []
+        between_arms = planned_pairs(study.contrasts, list(arms))
+    except InputError:  # they may be by full name; if not, the same error follows below
+        between_arms = []
+    pairs = [(a + suffix, b + suffix) for suffix in points for a, b in between_arms]
     # A single arm, or contrasts by full name, compare along the axes.
-    return cells, Plan(
-        names, pairs or planned_pairs(study.contrasts, names), study.metric, study.margin
-    )
+    pairs = pairs or planned_pairs(study.contrasts, names)
+    return cells, Plan(names, pairs, study.metric, study.margin)

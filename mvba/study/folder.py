@@ -1,14 +1,13 @@
 """The study folder: its config, the numbers of its cells, and how far each has come."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from datamodules.errors import InputError, require, require_known_version
 from datamodules.files import read_json, read_text, write_file, write_json
 from mvba.config import experiment_changes
+from mvba.config_files import to_yaml
 from mvba.run_folder import RunFolder, is_locked
 from mvba.study.design import Cell
 from mvba.study.options import Plan, StudyConfig
@@ -63,9 +62,7 @@ class StudyFolder:
             info["replanned"] |= any(self.run(cell).finished() for cell in cells)
         info |= {"format_version": STUDY_VERSION, "cells": self.number(cells), "analysis": analysis}
         write_json(self.path / "study.json", info)
-        write_file(
-            self.config_file, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
-        )
+        write_file(self.config_file, to_yaml(config))
 
     def status(self, cell: Cell) -> tuple[str, str]:
         """new, running, cut off, finished, failed, diverged or changed; and the details."""

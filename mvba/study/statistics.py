@@ -62,7 +62,8 @@ def by_image(a: Values, b: Values, lower_is_better: bool) -> Row:
     row, a, gain = _paired(a, b, lower_is_better, ddof=0)
     low, high, normal = -math.inf, math.inf, 1.0
     if len(a) > 1:
-        sums = np.concatenate([counts @ np.stack([gain, a], 1) for counts in _resamples(len(a))])
+        both = np.stack([gain, a], 1)
+        sums = np.concatenate([counts @ both for counts in _resamples(len(a))])
         percents = [_ratio(100 * top, abs(bottom)) for top, bottom in sums.tolist()]
         low, high = np.percentile(percents, [2.5, 97.5], method="nearest").tolist()
     if len(a) > 2 and 0 < abs(row["cohen_d"]) < math.inf:
@@ -100,6 +101,7 @@ def power(effect: float, n: int, level: float) -> float:
     return 1.0 if shift > 4 * critical + 10 else float(stats.nct.sf(critical, n - 1, shift))
 
 
+@lru_cache
 def detectable_effect(n: int, level: float) -> float:
     """The smallest effect that n pairs find 80% of the time, in standard deviations."""
     highest = 2 * stats.t.isf(level / 2, n - 1) + 2

@@ -32,8 +32,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"{path}: cannot read it ({first_line(error)})") from error
     except Exception as error:  # damage shows as many kinds of error
-        cause = "it holds pickled objects" if "Weights only" in str(error) else first_line(error)
-        raise DamagedCheckpoint(f"{path}: damaged, or not a checkpoint ({cause})") from error
+        raise DamagedCheckpoint(
+            f"{path}: damaged, or not a checkpoint ({first_line(error)})"
+        ) from error
     version = content.get("format_version") if isinstance(content, dict) else None
     require_known_version(version, CHECKPOINT_VERSION, path)
     return dict(content)

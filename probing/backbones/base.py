@@ -2,8 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from datamodules.errors import InputError, first_line, require
 from probing.backbones.identity import describe, digest
-from probing.device import exact_float32
+from probing.device import evaluating, exact_float32
 
 
 class Activation(NamedTuple):
@@ -59,7 +58,7 @@ class Backbone:
         mean, std = (images.new_tensor(v).view(-1, 1, 1) for v in (self.mean, self.std))
         like = next(self.module.parameters(), images)
         try:
-            with torch.no_grad(), exact_float32(), _evaluating(self.module):
+            with torch.no_grad(), exact_float32(), evaluating(self.module):
                 return self.activations(((images - mean) / std).to(like.dtype))
         except InputError:
             raise
@@ -115,14 +114,3 @@ def _read(layer: Activation, readout: str) -> Tensor:
     if readout == "slots":  # slots come in no order, so they are pooled, in two ways
         return torch.cat([layer.patches.mean(1), layer.patches.amax(1)], 1)
     return layer.patches.mean(1)
-
-
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for part, was_training in modes:
-            part.training = was_training

@@ -20,8 +20,7 @@ def read_weights(path: Path) -> State:
             return safetensors.torch.load_file(path)
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # damage shows as many kinds of error
-        cause = "it holds pickled objects" if "Weights only" in str(error) else first_line(error)
-        raise InputError(f"{path}: damaged, or not a state dict ({cause})") from error
+        raise InputError(f"{path}: damaged, or not a state dict ({first_line(error)})") from error
     for key in ("state_dict", "model"):
         if isinstance(state, dict) and isinstance(state.get(key), dict):
             state = state[key]

@@ -6,10 +6,11 @@ from lightning import Trainer
 from sklearn.metrics import roc_auc_score
 
 from datamodules import PairDataModule
+from datamodules.module import as_floats
 from datamodules.stimuli import Canvas
 from probing.backbones.floors import floor_features
 from probing.behaviour import auc, pair_scores
-from probing.embedding import as_floats, embed_all
+from probing.embedding import embed_all
 from probing.heads import PairProbe
 
 

@@ -11,6 +11,6 @@ if __name__ == "__main__":
     commands = [
         ["pytest", "-m", "gpu"],
         ["benchmarks.speed", *sys.argv[1:]],
-        ["benchmarks.speed", "--only", "steps", "--compile"],
+        ["benchmarks.speed", "--only", "steps", "--variants", "full", "--compile"],
     ]
     sys.exit(any([subprocess.call([sys.executable, "-m", *c]) for c in commands]))  # noqa: C419

@@ -91,7 +91,7 @@ def step_cost(recipe: str, settings: Row, plain: bool = False) -> Row:
 
 def steps(given: argparse.Namespace) -> list[Row]:
     rows = []
-    for variant in VARIANTS:
+    for variant in given.variants:
         settings = {"model.variant": variant, "trainer.compile": given.compile}
         costs = {recipe: step_cost(recipe, settings) for recipe in ("fast", "paper")}
         costs["plain"] = step_cost("paper", settings, plain=True)
@@ -101,7 +101,7 @@ def steps(given: argparse.Namespace) -> list[Row]:
 
 
 def _loader_ms(settings: Row) -> float:
-    """For each step of a whole run, with no workers, so that all of it is waiting."""
+    """For each step of a whole run. Nothing trains meanwhile, so all of it is waiting."""
     config = config_of("fast", settings)
     data, count = SceneDataModule(config.data), config.trainer.max_steps
     data.order = StepBatches(len(data.scenes("train")), config.data.batch_size, 0, 0, count)
@@ -112,10 +112,12 @@ def _loader_ms(settings: Row) -> float:
 
 
 def scaling(given: argparse.Namespace) -> list[Row]:
+    endless_in_workers = {"data.train_scenes": None, "data.workers": 8}
     cases: dict[str, Row] = {
         "default": {},
         "10 x scenes": {"data.train_scenes": 80_000},
         "endless": {"data.train_scenes": None},
+        **({"endless, 8 workers": endless_in_workers} if pick_device() == "cuda" else {}),
         "4 x pixels": {"data.image_size": 128},
         "2 x slots": {"model.slots": 10},
         **({"stored": {"data.root": given.root}} if given.root else {}),
@@ -187,6 +189,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", help="the published data set; default: drawn scenes")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
     parser.add_argument("--compile", action="store_true", help="time torch.compile'd steps")
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     given, device = parser.parse_args(), pick_device()

@@ -17,7 +17,7 @@ def check_contract(settings: Mapping[str, Any] | None = None, config: str = "fas
         check_contract({"model.enhancement": "my_idea.Gain"})
 
     Raises AssertionError, saying what is wrong, unless: shapes are right; masks and WHERE maps
-    sum to 1; α is in [1, 3], and 1 in a fixed variant; evaluation is deterministic and does not
+    sum to 1; α is in its range, and 1 in a fixed variant; evaluation is deterministic and does not
     mix the images of a batch; every parameter gets a gradient; and outputs and gradients are
     finite, on a blank image and in bf16 too.
     """
@@ -51,6 +51,9 @@ def _check_outputs(model: MVBA, images: torch.Tensor) -> None:
         shapes |= {"where": (3, count, grid, grid), "alpha_where": (3, count)}
     if model.switches.what:
         shapes |= {"alpha_what": (3, count)}
+    low = high = model.recipe.alpha or 1.0
+    if model.switches.learned_alpha and model.recipe.alpha is None:
+        low, high = model.recipe.alpha_min, 3.0
     for name, shape in shapes.items():
         part = getattr(out, name)
         _expect(part.shape == shape, f"{name} has shape {tuple(part.shape)}, not {shape}")
@@ -59,8 +62,7 @@ def _check_outputs(model: MVBA, images: torch.Tensor) -> None:
             total = part.sum(1)
             _expect(part.min() >= 0 and (total - 1).abs().max() < 1e-4, f"{name}: no sum to 1")
         if name.startswith("alpha"):
-            highest = 3 if model.switches.learned_alpha else 1
-            _expect(1 <= part.min() <= part.max() <= highest, f"{name} leaves [1, {highest}]")
+            _expect(((low <= part) & (part <= high)).all(), f"{name} leaves [{low:g}, {high:g}]")
     _expect(torch.equal(out.masks, model.decompose(images).masks), "evaluation is random")
     other = model.decompose(torch.cat([images[:1], 1 - images[1:]]))
     _expect(

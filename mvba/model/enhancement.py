@@ -1,5 +1,6 @@
 """Stage 3: each slot's α, and the enhancement that it drives."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,18 +12,19 @@ from mvba.model.layers import MLP, full_precision
 
 _TINY = 1e-12  # stands in for |x| at 0, where log|x| and the gradient in α do not exist
 _EPS = 1e-8
+_START = 1 + 2 / (1 + math.exp(0.85))  # the paper's first α, from a last bias of -0.85
 
 
 class Alpha(nn.Module):
-    """α = 1 + 2 sigmoid(MLP(slot)): B x K x D -> B x K. It starts near 1.6."""
+    """α = low + (3 - low) sigmoid(MLP(slot)): B x K x D -> B x K. It starts near 1.6."""
 
-    def __init__(self, slot_dim: int) -> None:
+    def __init__(self, slot_dim: int, low: float = 1.0) -> None:
         super().__init__()
-        self.mlp = MLP(slot_dim, 64, 1)
-        nn.init.constant_(self.mlp.get_parameter("2.bias"), -0.85)
+        self.mlp, self.low = MLP(slot_dim, 64, 1), low
+        nn.init.constant_(self.mlp.get_parameter("2.bias"), math.log((_START - low) / (3 - _START)))
 
     def forward(self, slots: Tensor) -> Tensor:
-        return 1 + 2 * self.mlp(slots)[..., 0].sigmoid()
+        return self.low + (3 - self.low) * self.mlp(slots)[..., 0].sigmoid()
 
 
 class PowerLaw(nn.Module):
@@ -66,6 +68,22 @@ class Enhancer:
                 gain = gain ** self.alpha[..., None]
                 total, size = _PowerSums.apply(features, self.alpha, weights * gain, gain)
             return total / (size / (features.shape[1] * features.shape[2]) + _EPS)
+
+
+class Amplifier(Enhancer):
+    """A control: α scales the signal and leaves its shape alone.
+
+    It comes after the division by mean magnitude, which would cancel it.
+    """
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._linear()(x) * self.alpha.view(*x.shape[:2], *[1] * (x.ndim - 2))
+
+    def pool(self, features: Tensor, gain: Tensor, weights: Tensor) -> Tensor:
+        return self._linear().pool(features, gain, weights) * self.alpha[..., None]
+
+    def _linear(self) -> Enhancer:
+        return Enhancer(self.function, torch.ones_like(self.alpha), alpha_is_one=True)
 
 
 class _PowerSums(torch.autograd.Function):

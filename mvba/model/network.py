@@ -14,7 +14,7 @@ from datamodules.errors import require
 from mvba.metrics import PUBLISHED_MEAN, PUBLISHED_STD
 from mvba.model.decoder import ConvDecoder, PixelDecoder
 from mvba.model.encoder import Encoder
-from mvba.model.enhancement import Alpha, Enhancer, PowerLaw
+from mvba.model.enhancement import Alpha, Amplifier, Enhancer, PowerLaw
 from mvba.model.layers import full_precision
 from mvba.model.local_attention import LocalSlotAttention
 from mvba.model.options import VARIANTS, ModelOptions, Recipe
@@ -116,7 +116,8 @@ class MVBA(nn.Module):
                 )
             if learned:
                 with _seeded(seed, f"{stream} alpha"):
-                    self.alphas[stream] = Alpha(slot_dim)
+                    self.alphas[stream] = Alpha(slot_dim, recipe.alpha_min)
+        self.alphas.requires_grad_(recipe.alpha is None)
         with _seeded(seed, "where"):
             self.where = self._stage("where", Where, dim, slot_dim) if where else None
         with _seeded(seed, "what"):
@@ -162,9 +163,11 @@ class MVBA(nn.Module):
         )
 
     def _enhancer(self, stream: str, slots: Tensor) -> Enhancer:
-        if self.switches.learned_alpha:
-            return Enhancer(self.enhancements[stream], self.alphas[stream](slots))
-        return Enhancer(self.enhancements[stream], slots.new_ones(slots.shape[:2]), True)
+        kind = Amplifier if self.recipe.alpha_as == "gain" else Enhancer
+        if self.switches.learned_alpha and self.recipe.alpha is None:
+            return kind(self.enhancements[stream], self.alphas[stream](slots))
+        alpha = self.recipe.alpha or 1.0
+        return kind(self.enhancements[stream], slots.new_full(slots.shape[:2], alpha), alpha == 1)
 
     def forward(self, inputs: Tensor, pixels: Tensor | None = None) -> Rendering:
         """Rebuild prepared inputs at the pixels numbered B x P, or at all of them."""

@@ -95,6 +95,9 @@ class Recipe:
         where_kernels: Kernel sizes of the blocks that refine the WHERE map.
         where_channels: Hidden channels of those blocks.
         build_on_slots: WHERE and WHAT correct Slot Attention's result and do not replace it.
+        alpha: Give every slot this α, in place of its variant's learned α or 1.
+        alpha_min: The lowest α that can be learned. It starts near 1.6 and stays under 3.
+        alpha_as: Use α as the exponent, or as a plain gain on the normalised signal.
         decoder: An MLP on coordinates relative to the slot or absolute, or the paper's convs.
         decoder_width: Hidden size of the MLP decoders.
         pixels: Pixels sampled from each image for the loss; 0 for all.
@@ -119,6 +122,9 @@ class Recipe:
     where_kernels: list[int] = field(default_factory=list)
     where_channels: int = 16
     build_on_slots: bool = True
+    alpha: float | None = None
+    alpha_min: float = 1.0
+    alpha_as: Literal["power", "gain"] = "power"
     decoder: Literal["relative", "broadcast", "paper"] = "relative"
     decoder_width: int = 64
     pixels: int = 256
@@ -133,6 +139,11 @@ class Recipe:
                 require(0 <= value <= 10**6, f"experimental.{name} must be from 0 to 10^6")
         for name in ("stride", "heads", "binding_width", "decoder_width", "cost_ramp"):
             require(getattr(self, name) >= 1, f"experimental.{name} must be at least 1")
+        require(
+            self.alpha is None or 0 < self.alpha <= 3,
+            "experimental.alpha must be above 0 and at most 3",
+        )
+        require(0 < self.alpha_min <= 1.5, "experimental.alpha_min must be above 0 and at most 1.5")
         for name in ("dropout", "edge_share"):
             require(getattr(self, name) < 1, f"experimental.{name} must be below 1")
         for name, factor in (("width", 8), ("where_channels", 4)):

@@ -70,7 +70,9 @@ class TrainingRun:
     def _open_data(self, existing: RunFolder | None) -> None:
         options, stored_info = self.config.data, existing.info() if existing else None
         if options.workers is None:
-            cores = (os.cpu_count() or 1) // self.config.trainer.devices
+            # A study that runs cells side by side gives each its share of the cores as `threads`.
+            trainer = self.config.trainer
+            cores = trainer.threads or (os.cpu_count() or 1) // trainer.devices
             on_cuda = self.hardware["accelerator"] == "cuda"
             options = replace(options, workers=min(8, cores - 1) if on_cuda and cores else 0)
         self.data = SceneDataModule(options, self.config.seed)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -26,7 +27,7 @@ from mvba.model.options import VARIANTS
 from mvba.training import hardware
 from mvba.training.callbacks import StepCallback
 from mvba.training.checkpoint import build_model
-from mvba.training.module import MVBAModule
+from mvba.training.graphed import WARM_UP, Replay, can_replay, module_for, whole_step
 from mvba.training.optimizer import Optimizer
 from mvba.training.run import quieten_lightning
 from probing.device import pick_device
@@ -63,26 +64,40 @@ def _step_cost(config: Config, plain: bool) -> Row:
     optimizer = Optimizer(model, config.optimizer)
     inputs = model.prepare(data.batch("train", range(size)).images.to(device))
     loss_of = torch.compile(objective) if config.trainer.compile else objective
-    bf16, before, times = (
-        hardware.has_fast_bf16(device) and not plain,
-        _peak_mb(device),
-        list[float](),
-    )
-    while len(times) < 4 or sum(times[1:]) < 2:
-        start = _now(device)
+    bf16, before = hardware.has_fast_bf16(device) and not plain, _peak_mb(device)
+
+    def jitter(count: int) -> torch.Tensor | None:
+        return torch.rand(count, recipe.pixels, device=device) if recipe.pixels else None
+
+    def ordinary() -> None:
         optimizer.zero_grad()
         for part in inputs.chunk(config.trainer.accumulate):
-            jitter = torch.rand(len(part), recipe.pixels, device=device) if recipe.pixels else None
             with torch.autocast(device, torch.bfloat16, enabled=bf16):
-                loss = plain_loss(model, part) if plain else loss_of(model, part, jitter, 1.0).total
+                if plain:
+                    loss = plain_loss(model, part)
+                else:
+                    loss = loss_of(model, part, jitter(len(part)), 1.0).total
             loss.backward()
         optimizer.step()
+
+    def replayed() -> None:
+        rates = [inputs.new_full((), group["lr"]) for group in optimizer.param_groups]
+        with torch.autocast(device, torch.bfloat16, enabled=bf16):
+            replay(inputs, jitter(size), inputs.new_ones(()), *rates)
+
+    step, unmeasured, times = ordinary, 1, list[float]()
+    if can_replay(config, device) and not plain:
+        replay = Replay(partial(whole_step, model, optimizer))
+        step, unmeasured = replayed, WARM_UP + 1
+    while len(times) < unmeasured + 3 or sum(times[unmeasured:]) < 2:
+        start = _now(device)
+        step()
         times.append(_now(device) - start)
-    return {"ms": 1000 * statistics.median(times[1:]), "MB": _peak_mb(device) - before}
+    return {"ms": 1000 * statistics.median(times[unmeasured:]), "MB": _peak_mb(device) - before}
 
 
 def step_cost(recipe: str, settings: Row, plain: bool = False) -> Row:
-    """The median step after the first, and what steps add to a fresh process's peak memory."""
+    """The median step once warm, and what steps add to a fresh process's peak memory."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["mvba.training.run"])
     with context.Pool(1) as pool:
@@ -93,6 +108,7 @@ def steps(given: argparse.Namespace) -> list[Row]:
     rows = []
     for variant in given.variants:
         settings = {"model.variant": variant, "trainer.compile": given.compile}
+        settings["trainer.cuda_graph"] = not given.no_graph
         costs = {recipe: step_cost(recipe, settings) for recipe in ("fast", "paper")}
         costs["plain"] = step_cost("paper", settings, plain=True)
         row = {f"{name} {unit}": x for name, cost in costs.items() for unit, x in cost.items()}
@@ -167,7 +183,7 @@ def goals(given: argparse.Namespace) -> list[Row]:
             gradient_clip_val=config.optimizer.clip,
             callbacks=[race],
             barebones=True,
-        ).fit(MVBAModule(model, config), datamodule=data)
+        ).fit(module_for(model, config, race.device), datamodule=data)
         rows.append({"seed": seed, **race.row})
     return rows
 
@@ -191,6 +207,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
     parser.add_argument("--compile", action="store_true", help="time torch.compile'd steps")
+    parser.add_argument("--no_graph", action="store_true", help="time steps with no CUDA graph")
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     given, device = parser.parse_args(), pick_device()
     name = torch.cuda.get_device_name() if device == "cuda" else device

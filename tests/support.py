@@ -5,11 +5,15 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 FIXTURES = ROOT / "tests" / "fixtures"
 TINY = ["--config", str(FIXTURES / "tiny.yaml")]
+# A short run whose course does not depend on its length, with every step logged.
+LEVEL = ["--optimizer.decay=0", "--optimizer.warmup_steps=50", "--experimental.cost_ramp=20"]
+LEVEL += ["--trainer.log_every=1"]
 SMALL_PROBE = {"image_size": 32, "colours": ["red", "green", "blue", "cyan"], "single_images": 144}
 SMALL_PROBE |= {"bags": 9, "layouts": 4, "pair_steps": 10, "surrogates": 1, "mlp": False}
 SMALL_PROBE_FLAGS = [f"--{key}={json.dumps(value)}" for key, value in SMALL_PROBE.items()]
@@ -40,6 +44,12 @@ def assert_same_run(first, second):
     assert all(torch.equal(a[key], b[key]) for key in a)
     for name in ("metrics.csv", "evaluation/per_image.csv"):
         assert Path(first, name).read_text() == Path(second, name).read_text()
+
+
+def assert_same_course(first, second, tolerance):
+    a, b = (pd.read_csv(Path(run, "metrics.csv")) for run in (first, second))
+    for key in ("step", "lr", "train/loss", "train/error"):
+        np.testing.assert_allclose(a[key], b[key], rtol=tolerance, err_msg=key)
 
 
 def planted(seed, noise, interaction, per_class=45, dim=32, classes=(4, 3), effect=1.0):

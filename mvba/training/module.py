@@ -50,6 +50,9 @@ class MVBAModule(LightningModule):
         self._reseed("noise", step, part)
         ramp = torch.full((), min(1.0, step / recipe.cost_ramp), device=self.device)
         inputs = self.model.prepare(batch.images) if inputs is None else inputs
+        return self.step_on(inputs, jitter, ramp)
+
+    def step_on(self, inputs: Tensor, jitter: Tensor | None, ramp: Tensor) -> dict[str, Tensor]:
         loss = self._objective(self.model, inputs, jitter, ramp)
         return {"loss": loss.total, "figures": torch.stack(loss).detach()}
 

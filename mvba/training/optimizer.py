@@ -10,6 +10,8 @@ from torch.optim.adam import adam
 
 from mvba.config import OptimizerOptions
 
+Rate = float | Tensor
+
 
 def schedule(step: int, max_steps: int, options: OptimizerOptions) -> float:
     """The learning rate's factor for the update after `step` others: up, level, down to 0."""
@@ -50,11 +52,15 @@ class Optimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        with torch.no_grad():
-            for rule, group in zip((self._adam, self._muon), self.param_groups, strict=True):
-                if live := [p for p in group["params"] if p.grad is not None]:
-                    rule(live, [p.grad for p in live], group["lr"])
+        self.update(*(group["lr"] for group in self.param_groups))
         return loss
+
+    @torch.no_grad()
+    def update(self, *rates: Rate) -> None:
+        """One step at these rates, Adam's and Muon's. A CUDA graph needs them as tensors."""
+        for rule, group, lr in zip((self._adam, self._muon), self.param_groups, rates, strict=True):
+            if live := [p for p in group["params"] if p.grad is not None]:
+                rule(live, [p.grad for p in live], lr)
 
     def _kept(self, name: str, params: list[Tensor]) -> list[Tensor]:
         for p in params:
@@ -63,7 +69,7 @@ class Optimizer(torch.optim.Optimizer):
                 state[name] = p.new_zeros(()) if name == "count" else torch.zeros_like(p)
         return [self.state[p][name] for p in params]
 
-    def _adam(self, params: list[Tensor], grads: list[Tensor], lr: float) -> None:
+    def _adam(self, params: list[Tensor], grads: list[Tensor], lr: Rate) -> None:
         mean, square, count = (self._kept(name, params) for name in ("mean", "square", "count"))
         adam(
             *(params, grads, mean, square, [], count),
@@ -77,12 +83,16 @@ class Optimizer(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _muon(self, params: list[Tensor], grads: list[Tensor], lr: float) -> None:
+    def _muon(self, params: list[Tensor], grads: list[Tensor], lr: Rate) -> None:
         by_shape = defaultdict(list)
         for p, grad, mean in zip(params, grads, self._kept("mean", params), strict=True):
             nesterov = grad.lerp(mean.lerp_(grad, 0.1), 0.9).flatten(1)
             by_shape[nesterov.shape].append((p, nesterov))
         for (rows, columns), members in by_shape.items():
             updates = orthogonalise(torch.stack([update for _, update in members]))
+            size = -(max(1, rows / columns) ** 0.5)
             for (p, _), update in zip(members, updates, strict=True):
-                p.add_(update.reshape(p.shape), alpha=-lr * max(1, rows / columns) ** 0.5)
+                if isinstance(lr, Tensor):
+                    p.addcmul_(update.reshape(p.shape), lr, value=size)
+                else:
+                    p.add_(update.reshape(p.shape), alpha=lr * size)

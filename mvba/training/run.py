@@ -27,8 +27,8 @@ from mvba.training.checkpoint import (
     write_checkpoint,
 )
 from mvba.training.checkpointing import Checkpointer, HeldCheckpoints, newest_checkpoint
+from mvba.training.graphed import module_for
 from mvba.training.logger import RunLogger
-from mvba.training.module import MVBAModule
 from mvba.training.plan import has_work, provenance, require_same_experiment
 from mvba.training.progress import ProgressReport
 from mvba.training.signals import handling_stops, stop_now
@@ -130,7 +130,8 @@ class TrainingRun:
 
     def _fit_and_evaluate(self, logger: RunLogger) -> None:
         config, options = self.config, self.config.trainer
-        module, scorer = MVBAModule(self.model, config), Scorer(self.model, self.data)
+        module = module_for(self.model, config, self.hardware["accelerator"])
+        scorer = Scorer(self.model, self.data)
         if self.model.backbone:
             from mvba.training.features import FrozenBackbone, cache_features  # rarely needed
 

@@ -10,7 +10,7 @@ from mvba.config_files import build, find_config, read_settings
 from mvba.model.objective import objective
 from mvba.training.checkpoint import build_model
 from mvba.training.optimizer import Optimizer
-from tests.support import SMALL_PROBE, TINY, read
+from tests.support import LEVEL, SMALL_PROBE, TINY, assert_same_course, read
 
 pytestmark = [
     pytest.mark.gpu,
@@ -51,6 +51,16 @@ def test_a_step_never_waits_for_the_gpu(recipe):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper", "slot_attention"])
+def test_a_replayed_run_equals_an_ordinary_one_across_a_resume(recipe, cli):
+    """With a rising rate, a ramp, new scenes and noise: each would show if it were frozen."""
+    run = ["train", "--config", recipe, *TINY, "--trainer.accelerator=cuda", *LEVEL, "--seed=3"]
+    cli(*run, "--trainer.cuda_graph=false", "--trainer.max_steps=16", "--out=ordinary").ok()
+    cli(*run, "--trainer.max_steps=8", "--data.workers=2", "--out=replayed").ok()
+    cli("train", "--resume=replayed", "--trainer.max_steps=16").ok()
+    assert_same_course("ordinary", "replayed", tolerance=5e-3)
 
 
 def test_probing_agrees_with_the_cpu(trained):

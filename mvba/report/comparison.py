@@ -58,7 +58,9 @@ def save_comparison(out: Path, analysis: Analysis, cells: pd.DataFrame | None = 
         printed=printed,
         cost=tables["cost"],
         unfinished=[] if cells is None else cells[cells["status"] != "finished"],
-        exploratory=by_seed[~by_seed["planned"].astype(bool)].filter(["metric", *_BY_SEED]),
+        exploratory=by_seed[~by_seed["planned"].astype(bool)].filter(
+            ["metric", *_BY_SEED, "limit"]
+        ),
     )
     headline = (
         printed["contrasts"] if len(planned) else printed["table1"].filter(["arm", "n", metric])

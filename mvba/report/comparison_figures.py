@@ -93,9 +93,10 @@ def alpha_distribution(folders: Folders) -> Figure | None:
         return None
     figure, axes = panels(len(found), size=(4.6, 2.8))
     for axis, (stream, arms) in zip(axes, found.items(), strict=True):
+        lowest = min(1, *(values.min() for parts in arms.values() for values in parts))
         for (number, arm), parts in arms.items():
             style = {"histtype": "step", "density": True, "color": f"C{number}"}
-            axis.hist(np.concatenate(parts), 50, range=(1, 3), label=literal(arm), **style)
+            axis.hist(np.concatenate(parts), 50, range=(lowest, 3), label=literal(arm), **style)
         axis.set(title=f"α of {stream.upper()}", yticks=[])
         axis.legend(frameon=False)
     return figure

@@ -10,6 +10,7 @@ import pandas as pd
 from datamodules.errors import require
 from mvba.model.options import VARIANTS
 from mvba.study import statistics
+from mvba.study.limits import limits, read_floors
 from mvba.study.options import Plan
 from mvba.study.scores import Scores
 from mvba.study.statistics import Row
@@ -58,6 +59,7 @@ def analyse(inputs: Sequence[Scores], plan: Plan) -> Analysis:
     rows = []
     for name in [metric, *(name for name in metrics if name != metric)]:
         rows += _seed_rows(seeds, name, pairs, plan, primary=name == metric)
+    _flag_limits(rows, arms, plan)
     for name in metrics:
         rows += _image_rows(arms, name, pairs, plan)
     comparisons = pd.DataFrame(rows)
@@ -97,6 +99,15 @@ def _seed_rows(
             del row["equivalent"]
         rows += found
     return rows
+
+
+def _flag_limits(rows: list[Row], arms: dict[str, list[Scores]], plan: Plan) -> None:
+    floors = {arm: read_floors(runs[0].folder).T for arm, runs in arms.items()}
+    for row in rows:
+        metric, means = row["metric"], (row["mean_a"], row["mean_b"])
+        own = floors[row["a"]].get(metric, [])
+        found = limits(metric, *means, own, metric in plan.lower_is_better, plan.margin)
+        row["limit"] = " and ".join(found)
 
 
 def _image_rows(
@@ -153,6 +164,11 @@ def _notes(
             for a, b in plan.contrasts
             if (a, b) not in done
         ]
+    notes += [
+        f"{row.metric} is at its {row.limit} in {row.a}:{row.b}, so it may hide a difference."
+        for row in comparisons.itertuples()
+        if row.planned and row.limit
+    ]
     for scores in inputs:
         counts = {"infinite": np.isinf(scores.table).sum()}
         if not scores.meta:  # in our own tables an empty cell means that a metric does not apply

@@ -190,3 +190,20 @@ def test_the_feature_recipe_embeds_each_image_once(cli, tiny_vit, monkeypatch):
     weights = Path("vit/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-4000] + bytes(4000))
     cli("evaluate", "run").refused("no longer has the weights")
+
+
+def test_full_scored_with_alpha_one_is_full_fixed_with_its_weights(cli, trained):
+    shutil.copytree(trained, "run")
+    before = snapshot("run/evaluation")
+    cli("evaluate", "run", "--alpha=1").ok()
+    assert snapshot("run/evaluation") == before
+    checkpoint = torch.load("run/checkpoints/last.ckpt")
+    checkpoint["config"]["model"]["variant"] = "full_fixed"
+    weights = checkpoint["state_dict"]
+    checkpoint["state_dict"] = {key: weights[key] for key in weights if ".alphas." not in key}
+    torch.save(checkpoint, "fixed.ckpt")
+    cli("evaluate", "fixed.ckpt", "--out=fixed").ok()
+    (scored,) = Path("run").glob("evaluation-*-alpha1.0/summary.json")
+    assert read(scored) == read("fixed/summary.json") != read("run/evaluation/summary.json")
+    cli("evaluate", "run", "--alpha=1", "--out=run/evaluation").refused("--out")
+    cli("evaluate", "run", "--alpha=0").refused("--alpha")

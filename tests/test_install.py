@@ -18,7 +18,8 @@ def test_the_wheel_trains_and_evaluates_outside_the_checkout(tmp_path):
     script = (
         "import sys, mvba.cli as cli; assert '/site/mvba/' in cli.__file__\n"
         "assert cli.main(['train', '--config=textured', *sys.argv[1:]]) == 0\n"
-        "assert cli.main(['evaluate', 'run']) == 0"
+        "assert cli.main(['evaluate', 'run']) == 0\n"
+        "import mvba; assert mvba.load('mvba-full').image_size == 64"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     subprocess.run([sys.executable, "-c", script, *TINY, "--out=run"], env=environment, check=True)

@@ -47,7 +47,8 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_model_source(self) -> None:
-        self.add_argument("run", type=path, metavar="DIR", help="a run folder or a checkpoint")
+        about = "a run folder, a checkpoint, or mvba-full for the model that comes with the package"
+        self.add_argument("run", type=path, metavar="DIR", help=about)
         self.add_argument("--device", default="auto", help="auto, cpu, cuda or mps")
         self.add_allow_imports()
 

@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from datamodules.errors import require
@@ -30,7 +29,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
         action="append",
         default=[],
         metavar="NAME|DIR",
-        help="a timm or Hugging Face model, its folder, or an MVBA run; repeat it to compare",
+        help="a timm or Hugging Face model, its folder, an MVBA run or mvba-full; repeatable",
     )
     for name, kind, about in (
         ("weights", "FILE", "fine-tuned weights for the last --backbone"),
@@ -88,14 +87,14 @@ def main(argv: list[str]) -> None:
 
 def _backbones(given: Namespace, config: ProbeConfig) -> list["Backbone"]:
     from mvba.stages import Stages
-    from mvba.training.checkpoint import load
+    from mvba.training.checkpoint import load, locate
     from probing.backbones import open_backbone
     from probing.device import pick_device
 
     found, device = [], pick_device(config.device)
     for number, name in enumerate(given.backbone, 1):
         weights = given.weights if number == len(given.backbone) else None
-        place = Path(name).expanduser()
+        place = locate(name)
         is_run = place.is_file() or (place / "run.json").exists()
         source = Stages(name, load(place, allow_imports=given.allow_imports)) if is_run else name
         found.append(open_backbone(source, config.layers, weights))

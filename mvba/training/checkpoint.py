@@ -15,6 +15,7 @@ from mvba.model.options import STAGES
 
 CHECKPOINT_VERSION = 1
 Checkpoint = dict[str, Any]
+_SHIPPED = {"mvba-full": Path(__file__).parents[1] / "weights" / "full.ckpt"}
 
 
 class DamagedCheckpoint(InputError):
@@ -46,9 +47,15 @@ def write_checkpoint(path: Path, content: Checkpoint) -> None:
     write_file(path, buffer.getvalue())
 
 
-def checkpoint_file(source: str | Path) -> Path:
-    """The file itself, or a run folder's last checkpoint."""
+def locate(source: str | Path) -> Path:
+    """The path itself; or, where nothing has that name, the shipped model that does."""
     path = Path(source).expanduser()
+    return path if path.exists() else _SHIPPED.get(str(source), path)
+
+
+def checkpoint_file(source: str | Path) -> Path:
+    """The file itself, a run folder's last checkpoint, or a shipped model's."""
+    path = locate(source)
     require(path.exists(), f"{path}: no such run folder or checkpoint")
     if path.is_file():
         return path
@@ -105,6 +112,7 @@ def seed_weights(model: MVBA, source: str) -> list[str]:
 
 def load(path: str | Path, *, allow_imports: bool = False) -> MVBA:
     """The model of a run folder (its `last.ckpt`) or a checkpoint, in eval mode on the CPU.
+    "mvba-full" is the trained model that comes with the package.
 
     A model with a stage of your own loads only with `allow_imports=True`, since that runs the
     file which the checkpoint names.

@@ -1,0 +1,41 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image, ImageDraw
+
+import mvba
+from mvba.config import Config, experiment_changes
+from mvba.training.checkpoint import locate, restore
+from tests.support import SMALL_PROBE_FLAGS, read
+
+
+def test_it_is_small_and_is_the_default_run():
+    assert locate("mvba-full").stat().st_size < 2e6
+    _, config, checkpoint = restore(locate("mvba-full"), allow_imports=False)
+    assert not experiment_changes(Config(), config) and checkpoint["global_step"] == 2000
+
+
+def test_it_splits_a_picture_that_it_never_saw(cli):
+    image = Image.new("RGB", (128, 128), (240, 240, 240))
+    ImageDraw.Draw(image).ellipse((14, 14, 50, 50), fill="red")
+    ImageDraw.Draw(image).rectangle((76, 70, 110, 104), fill="blue")
+    image.save("mine.png")
+    cli("predict", "mvba-full", "mine.png", "--out=split").ok()
+    segments = np.asarray(Image.open("split/mine_segments.png"))
+    parts = [np.unique(p) for p in (segments[22:42, 22:42], segments[76:98, 82:104], segments[-9:])]
+    assert list(map(len, parts)) == [1, 1, 1] and len(np.unique(parts)) == 3
+
+
+def test_it_can_be_scored_and_probed(cli):
+    cli("evaluate", "mvba-full").refused("--out")
+    cli("evaluate", "mvba-full", "--data.test_scenes=50", "--data.train_scenes=9", "--out=e").ok()
+    assert read("e/summary.json")["fg_ari"] > 0.9
+    cli("probe", "--backbone=mvba-full", *SMALL_PROBE_FLAGS, "--layers=what", "--out=p").ok()
+    assert "mvba-full" in set(pd.read_csv("p/layers.csv")["backbone"])
+
+
+def test_a_folder_of_that_name_comes_first(trained):
+    shutil.copytree(trained, Path("mvba-full"))
+    assert mvba.load("mvba-full").image_size == 16

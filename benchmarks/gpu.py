@@ -1,4 +1,4 @@
-"""Runs the GPU tests, and then the speed benchmark without and with torch.compile."""
+"""Runs the GPU tests, and then the speed benchmark as it is, as a CUDA graph and compiled."""
 
 import subprocess
 import sys
@@ -11,6 +11,7 @@ if __name__ == "__main__":
     commands = [
         ["pytest", "-m", "gpu"],
         ["benchmarks.speed", *sys.argv[1:]],
+        ["benchmarks.speed", "--only", "steps", "--graph"],
         ["benchmarks.speed", "--only", "steps", "--variants", "full", "--compile"],
     ]
     sys.exit(any([subprocess.call([sys.executable, "-m", *c]) for c in commands]))  # noqa: C419

@@ -108,7 +108,7 @@ def steps(given: argparse.Namespace) -> list[Row]:
     rows = []
     for variant in given.variants:
         settings = {"model.variant": variant, "trainer.compile": given.compile}
-        settings["trainer.cuda_graph"] = not given.no_graph
+        settings["trainer.cuda_graph"] = given.graph
         costs = {recipe: step_cost(recipe, settings) for recipe in ("fast", "paper")}
         costs["plain"] = step_cost("paper", settings, plain=True)
         row = {f"{name} {unit}": x for name, cost in costs.items() for unit, x in cost.items()}
@@ -207,7 +207,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
     parser.add_argument("--compile", action="store_true", help="time torch.compile'd steps")
-    parser.add_argument("--no_graph", action="store_true", help="time steps with no CUDA graph")
+    parser.add_argument("--graph", action="store_true", help="time steps replayed as a CUDA graph")
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     given, device = parser.parse_args(), pick_device()
     name = torch.cuda.get_device_name() if device == "cuda" else device

@@ -60,8 +60,8 @@ class TrainerOptions:
         num_nodes: Machines.
         precision: auto takes bf16 where the hardware has it.
         threads: CPU threads for each process; null leaves it to torch.
-        cuda_graph: On one GPU, record a step once and replay it. It is not used with compile,
-            accumulate or a stage of your own.
+        cuda_graph: On one GPU, record a step once and replay it; untested on a GPU. It is not used
+            with compile, accumulate or a stage of your own.
         compile: Use torch.compile, which takes minutes to start.
     """
 
@@ -79,7 +79,7 @@ class TrainerOptions:
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     threads: int | None = None
     compile: bool = False
-    cuda_graph: bool = True
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

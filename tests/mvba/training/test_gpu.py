@@ -57,7 +57,8 @@ def test_a_step_never_waits_for_the_gpu(recipe):
 def test_a_replayed_run_equals_an_ordinary_one_across_a_resume(recipe, cli):
     """With a rising rate, a ramp, new scenes and noise: each would show if it were frozen."""
     run = ["train", "--config", recipe, *TINY, "--trainer.accelerator=cuda", *LEVEL, "--seed=3"]
-    cli(*run, "--trainer.cuda_graph=false", "--trainer.max_steps=16", "--out=ordinary").ok()
+    cli(*run, "--trainer.max_steps=16", "--out=ordinary").ok()
+    run += ["--trainer.cuda_graph=true"]
     cli(*run, "--trainer.max_steps=8", "--data.workers=2", "--out=replayed").ok()
     cli("train", "--resume=replayed", "--trainer.max_steps=16").ok()
     assert_same_course("ordinary", "replayed", tolerance=5e-3)

@@ -31,6 +31,7 @@ def test_the_whole_step_equals_lightnings_across_a_resume(cli, monkeypatch):
     ],
 )
 def test_only_whole_steps_of_our_own_code_are_replayed(setting):
-    assert graphed.can_replay(build(), "cuda")
-    assert not graphed.can_replay(build(), "cpu")
-    assert not graphed.can_replay(build(setting), "cuda")
+    asked = {"trainer.cuda_graph": True}
+    assert graphed.can_replay(build(asked), "cuda")
+    assert not graphed.can_replay(build(asked), "cpu")
+    assert not graphed.can_replay(build(asked, setting), "cuda")

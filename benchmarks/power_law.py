@@ -1,9 +1,10 @@
 """The tables and the forest plot of docs/power_law.md, from the studies that are there.
 
-It also scores each trained `full` with α = 1 and probes `baseline` and `full`, once.
+It also scores each trained `full` with α = 1, and probes three of the variants, once.
 """
 
 import argparse
+import itertools
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
+from mvba.report.comparison_figures import draw_intervals
 from mvba.study.analysis import analyse
 from mvba.study.options import Plan
 from mvba.study.scores import read_scores
@@ -21,8 +23,10 @@ from probing.panels import panels
 
 STUDIES = ["power_law", "controls", "power_law_textured", "power_law_plain"]
 METRICS = ["paper_mse", "fg_ari", "miou", "conjunction_error", "miss_rate"]
+MARGIN = Plan.margin  # the studies leave it at its default
 PROBE = ["--variants=original,swapped", "--mlp=false", "--surrogates=0", "--cache=null"]
-DECODED = {"baseline": "slot_attention", "full": "what"}  # the layer that the decoder receives
+# The layer that the decoder receives.
+DECODED = {"baseline": "slot_attention", "full_fixed": "what", "full": "what"}
 
 
 def once(proof: Path, *command: object) -> Path:
@@ -33,6 +37,12 @@ def once(proof: Path, *command: object) -> Path:
     return proof.parent
 
 
+def finished(study: Path, arm: str) -> dict[int, Path]:
+    """The arm's run folders that the study's report counts, by seed."""
+    seeds = pd.read_csv(study / "seeds.csv").query("arm == @arm")["seed"]
+    return {seed: study / "cells" / f"{arm}-seed{seed}" for seed in seeds}
+
+
 def against_full(comparisons: pd.DataFrame) -> pd.DataFrame:
     """Every metric of the planned contrasts."""
     planned = comparisons.query("planned")[["a", "b"]]
@@ -41,20 +51,22 @@ def against_full(comparisons: pd.DataFrame) -> pd.DataFrame:
 
 def alpha_one(runs: Path) -> pd.DataFrame:
     inputs, metrics = [], LOWER_IS_BETTER | HIGHER_IS_BETTER
-    for run in sorted(runs.glob("power_law/cells/full-seed*")):
+    for run in finished(runs / "power_law", "full").values():
         scored = once(runs / "alpha_one" / run.name / "meta.json", "evaluate", run, "--alpha=1")
         for arm, source in (("alpha_one", scored), ("full", run)):
             inputs.append(replace(read_scores(source, metrics), arm=arm))
     return analyse(inputs, Plan(["alpha_one", "full"], [("alpha_one", "full")])).comparisons
 
 
-def median_alphas(runs: Path) -> pd.DataFrame:
-    """Of each trained `full`, over the test set's slots in use."""
+def median_alphas(runs: Path, studies: list[str]) -> pd.DataFrame:
+    """Of each model that learns α, over the test set's slots in use. A column for each seed."""
     rows = {}
-    for run in sorted(runs.glob("power_law/cells/full-seed*")):
-        with np.load(run / "evaluation" / "examples.npz") as file:
-            rows[run.name] = {s: np.median(file[f"all_alpha_{s}"]) for s in ("where", "what")}
-    return pd.DataFrame(rows)
+    for study, arm in itertools.product(studies, ("full", "below_one", "gain")):
+        for seed, run in finished(runs / study, arm).items():
+            with np.load(run / "evaluation" / "examples.npz") as file:
+                for stream in ("where", "what"):
+                    rows[study, arm, stream, seed] = np.median(file[f"all_alpha_{stream}"])
+    return pd.Series(rows).unstack()
 
 
 def probes(runs: Path) -> pd.DataFrame:
@@ -62,8 +74,8 @@ def probes(runs: Path) -> pd.DataFrame:
     found = {}
     for arm, last in DECODED.items():
         layers = list(dict.fromkeys(["slot_attention", last]))
-        seeds = {str(r): r.name.split("seed")[1] for r in runs.glob(f"power_law/cells/{arm}-seed*")}
-        options = [f"--backbone={run}" for run in sorted(seeds)] + [f"--layers={','.join(layers)}"]
+        seeds = {str(run): seed for seed, run in finished(runs / "power_law", arm).items()}
+        options = [f"--backbone={run}" for run in seeds] + [f"--layers={','.join(layers)}"]
         proof = runs / "probes" / f"{arm}-{len(seeds)}seeds" / "report.html"
         out = once(proof, "probe", *options, *PROBE)
         keys = ["layer", "backbone"]
@@ -74,14 +86,15 @@ def probes(runs: Path) -> pd.DataFrame:
 
 
 def probe_changes(table: pd.DataFrame) -> pd.DataFrame:
-    """`full`'s decoded slots less the baseline's, and less its own before WHERE and WHAT."""
-    rows, after = [], table.loc["full", "what"]
-    for arm in DECODED:
-        for name, before in table.loc[arm, "slot_attention"].items():
-            row = by_seed(before.to_numpy(), after[name].to_numpy(), False, margin=5, family=1)
-            ends = [row[key] * row["mean_a"] / 100 for key in ("ci_low", "ci_high")]
+    """`full`'s decoded slots less the other arms', and less its own before WHERE and WHAT."""
+    rows = []
+    for arm, layer in (DECODED | {"full": "slot_attention"}).items():
+        before, after = table.loc[arm, layer].align(table.loc["full", "what"], join="inner")
+        for name in before:
+            row = by_seed(before[name].to_numpy(), after[name].to_numpy(), False, MARGIN, family=1)
+            ends = [row[key] * abs(row["mean_a"]) / 100 for key in ("ci_low", "ci_high")]
             change = "{:+.3f} [{:+.3f}, {:+.3f}]".format(-row["mean_diff"], *ends)
-            rows.append({"from": f"{arm}, slot_attention", "measure": name, "change": change})
+            rows.append({"from": f"{arm}, {layer}", "measure": name, "change": change})
     return pd.DataFrame(rows).pivot(index="from", columns="measure", values="change")
 
 
@@ -90,19 +103,16 @@ def effects(rows: pd.DataFrame) -> pd.DataFrame:
     cells = rows.assign(text=[text.format(**row) for row in rows.to_dict("records")])
     table = cells.pivot(index=["study", "a"], columns="metric", values="text").filter(METRICS)
     primary = rows.query("metric == 'paper_mse'").set_index(["study", "a"])
-    return primary[["n", "p_holm", "verdict", "seeds_needed"]].join(table)
+    return primary[["n", "p_holm", "verdict", "detectable_percent", "seeds_needed"]].join(table)
 
 
 def save_forest(rows: pd.DataFrame, path: Path) -> None:
-    labels = list(dict.fromkeys(rows["label"]))
+    studies = dict(zip(rows["label"], rows["study"], strict=True))
+    labels, colours = list(studies), [f"C{STUDIES.index(name)}" for name in studies.values()]
     figure, axes = panels(3, size=(3.6, 1.2 + 0.33 * len(labels)))
     for axis, metric in zip(axes, ["paper_mse", "miou", "conjunction_error"], strict=True):
-        axis.axvspan(-5, 5, color="0.92")
-        axis.axvline(0, color="0.3", linewidth=1)
-        for row in rows[rows["metric"] == metric].itertuples():
-            y, colour = labels.index(row.label), f"C{STUDIES.index(row.study)}"
-            axis.plot([row.ci_low, row.ci_high], [y, y], color=colour, linewidth=2)
-            axis.plot(row.improvement_percent, y, "s", color=colour)
+        own = rows[rows["metric"] == metric].set_index("label").reindex(labels)
+        draw_intervals(axis, own, MARGIN, colours)
         axis.set_yticks(range(len(labels)), labels if axis is axes[0] else [])
         axis.set(title=metric, ylim=(len(labels) - 0.5, -0.5))
     figure.supxlabel("gain of full, in % of the other's mean (95% interval over seeds)", size=10)
@@ -129,7 +139,7 @@ def main() -> None:
     for table in (
         effects(rows),
         means,
-        median_alphas(runs),
+        median_alphas(runs, studies),
         probed.groupby(["arm", "layer"]).mean(),
         probe_changes(probed),
     ):

@@ -174,7 +174,8 @@ def goals(given: argparse.Namespace) -> list[Row]:
     quieten_lightning()
     rows = []
     for seed in range(given.seeds):
-        config = config_of("fast", {"seed": seed, "data.root": given.root})
+        settings = {"seed": seed, "data.root": given.root, "trainer.cuda_graph": given.graph}
+        config = config_of("fast", settings)
         model, data = build_model(config), SceneDataModule(config.data, seed)
         race = _Race(Scorer(model, data), pick_device())
         Trainer(
@@ -207,7 +208,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
     parser.add_argument("--compile", action="store_true", help="time torch.compile'd steps")
-    parser.add_argument("--graph", action="store_true", help="time steps replayed as a CUDA graph")
+    parser.add_argument("--graph", action="store_true", help="use a CUDA graph in steps and goals")
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     given, device = parser.parse_args(), pick_device()
     name = torch.cuda.get_device_name() if device == "cuda" else device

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL.Image import Image
 
@@ -15,14 +16,20 @@ Folders = Mapping[str, Sequence[Path]]
 """Each arm's evaluation folders, by seed."""
 
 
+def draw_intervals(axis: Axes, rows: pd.DataFrame, margin: float, colours: Sequence[str]) -> None:
+    """Row i's improvement and interval at height i, over the band that is too small to matter."""
+    axis.axvspan(-margin, margin, color="0.92")
+    axis.axvline(0, color="0.3", linewidth=1)
+    for y, (row, colour) in enumerate(zip(rows.itertuples(), colours, strict=True)):
+        axis.plot([row.ci_low, row.ci_high], [y, y], color=colour, linewidth=2)
+        axis.plot(row.improvement_percent, y, "s", color=colour)
+
+
 def forest(rows: pd.DataFrame, gains: Sequence[Sequence[float]], margin: float) -> Figure:
     """Each contrast's improvement with its interval, over the dots of single seeds."""
     figure, (axis,) = panels(1, size=(8, 1.3 + 0.5 * len(rows)))
-    axis.axvspan(-margin, margin, color="0.92")
-    axis.axvline(0, color="0.3", linewidth=1)
-    for y, (row, dots) in enumerate(zip(rows.itertuples(), gains, strict=True)):
-        axis.plot([row.ci_low, row.ci_high], [y, y], color="C0", linewidth=2)
-        axis.plot(row.improvement_percent, y, "s", color="C0")
+    draw_intervals(axis, rows, margin, ["C0"] * len(rows))
+    for y, dots in enumerate(gains):
         axis.plot(dots, [y + 0.2] * len(dots), ".", color="C1", alpha=0.7)
     labels = [literal(f"{row.b} against {row.a}") for row in rows.itertuples()]
     axis.set_yticks(range(len(rows)), labels)

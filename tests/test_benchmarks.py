@@ -1,0 +1,50 @@
+"""The arithmetic behind docs/power_law.md."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from benchmarks import paper_curve, power_law
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("logged", [range(25, 1201, 25), [100, 130, 500, 990, 1000, 1010]])
+def test_an_epoch_is_the_mean_of_its_steps_and_a_part_of_one_is_left_out(tmp_path, logged):
+    losses = np.random.RandomState(0).rand(logged[-1])
+    means = [part.mean() for part in np.split(losses, logged[:-1])]
+    pd.DataFrame({"step": logged, "train/loss": means}).to_csv(tmp_path / "metrics.csv")
+    expected = {1: losses[:500].mean(), 2: losses[500:1000].mean()}
+    assert paper_curve.loss_by_epoch(tmp_path).to_dict() == pytest.approx(expected)
+
+
+def test_probe_changes_pair_by_seed_as_scipy_does():
+    draws = np.random.RandomState(0)
+    layers = [*power_law.DECODED.items(), ("full", "slot_attention")]
+    scores = {key: pd.Series(draws.randn(6) - 2, range(100, 106)) for key in layers}
+    scores["baseline", "slot_attention"].pop(101)
+    found = power_law.probe_changes(pd.concat(scores).sort_index().to_frame("share"))["share"]
+    after = scores.pop(("full", "what"))
+    for key, before in scores.items():
+        interval = stats.ttest_rel(after[before.index], before).confidence_interval()
+        figures = [float(x) for x in re.findall(r"[-+][\d.]+", found[", ".join(key)])]
+        assert figures == pytest.approx([(after - before).mean(), *interval], abs=6e-4)
+
+
+def test_the_published_gains_follow_from_the_published_runs():
+    runs = pd.read_csv(ROOT / "docs/power_law.csv", index_col=["study", "arm", "seed"]).sort_index()
+    page = (ROOT / "docs/power_law.md").read_text(encoding="utf-8").replace("−", "-")
+    planned = {
+        "power_law": ["full_fixed", "feature", "spatial"],
+        "controls": ["constant", "below_one", "gain", "wide"],
+        "power_law_textured": ["full_fixed"],
+        "power_law_plain": ["full_fixed"],
+    }
+    for study, arms in planned.items():
+        for arm in arms:
+            other, full = (runs.loc[study, name]["paper_mse"] for name in (arm, "full"))
+            interval = stats.ttest_rel(other, full).confidence_interval()
+            gain = 100 * np.array([(other - full).mean(), *interval]) / other.mean()
+            assert "{:+.1f} [{:+.1f}, {:+.1f}]".format(*gain) in page, (study, arm)

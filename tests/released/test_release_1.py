@@ -1,0 +1,103 @@
+"""What commit 350bad1 promised and stored. Its own code wrote tests/fixtures/release_1.
+
+Never change these tests or that folder to make a later release pass.
+"""
+
+import importlib
+import inspect
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+import mvba
+from datamodules import DataOptions, SceneDataModule
+from tests.support import FIXTURES, read
+
+STORED = FIXTURES / "release_1"
+INTERFACE = read(STORED / "interface.json")
+MODELS = {"mvba-full": "mvba-full"} | {n: f"{n}.ckpt" for n in ("fast", "paper", "features")}
+
+
+@pytest.fixture(autouse=True)
+def stored_files(own_folders):
+    shutil.copytree(STORED, Path.cwd(), dirs_exist_ok=True)
+
+
+def assert_holds_table(path, expected, **tolerance):
+    expected = pd.read_csv(expected)
+    pd.testing.assert_frame_equal(pd.read_csv(path)[expected.columns], expected, **tolerance)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_checkpoint_gives_its_masks_and_slots(name):
+    images = SceneDataModule(DataOptions(image_size=32)).batch("test", range(2)).images
+    out = mvba.load(MODELS[name]).decompose(images)
+    for part, expected in np.load(f"{name}.npz").items():
+        np.testing.assert_allclose(getattr(out, part), expected, atol=2e-3, rtol=1e-3, err_msg=part)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_checkpoint_gives_its_scores(name, cli):
+    cli("evaluate", MODELS[name], "--data.test_scenes=24", "--data.train_scenes=20", "--out=e").ok()
+    assert_holds_table("e/per_image.csv", f"{name}.csv", rtol=1e-3, atol=1e-5)
+
+
+def test_a_run_that_was_cut_off_ends_where_it_would_have(cli):
+    cli("train", "--resume=run").ok()
+    assert [start["step"] for start in read("run/run.json")["starts"]] == [0, 3]
+    assert_holds_table("run/metrics.csv", "run_metrics.csv", rtol=2e-3, atol=2e-3)
+    weights = mvba.load("run").state_dict()
+    gaps = [(weights[key].numpy() - x).ravel() for key, x in np.load("run_weights.npz").items()]
+    # Not all: Adam moves a bias that a softmax cancels by rounding, which differs among CPUs.
+    assert np.quantile(np.abs(np.concatenate(gaps)), 0.995) < 2e-4
+
+
+def test_a_study_that_was_cut_off_ends_where_it_would_have(cli):
+    """Its `model.what` cannot act in the baseline's cell, which that release stored anyway."""
+    assert cli("study", "--out=study").ok().out.count(" starts;") == 1
+    assert read("study/cells/full-seed0/run.json")["starts"][1]["step"] == 3
+    assert_holds_table("study/seeds.csv", "study_seeds.csv", rtol=2e-3, atol=2e-3)
+    assert mvba.load("study/cells/baseline-seed0", allow_imports=True).what is None
+
+
+@pytest.mark.parametrize("name", INTERFACE["names"])
+def test_a_public_name_takes_its_arguments(name):
+    package, _, last = name.rpartition(".")
+    module = importlib.import_module(package)
+    assert last in module.__all__ and callable(getattr(module, last))
+    if (before := INTERFACE["names"][name]) is None:
+        return
+    now = dict(inspect.signature(getattr(module, last)).parameters)
+    order = list(now)
+    for place, (argument, kind, default) in enumerate(text.split(":", 2) for text in before):
+        found = now.pop(argument)
+        assert found.kind.name == kind
+        assert kind != "POSITIONAL_OR_KEYWORD" or order[place] == argument
+        assert default == "required" or found.default is not found.empty
+        assert default in ("required", "...", repr(found.default))
+    assert all(p.default is not p.empty or "VAR" in p.kind.name for p in now.values())
+
+
+@pytest.mark.parametrize("command", INTERFACE["flags"])
+def test_a_command_lists_its_flags(command, cli, capsys):
+    with pytest.raises(SystemExit):
+        cli(command, "--help")
+    listed = set(re.findall(r"--[a-z][\w.-]*\w", capsys.readouterr().out))
+    assert set(INTERFACE["flags"][command]) <= listed
+
+
+def test_every_config_key_takes_its_value(cli):
+    Path("all.yaml").write_text(yaml.safe_dump(INTERFACE["defaults"]))
+    found = yaml.safe_load(cli("train", "--config=all.yaml", "--print_config").ok().out)
+    now, before = (pd.json_normalize(x).iloc[0].to_dict() for x in (found, INTERFACE["defaults"]))
+    assert {key: now[key] for key in before} == before
+
+
+@pytest.mark.parametrize("name", INTERFACE["configs"])
+def test_a_shipped_config_is_still_there(name, cli):
+    assert "variant" in cli("train", "--config", name, "--print_config").ok().out

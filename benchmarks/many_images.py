@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from datamodules.generated import GeneratedScenes
+from datamodules.drawn.generated import GeneratedScenes
 from datamodules.options import DataOptions
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from probing.panels import panels
+from probing.report.panels import panels
 
 EPOCH = 500  # steps, in the paper: 8,000 scenes in batches of 16
 # By epoch, from the MVBA authors' release.

@@ -73,6 +73,6 @@ def plain_loss(model: Any, images: Tensor) -> Tensor:
         slots = _what(model.what, inputs, slots, maps, alpha["what"])
     elif model.readout is not None:
         slots = slots + model.readout.mlp(maps @ inputs / (maps.sum(2, keepdim=True) + 1e-3))
-    decoded = [model.decoder(slot, maps, None) for slot in slots.split(1, 1)]
+    decoded = [model.decoder(slot, maps) for slot in slots.split(1, 1)]
     values, logits = (torch.cat(parts, 1) for parts in zip(*decoded, strict=True))
-    return ((logits.softmax(1)[:, :, None] * values).sum(1) - images.flatten(2)).square().mean()
+    return ((logits.softmax(1)[:, :, None] * values).sum(1) - images).square().mean()

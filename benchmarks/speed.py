@@ -19,17 +19,17 @@ from lightning import Trainer
 from benchmarks.plain import plain_loss
 from datamodules import SceneDataModule
 from datamodules.order import StepBatches
-from mvba.config import Config
-from mvba.config_files import build, find_config, read_settings
-from mvba.evaluation.scoring import Scorer
+from mvba.callbacks.history import StepCallback
+from mvba.callbacks.metrics import Scorer
+from mvba.checkpoint import build_model
+from mvba.config.options import Config
+from mvba.config.reading import build, find_config, read_settings
 from mvba.model.objective import objective
 from mvba.model.options import VARIANTS
-from mvba.training import hardware
-from mvba.training.callbacks import StepCallback
-from mvba.training.checkpoint import build_model
-from mvba.training.graphed import WARM_UP, Replay, can_replay, module_for, whole_step
-from mvba.training.optimizer import Optimizer
-from mvba.training.run import quieten_lightning
+from mvba.optimizer import Optimizer
+from mvba.run import hardware
+from mvba.run.graphed import WARM_UP, Replay, can_replay, module_for, whole_step
+from mvba.run.training import quieten_lightning
 from probing.device import pick_device
 
 Row = dict[str, Any]

@@ -2,15 +2,23 @@
 
 from typing import TYPE_CHECKING
 
-from datamodules.errors import InputError
-from datamodules.lazy import lazy_names
+import lazy_loader
 
 if TYPE_CHECKING:
-    from datamodules.module import SceneDataModule
+    from datamodules.drawn.stimuli import Canvas
     from datamodules.options import DataOptions
     from datamodules.pairs import PairDataModule
+    from datamodules.scenes import SceneDataModule
+    from datamodules.support.errors import InputError
 
-__all__ = ["DataOptions", "InputError", "PairDataModule", "SceneDataModule"]
-__getattr__ = lazy_names(
-    __name__, {"DataOptions": "options", "PairDataModule": "pairs", "SceneDataModule": "module"}
+__all__ = ["Canvas", "DataOptions", "InputError", "PairDataModule", "SceneDataModule"]
+__getattr__, __dir__, _ = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "drawn.stimuli": ["Canvas"],
+        "options": ["DataOptions"],
+        "pairs": ["PairDataModule"],
+        "scenes": ["SceneDataModule"],
+        "support.errors": ["InputError"],
+    },
 )

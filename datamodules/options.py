@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from datamodules.errors import require
-from datamodules.shapes import COLOURS, SHAPES, parse_colour
+from datamodules.support.errors import require
+from datamodules.vocabulary import COLOURS, SHAPES, parse_colour
 
 
 @dataclass

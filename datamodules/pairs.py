@@ -5,33 +5,24 @@ layout the pool has 8: two bindings x two placements x two copies, each with fre
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
 from lightning import LightningDataModule
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from datamodules.bags import Bag, BagMaker, Looks
-from datamodules.draws import Draws
-from datamodules.errors import require
-from datamodules.module import as_floats
-from datamodules.stimuli import Canvas, Drawn, Placed, place
+from datamodules.batches import as_floats
+from datamodules.drawn.bags import Bag, BagMaker, Looks
+from datamodules.drawn.stimuli import Canvas, Drawn, Placed, place
+from datamodules.sample import Pairs
+from datamodules.support.draws import Draws
+from datamodules.support.errors import require
 
 VARIANTS = ("original", "fixed", "swapped", "one_changed", "all_different")
 CONTROLS = ("fixed", "one_changed", "all_different")  # a bag of features can solve these
 _PAIRS_PER_IMAGE = {"train": 8, "test": 2}  # of each label
-
-
-class Pairs(NamedTuple):
-    """Rows of an image pool. Pairs of one `group` share images, and are resampled together."""
-
-    a: NDArray[np.integer]
-    b: NDArray[np.integer]
-    same: NDArray[np.integer]
-    group: NDArray[np.integer]
 
 
 class PairDataModule(LightningDataModule):
@@ -162,18 +153,19 @@ class PairDataModule(LightningDataModule):
     def test_dataloader(self) -> DataLoader[int]:
         return self._loader("test")
 
+    def predict_dataloader(self) -> DataLoader[int]:
+        return self._loader("test")
+
+    def _draw(self, pairs: Pairs, rows: list[int]) -> tuple[Tensor, ...]:
+        a, b = (np.stack([self.images[i] for i in side[rows]]) for side in (pairs.a, pairs.b))
+        return *(as_floats(torch.from_numpy(x)) for x in (a, b)), torch.from_numpy(pairs.same[rows])
+
     def _loader(self, split: str) -> DataLoader[int]:
         pairs = self.pairs(self.variant, split)
-
-        def draw(rows: list[int]) -> tuple[Tensor, ...]:
-            a, b = (np.stack([self.images[i] for i in side[rows]]) for side in (pairs.a, pairs.b))
-            images = (as_floats(torch.from_numpy(x)) for x in (a, b))
-            return *images, torch.from_numpy(pairs.same[rows])
-
         return DataLoader(
             range(len(pairs.a)),  # type: ignore[arg-type]
-            self.batch_size,
+            batch_size=self.batch_size,
             shuffle=split == "train",
-            collate_fn=draw,
+            collate_fn=partial(self._draw, pairs),
             generator=torch.Generator().manual_seed(self.canvas.seed),
         )

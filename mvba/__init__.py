@@ -1,24 +1,48 @@
-"""Train and compare the MVBA variants. `mvba.load` opens a trained run."""
+"""Train and compare the MVBA variants, from the command line or under your own Trainer."""
 
 from typing import TYPE_CHECKING
 
-from datamodules.errors import InputError
-from datamodules.lazy import lazy_names
+import lazy_loader
+
+from mvba import siblings
 
 if TYPE_CHECKING:
-    from mvba.model.contract import check_contract
+    from datamodules.support.errors import InputError
+    from mvba.callbacks.metrics import ReconstructionMetrics, SegmentationMetrics
+    from mvba.checkpoint import load
+    from mvba.contract import check_contract
+    from mvba.metrics.segmentation import score_masks
     from mvba.model.enhancement import Enhancer
-    from mvba.model.network import Decomposition
-    from mvba.training.checkpoint import load
+    from mvba.model.outputs import Decomposition, Rendering
+    from mvba.module import MVBAModule
+    from mvba.run.start import train
 
-__version__ = "0.1.0"
-__all__ = ["Decomposition", "Enhancer", "InputError", "check_contract", "load"]
-__getattr__ = lazy_names(
+__version__ = "0.2.0"
+__all__ = [
+    "Decomposition",
+    "Enhancer",
+    "InputError",
+    "MVBAModule",
+    "ReconstructionMetrics",
+    "Rendering",
+    "SegmentationMetrics",
+    "check_contract",
+    "load",
+    "score_masks",
+    "train",
+]
+__getattr__, __dir__, _ = lazy_loader.attach(
     __name__,
-    {
-        "Decomposition": "model.network",
-        "Enhancer": "model.enhancement",
-        "check_contract": "model.contract",
-        "load": "training.checkpoint",
+    submod_attrs={
+        "callbacks.metrics": ["ReconstructionMetrics", "SegmentationMetrics"],
+        "checkpoint": ["load"],
+        "config.options": ["InputError"],
+        "contract": ["check_contract"],
+        "metrics.segmentation": ["score_masks"],
+        "model.enhancement": ["Enhancer"],
+        "model.outputs": ["Decomposition", "Rendering"],
+        "module": ["MVBAModule"],
+        "run.start": ["train"],
     },
 )
+siblings.share_names()

@@ -2,33 +2,45 @@
 
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 
 
 def say(message: str) -> None:
     print(message, flush=True)
 
 
+def note(message: str) -> None:
+    say(f"note: {message}")
+
+
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+@contextmanager
+def progress(shown: bool = True) -> Iterator[Callable[..., None]]:
+    """Yields `report(task, done, total, note="")`, which draws a bar with the time left.
 
+    Where the output is a log file rich shows nothing until the end, so there it gets a line every
+    20 seconds.
+    """
+    from rich.progress import Progress  # slow to import
 
-class Counter:
-    """Reports long work: a line every 20 seconds, and one at the end of what took a while."""
+    bar, said = Progress(transient=True, redirect_stderr=False), time.monotonic()
+    row, current = bar.add_task(""), ""
 
-    def __init__(self) -> None:
-        self._task, self._started = "", 0.0
-        self._seen = self._said = time.monotonic()
+    def report(task: str, done: int, total: int, note: str = "") -> None:
+        nonlocal said, current
+        if task != current:
+            current = task
+            bar.reset(row, total=total, completed=done)
+        text = f"{task} {done:,}/{total:,}{note}"
+        bar.update(row, completed=done, description=text.replace("[", r"\["))
+        if shown and not bar.live.is_started and time.monotonic() - said > 20:
+            said, left = time.monotonic(), bar.tasks[0].time_remaining
+            say(text + ("" if left is None else f"  {timedelta(seconds=left)} left"))
 
-    def __call__(self, task: str, done: int, total: int) -> None:
-        now = time.monotonic()
-        if task != self._task:
-            self._task, self._started = task, self._seen
-        self._seen, spent = now, now - self._started
-        if now - self._said > 20 or (done == total and spent > 5):
-            self._said = now
-            say(f"{task} {done:,}/{total:,}  {duration(spent / done * (total - done))} left")
+    with bar if shown and bar.console.is_terminal else nullcontext():
+        yield report

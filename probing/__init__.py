@@ -2,23 +2,33 @@
 
 from typing import TYPE_CHECKING
 
-from datamodules.lazy import lazy_names
+import lazy_loader
 
 if TYPE_CHECKING:
-    from probing.figures import plot
-    from probing.geometry import binding_score
-    from probing.measure import measure_binding
+    from probing.heads import MLPProbe, PairProbe
+    from probing.measures.binding import measure_binding
+    from probing.measures.geometry import binding_score
     from probing.monitor import BindingMonitor
     from probing.pipeline import probe
+    from probing.report.figures import plot
 
-__all__ = ["BindingMonitor", "binding_score", "measure_binding", "plot", "probe"]
-__getattr__ = lazy_names(
+__all__ = [
+    "BindingMonitor",
+    "MLPProbe",
+    "PairProbe",
+    "binding_score",
+    "measure_binding",
+    "plot",
+    "probe",
+]
+__getattr__, __dir__, _ = lazy_loader.attach(
     __name__,
-    {
-        "BindingMonitor": "monitor",
-        "binding_score": "geometry",
-        "measure_binding": "measure",
-        "plot": "figures",
-        "probe": "pipeline",
+    submod_attrs={
+        "heads": ["MLPProbe", "PairProbe"],
+        "measures.binding": ["measure_binding"],
+        "measures.geometry": ["binding_score"],
+        "monitor": ["BindingMonitor"],
+        "pipeline": ["probe"],
+        "report.figures": ["plot"],
     },
 )

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.errors import InputError, first_line, require
-from datamodules.labelled import read_feature_labels
-from probing.arrays import balanced_design
+from datamodules.readers.labelled import read_feature_labels
+from datamodules.support.errors import InputError, first_line, require
+from probing.measures.arrays import balanced_design
 from probing.options import ProbeOptions
-from probing.pipeline import Progress, layer_rows
 from probing.result import Result
+from probing.tasks.base import Progress
+from probing.tasks.objects import layer_rows
 
 MAX_LAYER_BYTES = 2 * 2**30
 

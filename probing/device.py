@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from datamodules.errors import require
+from datamodules.support.errors import require
 
 
 def pick_device(wanted: str = "auto", option: str = "device") -> str:

@@ -1,79 +1,161 @@
 """The probe heads that are trained by gradient steps, as LightningModules."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
 from lightning import LightningModule
 from torch import Tensor, nn
+from torchmetrics import MetricCollection
+from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, MulticlassAccuracy
+
+from datamodules.support.errors import require
+from probing.device import evaluating
 
 
 class Head(LightningModule):
+    """A batch is the head's inputs and then their labels. Logs the loss and `metrics`."""
+
     lr: float
     weight_decay: float
 
+    def __init__(self, metrics: MetricCollection) -> None:
+        super().__init__()
+        self.metrics = metrics
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def chances(self, logits: Tensor) -> Tensor:
+        """The logits as `metrics` take them."""
+        return logits
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
+        loss = self.loss(self(*batch[:-1]), batch[-1])
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(batch[-1]))
+        return loss
+
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> None:
+        logits, labels = self(*batch[:-1]), batch[-1]
+        loss = self.loss(logits, labels)
+        self.log(f"{self._stage()}/loss", loss, batch_size=len(labels), sync_dist=True)
+        self.metrics.update(self.chances(logits), labels.long())
+
+    def on_validation_epoch_end(self) -> None:
+        for name, value in self.metrics.compute().items():
+            self.log(f"{self._stage()}/{name}", value, sync_dist=True)
+        self.metrics.reset()
+
+    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+
+    def predict_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
+        return self(*batch[:-1])
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(
-            self.parameters(), self.lr, weight_decay=self.weight_decay, fused=True
-        )
+        # Not fused: Lightning cannot clip a fused optimiser's gradients under mixed precision.
+        return torch.optim.AdamW(self.parameters(), self.lr, weight_decay=self.weight_decay)
 
     def fit(self, batches: Iterable[tuple[Tensor, ...]]) -> None:
         """What `Trainer.fit` does, for use inside another Trainer's run, whose signal handlers
         and ranks a second one would take over.
         """
-        optimizer = self.configure_optimizers()
+        optimizer = torch.optim.AdamW(
+            self.parameters(), self.lr, weight_decay=self.weight_decay, fused=True
+        )
         with torch.enable_grad():
-            for batch in batches:
+            for *inputs, labels in batches:
                 optimizer.zero_grad()
-                self.training_step(batch).backward()  # type: ignore[union-attr]
+                self.loss(self(*inputs), labels).backward()
                 optimizer.step()
         self.requires_grad_(False)
 
+    def _stage(self) -> str:
+        return "test" if self.trainer.testing else "val"
+
 
 def _initial(rows: int, columns: int, seed: int) -> Tensor:
-    return torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed)) / math.sqrt(
-        rows
-    )
+    generator = torch.Generator().manual_seed(seed)
+    return 0.1 * (torch.randn(rows, columns, generator=generator) / math.sqrt(rows))
 
 
 class MLPProbe(Head):
-    """Features B x d -> class logits, through one hidden layer."""
+    """Features B x `dim` -> class logits, by one hidden layer. A batch is (features, class)."""
 
     lr, weight_decay = 1e-2, 0.3
 
-    def __init__(self, dim: int, classes: int, seed: int, hidden: int = 128) -> None:
-        super().__init__()
-        self.first = nn.Parameter(0.1 * _initial(dim, hidden, seed))
-        self.second = nn.Parameter(0.1 * _initial(hidden, classes, seed + 1))
+    def __init__(self, dim: int, classes: int, seed: int = 0, hidden: int = 128) -> None:
+        accuracy = MulticlassAccuracy(classes, average="micro")
+        super().__init__(MetricCollection({"accuracy": accuracy}))
+        self.save_hyperparameters()
+        self.first = nn.Parameter(_initial(dim, hidden, seed))
+        self.second = nn.Parameter(_initial(hidden, classes, seed + 1))
         self.shift, self.bias = (nn.Parameter(torch.zeros(size)) for size in (hidden, classes))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x @ self.first + self.shift).relu() @ self.second + self.bias
 
-    def training_step(self, batch: tuple[Tensor, ...]) -> Tensor:
-        return F.cross_entropy(self(batch[0]), batch[1])
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels)
 
 
 class PairProbe(Head):
-    """logit(same) = <Wᵀa, Wᵀb> + c, for L layers at once: a and b are L x B x d.
+    """logit(same) = <Wᵀa, Wᵀb> + c. A batch is (a, b, same), as `PairDataModule` yields it.
 
-    The paper has no c; without it the threshold, and so the accuracy, is arbitrary.
-    Layers share nothing, so a layer's result does not depend on which others are probed.
+    The paper has no c; without it the threshold, and so the accuracy, is arbitrary. Features
+    B x `dim` are standardised as in training, or their common offset would drown the product.
+
+    Args:
+        dim: Size of the features.
+        rank: Size of the projection.
+        seed: Seed of its first weights.
+        backbone: Turns a and b into B x `dim` features; without it they must be features already.
+            It stays frozen and in eval mode, and is not saved with the probe.
+        layers: Probe this many layers at once, from standardised features L x B x `dim`. They
+            share nothing, so one's result does not depend on the others. Metrics are of the last.
     """
 
     lr, weight_decay = 3e-3, 0.3
 
-    def __init__(self, layers: int, dim: int, rank: int, seed: int) -> None:
-        super().__init__()
-        self.projection = nn.Parameter(0.1 * _initial(dim, rank, seed).repeat(layers, 1, 1))
+    def __init__(
+        self,
+        dim: int,
+        rank: int = 32,
+        seed: int = 0,
+        *,
+        backbone: nn.Module | None = None,
+        layers: int = 1,
+    ) -> None:
+        super().__init__(MetricCollection({"auc": BinaryAUROC(), "accuracy": BinaryAccuracy()}))
+        self.save_hyperparameters(ignore="backbone")
+        self._frozen = [backbone] if backbone is not None else []  # a list hides it from torch
+        self.projection = nn.Parameter(_initial(dim, rank, seed).repeat(layers, 1, 1))
         self.bias = nn.Parameter(torch.zeros(layers, 1))
+        self.norm = nn.BatchNorm1d(dim, eps=1e-10, momentum=None, affine=False)
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        return ((a @ self.projection) * (b @ self.projection)).sum(2) + self.bias
+        """B logits, or L x B."""
+        for backbone in self._frozen:
+            with torch.no_grad(), evaluating(backbone):
+                a, b = backbone(a), backbone(b)
+        dim = self.projection.shape[1]
+        require(
+            a.ndim in (2, 3) and a.shape[-1] == dim,
+            f"PairProbe needs features B x {dim}, not {tuple(a.shape)}; images need a backbone",
+        )
+        if a.ndim == 2:
+            a, b = self.norm(torch.cat([a, b]).float()).chunk(2)
+        logits = ((a @ self.projection) * (b @ self.projection)).sum(2) + self.bias
+        return logits if a.ndim == 3 else logits[-1]
 
-    def training_step(self, batch: tuple[Tensor, ...]) -> Tensor:
-        a, b, same = batch
-        logits = self(a, b)
-        loss = F.binary_cross_entropy_with_logits(logits, same.expand_as(logits), reduction="none")
-        return loss.mean(1).sum()
+    def setup(self, stage: str) -> None:
+        for backbone in self._frozen:
+            backbone.to(self.trainer.strategy.root_device)
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        same = labels.to(logits).expand_as(logits)
+        return F.binary_cross_entropy_with_logits(logits, same, reduction="none").mean(-1).sum()
+
+    def chances(self, logits: Tensor) -> Tensor:
+        # Not a sigmoid, which would tie all large logits at 1. This rises, and is 0.5 at 0.
+        return 0.5 + 0.5 * F.softsign(torch.atleast_2d(logits)[-1].float())

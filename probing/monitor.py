@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import nn
 
-from datamodules.errors import require
+from datamodules.support.errors import require
 from probing.backbones import open_backbone
 from probing.options import ProbeOptions
 from probing.pipeline import probe_all
@@ -19,8 +20,8 @@ _LIGHT |= {"surrogates": 0, "mlp": False, "pair_steps": 200, "cache": None}
 _LOGGED = ("rank_matched", "tail_energy", "delta_accuracy", "conjunction_share")
 
 
-def log_result(logger: Any, result: Result, step: int, by_backbone: bool = False) -> None:
-    """Each layer's scores as binding/LAYER/NAME, and the tables if the logger takes tables."""
+def logged_values(result: Result, by_backbone: bool = False) -> dict[str, float]:
+    """Each layer's scores as binding/LAYER/NAME."""
     values: dict[str, float] = {}
 
     def key(row: Any, name: str) -> str:
@@ -31,7 +32,12 @@ def log_result(logger: Any, result: Result, step: int, by_backbone: bool = False
     several = result.pairs["objects"].nunique() > 1
     for row in result.pairs.itertuples():
         values[key(row, f"auc_{row.variant}" + f"_{row.objects}" * several)] = row.auc
-    logger.log_metrics({k: float(v) for k, v in values.items() if not math.isnan(v)}, step)
+    return {name: float(value) for name, value in values.items() if not math.isnan(value)}
+
+
+def log_result(logger: Any, result: Result, step: int, by_backbone: bool = False) -> None:
+    """The scores, and the tables if the logger takes tables."""
+    logger.log_metrics(logged_values(result, by_backbone), step)
     for name in ("layers", "pairs") if hasattr(logger, "log_table") else ():
         if len(table := getattr(result, name)):
             logger.log_table(key=f"binding/{name}", dataframe=table, step=step)
@@ -60,10 +66,24 @@ class BindingMonitor(Callback):
         self._last_step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
-        step = trainer.global_step
-        if step != self._last_step and (step % self.every == 0 or step == trainer.max_steps):
-            self._last_step = step
+        if trainer.global_step % self.every == 0 or trainer.global_step == trainer.max_steps:
+            self._measure(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._measure(trainer, pl_module)
+
+    def _measure(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """On the first rank alone: all have the same weights, and would find the same."""
+        step, before, self._last_step = trainer.global_step, self._last_step, trainer.global_step
+        if step == before:
+            return
+        result = None
+        if trainer.is_global_zero:
             backbone = open_backbone(self.select(pl_module), self.options.layers)
             result = probe_all([backbone], self._tasks, self.options, floors=False)
             for logger in trainer.loggers:
                 log_result(logger, result, step)
+                logger.save()
+        values = trainer.strategy.broadcast(result and logged_values(result)) or {}
+        # So that EarlyStopping and ModelCheckpoint can monitor them.
+        trainer.callback_metrics.update({key: torch.tensor(x) for key, x in values.items()})

@@ -1,6 +1,7 @@
 """Stimuli -> features -> scores, for each backbone and the floors."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -8,29 +9,18 @@ from typing import Any
 
 from torch import nn
 
-from datamodules.errors import require
-from datamodules.module import as_floats
-from datamodules.pairs import CONTROLS
-from datamodules.stimuli import Images
-from probing.arrays import Design
+from datamodules.batches import as_floats
+from datamodules.drawn.stimuli import Images
+from datamodules.support.errors import require
 from probing.backbones import Backbone, open_backbone
 from probing.backbones.floors import FLOORS, floor_features
-from probing.behaviour import pair_scores
-from probing.cache import Features, cache_folder
 from probing.device import pick_device
-from probing.embedding import Embedder, embed_all, embedder
-from probing.holm import holm
-from probing.measure import ALPHA, measure
+from probing.features.cache import Features, cache_folder
+from probing.features.embedding import Embedder, embed_all, embedder
 from probing.options import ProbeOptions
 from probing.result import Result, Row
-from probing.tasks import PairTask, Tasks, drawn_tasks, own_tasks
-
-Progress = Callable[[str, int, int], None]
-"""Gets what is being done, how much of it is done, and how much there is."""
-
-
-def _quiet(task: str, done: int, total: int) -> None:
-    pass
+from probing.tasks import Tasks, drawn_tasks, own_tasks
+from probing.tasks.base import Progress, quiet
 
 
 def probe(
@@ -64,7 +54,7 @@ def probe_all(
     backbones: Sequence[Backbone],
     tasks: Tasks,
     options: ProbeOptions,
-    progress: Progress = _quiet,
+    progress: Progress = quiet,
     floors: bool = True,
 ) -> Result:
     cache = None if options.cache is None else cache_folder(options.cache)
@@ -77,55 +67,17 @@ def probe_all(
         )
     if floors:
         sources[None] = lambda pixels: floor_features(as_floats(pixels))
-    layers, pairs = list[Row](), list[Row]()
-    for name, embed in sources.items():
-        if tasks.singles:
-            for model, features in _embedded(name, embed, tasks.singles[0], "objects", progress):
-                layers += layer_rows(model, features, tasks.singles[1], options, progress)
-        for task in tasks.pairs:
-            for model, features in _embedded(name, embed, task.images, "pairs", progress):
-                pairs += _pair_rows(model, features, task, options, progress)
-    return Result.of(layers, pairs, [*tasks.notes, *(n for each in backbones for n in each.notes)])
+    rows: dict[str, list[Row]] = {"layers": [], "pairs": []}
+    for (name, embed), task in itertools.product(sources.items(), tasks):
+        for model, features in _embedded(name, embed, task.images, progress):
+            rows[task.table] += task.rows(model, features, options, progress)
+    return Result.of(**rows, notes=[*tasks.notes, *(n for each in backbones for n in each.notes)])
 
 
 def _embedded(
-    name: str | None, embed: Embedder, images: Images, kind: str, progress: Progress
+    name: str | None, embed: Embedder, images: Images, progress: Progress
 ) -> Iterable[tuple[str, Features]]:
     """A backbone's layers; or, with no name, each floor as a backbone of one layer."""
-    step = partial(progress, f"{name or 'floors'}: embedding {kind}")
+    step = partial(progress, f"{name or 'floors'}: embedding")
     features = embed_all(images, embed, lambda done: step(done, len(images)))
     return [(name, features)] if name else [(key, {key: x}) for key, x in features.items()]
-
-
-def layer_rows(
-    name: str,
-    features: Mapping[str, Any],
-    design: Design,
-    options: ProbeOptions,
-    progress: Progress = _quiet,
-) -> list[Row]:
-    """`bound` is corrected over the layers, by Holm's method."""
-    rows, count = list[Row](), len(features)
-    settings = options.seed, options.l2, options.surrogates, options.mlp
-    for at, (layer, values) in enumerate(features.items(), 1):
-        found = measure(values, design, f"{name}, layer {layer}", *settings, max(1999, 100 * count))
-        rows.append({"backbone": name, "layer": layer, **vars(found), "depth": at / count})
-        progress(f"{name}: linear probes", at, count)
-    adjusted = holm([row["p"] for row in rows])
-    return [row | {"p_holm": p, "bound": p <= ALPHA} for row, p in zip(rows, adjusted, strict=True)]
-
-
-def _pair_rows(
-    name: str, features: Features, task: PairTask, options: ProbeOptions, progress: Progress
-) -> list[Row]:
-    rows = []
-    for done, (variant, (train, test)) in enumerate(task.variants.items(), 1):
-        scores = pair_scores(
-            features, train, test, options.pair_rank, options.pair_steps, options.seed
-        )
-        about = {"backbone": name, "variant": variant, "objects": task.objects}
-        about |= {"control": variant in CONTROLS, "test_pairs": len(test.a)}
-        for at, (layer, found) in enumerate(scores.items(), 1):
-            rows.append({"layer": layer, "depth": at / len(scores), **about, **found})
-        progress(f"{name}: pair probes", done, len(task.variants))
-    return rows

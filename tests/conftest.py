@@ -118,3 +118,27 @@ def tiny_vit(tmp_path_factory):
     ViTModel(config).save_pretrained(folder)
     ViTImageProcessor(image_mean=[0.1, 0.2, 0.3], image_std=[0.5, 0.6, 0.7]).save_pretrained(folder)
     return folder
+
+
+class Crash(BaseException):
+    pass
+
+
+@pytest.fixture
+def crash_at(cli, monkeypatch):
+    """Trains `run`, and breaks off without saving after that step."""
+    from mvba.callbacks.checkpoints import Checkpointer
+
+    def train(step, *options):
+        on_step = Checkpointer.after_step
+
+        def crashing(self, trainer, is_last):
+            on_step(self, trainer, is_last)
+            if trainer.global_step == step:
+                raise Crash
+
+        with monkeypatch.context() as patch, pytest.raises(Crash):
+            patch.setattr(Checkpointer, "after_step", crashing)
+            cli("train", *TINY, "--out", "run", *options)
+
+    return train

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from mvba.cli.probe import ProbeConfig
-from mvba.config_files import documented_keys
+from mvba.config.reading import documented_keys
 from mvba.study.options import StudyConfig
 from tests.support import ROOT
 

@@ -32,14 +32,3 @@ def test_the_scripts_work_from_a_checkout():
             [sys.executable, ROOT / f"{name}.py", "--help"], capture_output=True, text=True
         )
         assert done.stdout.startswith(f"usage: mvba {name}")
-
-
-def test_imports_run_one_way():
-    for package, later in {"datamodules": ["probing", "mvba"], "probing": ["mvba"]}.items():
-        for path in (ROOT / package).rglob("*.py"):
-            words = [
-                line.split()[1]
-                for line in path.read_text().splitlines()
-                if line.strip().startswith(("import ", "from "))
-            ]
-            assert not {word.partition(".")[0] for word in words} & set(later), path

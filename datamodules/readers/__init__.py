@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from datamodules.errors import require
-from datamodules.images import is_image, list_files
 from datamodules.options import DataOptions
 from datamodules.readers import coco, folder, hdf5, published
+from datamodules.readers.images import is_image, list_files
 from datamodules.readers.stored import StoredData, split_up
+from datamodules.support.errors import require
 
 __all__ = ["StoredData", "open_data"]
 

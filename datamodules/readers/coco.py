@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from pycocotools import mask as rle
 
-from datamodules.errors import InputError, require
-from datamodules.files import read_json
-from datamodules.images import MAX_OBJECTS, is_image, list_files, opened, to_rgb
+from datamodules.readers.images import MAX_OBJECTS, is_image, list_files, opened, to_rgb
 from datamodules.readers.stored import Item, named_split
-from datamodules.scene import IGNORE, Split
+from datamodules.sample import IGNORE, Split
+from datamodules.support.errors import InputError, require
+from datamodules.support.files import read_json
 
 MAX_BYTES = 2**30
 _OTHER_TASKS = re.compile("captions|keypoints|panoptic|stuff|image_info")

@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from datamodules.errors import InputError, require
-from datamodules.files import read_text
-from datamodules.images import read_image, read_mask
+from datamodules.readers.images import read_image, read_mask
 from datamodules.readers.stored import Item, named_split
-from datamodules.scene import Split
+from datamodules.sample import Split
+from datamodules.support.errors import InputError, require
+from datamodules.support.files import read_text
 
 _MASK_FOLDERS = {
     *("mask", "masks", "annotations", "labels", "instances"),

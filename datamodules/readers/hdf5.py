@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from datamodules.errors import InputError, first_line, require
-from datamodules.images import MAX_PIXELS, to_rgb
+from datamodules.readers.images import MAX_PIXELS, to_rgb
 from datamodules.readers.stored import Item, named_split
-from datamodules.scene import IGNORE, Split
+from datamodules.sample import IGNORE, Split
+from datamodules.support.errors import InputError, first_line, require
 
 SUFFIXES = (".h5", ".hdf5", ".hdf")
 MAX_SCENES = 10**7

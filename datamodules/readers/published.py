@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.errors import InputError, require
-from datamodules.files import read_json
-from datamodules.images import read_image
+from datamodules.drawn.shapes import draw_mask, flat_image
+from datamodules.readers.images import read_image
 from datamodules.readers.stored import Item, named_split
-from datamodules.scene import SceneObject
-from datamodules.shapes import draw_mask, flat_image
+from datamodules.sample import SceneObject
+from datamodules.support.errors import InputError, require
+from datamodules.support.files import read_json
 
 _METADATA = re.compile(r"(.*)metadata/metadata_(\d+)\.json")
 _IMAGE = re.compile(r"(.*)images/image_(\d+)\.png")

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from datamodules.draws import stable_hash
-from datamodules.errors import InputError
-from datamodules.images import fit_image, fit_mask
 from datamodules.options import DataOptions
-from datamodules.scene import SPLITS, Scene, SceneObject, Split
+from datamodules.readers.images import fit_image, fit_mask
+from datamodules.sample import SPLITS, Scene, SceneObject, Split
+from datamodules.support.draws import stable_hash
+from datamodules.support.errors import InputError
 
 _SPLIT_WORDS: dict[str, Split] = {
     "train": "train",

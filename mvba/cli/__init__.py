@@ -5,7 +5,7 @@ import io
 import os
 import sys
 
-from datamodules.errors import InputError, first_line
+from datamodules.support.errors import InputError, first_line
 
 _COMMANDS = {
     "train": "train one variant and evaluate it, or resume a run",

@@ -5,13 +5,19 @@ import textwrap
 from pathlib import Path
 from typing import NoReturn
 
-from datamodules.errors import InputError, require
-from mvba.config import Config
-from mvba.config_files import Settings, checked, documented_keys, find_config, read_settings
+from datamodules.support.errors import InputError, require
+from mvba.config.options import Config, Settings
+from mvba.config.reading import checked, documented_keys
 
 
 def path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _slots(text: str) -> int:
+    if not (text.isdecimal() and 2 <= int(text) <= 128):
+        raise argparse.ArgumentTypeError("must be from 2 to 128")
+    return int(text)
 
 
 class Parser(argparse.ArgumentParser):
@@ -50,6 +56,8 @@ class Parser(argparse.ArgumentParser):
         about = "a run folder, a checkpoint, or mvba-full for the model that comes with the package"
         self.add_argument("run", type=path, metavar="DIR", help=about)
         self.add_argument("--device", default="auto", help="auto, cpu, cuda or mps")
+        about = "use this many slots in place of the model's own"
+        self.add_argument("--model.slots", dest="slots", type=_slots, metavar="K", help=about)
         self.add_allow_imports()
 
     def add_allow_imports(self) -> None:
@@ -63,22 +71,18 @@ class Parser(argparse.ArgumentParser):
     def parse(self, argv: list[str]) -> tuple[argparse.Namespace, Settings]:
         """The command's own options, and the config keys given."""
         own = {name for action in self._actions for name in action.option_strings}
-        rest, given, words = [], {}, iter(argv)
+        rest, given, words = [], list[tuple[str, str]](), iter(argv)
         for word in words:
             name, equals, value = word.partition("=")
             if self.keys is None or not word.startswith("--") or name in own:
                 rest.append(word)
                 continue
             key = name[2:].replace("-", "_")
-            given[key] = value if equals else next(words, "--")
-            if not equals and given[key].startswith("--"):
+            given.append((key, value if equals else next(words, "--")))
+            if not equals and given[-1][1].startswith("--"):
                 checked({key: "?"}, kind=self.keys, names_only=True)
                 raise InputError(f"{name} needs a value")
         arguments, settings = self.parse_args(rest), checked(given, kind=self.keys or Config)
         for key in settings:
             require(key.startswith(self.prefix), f"{self.prog} does not take --{key}")
         return arguments, settings
-
-
-def config_layers(names: list[str], kind: type = Config) -> list[Settings]:
-    return [read_settings(find_config(name), kind) for name in names]

@@ -1,10 +1,10 @@
 """Paired statistics on run folders or per-image CSV files: by image, and by seed."""
 
-from datamodules.errors import require
-from datamodules.tables import column_key
+from datamodules.support.errors import require
+from datamodules.support.tables import column_key
 from mvba.cli.arguments import Parser, path
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from mvba.run_folder import check_out, locked
+from mvba.run.folder import check_out, locked
 from mvba.study.options import Plan, in_paper_order, planned_pairs
 
 
@@ -43,8 +43,8 @@ def main(argv: list[str]) -> None:
         require(ours not in mapping.values(), f"--columns: two columns are mapped to {ours}")
         mapping[theirs] = ours
 
-    from mvba.report.comparison import save_comparison
     from mvba.study.analysis import analyse
+    from mvba.study.results import save_comparison
     from mvba.study.scores import map_columns, name_arms, read_scores, require_same_images
 
     inputs = [read_scores(source, {*known, *mapping}) for source in given.inputs]

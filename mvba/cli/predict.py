@@ -2,7 +2,7 @@
 
 from mvba.cli.arguments import Parser, path
 from mvba.console import say
-from mvba.run_folder import check_out
+from mvba.run.folder import check_out
 
 
 def main(argv: list[str]) -> None:
@@ -13,11 +13,12 @@ def main(argv: list[str]) -> None:
     arguments, _ = parser.parse(argv)
     check_out(arguments.out)
 
-    from mvba.evaluation.predict import find_images, predict
-    from mvba.training.checkpoint import load
+    from mvba.checkpoint import load
+    from mvba.run.prediction import find_images, predict
     from probing.device import pick_device
 
     images = find_images(arguments.images, arguments.out)
     model = load(arguments.run, allow_imports=arguments.allow_imports)
+    model = model.with_slots(arguments.slots or model.options.slots)
     predict(model.to(pick_device(arguments.device, "--device")), images, arguments.out)
     say(f"Split {len(images)} images. Report: {arguments.out / 'report.html'}")

@@ -4,12 +4,13 @@ from argparse import Namespace
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
-from datamodules.errors import require
-from mvba.cli.arguments import Parser, config_layers, path
-from mvba.config import WandbOptions
-from mvba.config_files import build
-from mvba.console import Counter, say
-from mvba.run_folder import RunFolder, check_out, locked
+from datamodules.support.errors import require
+from mvba.cli.arguments import Parser, path
+from mvba.config.options import WandbOptions
+from mvba.config.reading import build
+from mvba.config.resolving import config_layers
+from mvba.console import progress, say
+from mvba.run.folder import RunFolder, check_out, locked
 from probing.options import ProbeOptions
 
 if TYPE_CHECKING:
@@ -49,7 +50,8 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
         for name in ("weights", "pairs", "images"):
             require(not getattr(given, name), f"--{name} needs --backbone, not --features")
     require(not given.images or given.labels or given.pairs, "--images needs --labels or --pairs")
-    return given, build(*config_layers(given.config, ProbeConfig), overrides, kind=ProbeConfig)
+    layers = [settings for _, settings in config_layers(given.config, ProbeConfig)]
+    return given, build(*layers, overrides, kind=ProbeConfig)
 
 
 def main(argv: list[str]) -> None:
@@ -58,22 +60,22 @@ def main(argv: list[str]) -> None:
         check_out(given.out, [given.labels, given.pairs], ["layers.csv", "pairs.csv", "angles.csv"])
 
     from mvba.report.probe import save_probe
-    from mvba.training.hardware import tune_process
-    from mvba.training.logger import RunLogger
-    from mvba.training.tracking import Tracker, new_run_id
+    from mvba.run.hardware import tuned_process
+    from mvba.run.logger import RunLogger
+    from mvba.run.tracking import Tracker, new_run_id
     from probing.activations import probe_activations
     from probing.monitor import log_result
     from probing.pipeline import probe_all
     from probing.tasks import Tasks, drawn_tasks, own_tasks
 
-    tune_process(None)
-    if given.features:
-        result, concepts = probe_activations(given.features, given.labels, config, Counter())
-        tasks = Tasks(concepts=concepts)
-    else:
-        files = given.labels, given.pairs, given.images
-        tasks = own_tasks(config, *files) if any(files) else drawn_tasks(config)
-        result = probe_all(_backbones(given, config), tasks, config, Counter())
+    with tuned_process(), progress() as report:
+        if given.features:
+            result, concepts = probe_activations(given.features, given.labels, config, report)
+            tasks = Tasks(concepts=concepts)
+        else:
+            files = given.labels, given.pairs, given.images
+            tasks = own_tasks(config, *files) if any(files) else drawn_tasks(config)
+            result = probe_all(_backbones(given, config), tasks, config, report)
     out = given.out or RunFolder.fresh("probe").path
     sources = {key: str(value) for key, value in vars(given).items() if value and key != "out"}
     with locked(out):
@@ -86,8 +88,8 @@ def main(argv: list[str]) -> None:
 
 
 def _backbones(given: Namespace, config: ProbeConfig) -> list["Backbone"]:
-    from mvba.stages import Stages
-    from mvba.training.checkpoint import load, locate
+    from mvba.checkpoint import load, locate
+    from mvba.model.probed import Stages
     from probing.backbones import open_backbone
     from probing.device import pick_device
 

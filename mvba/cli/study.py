@@ -7,24 +7,26 @@ from dataclasses import replace
 
 import pandas as pd
 
-from datamodules.errors import InputError, require
-from mvba.cli.arguments import Parser, config_layers, path
-from mvba.config_files import build, read_settings, with_absolute_paths
+from datamodules.support.errors import InputError, require
+from mvba.cli.arguments import Parser, path
+from mvba.config.reading import build, with_absolute_paths
+from mvba.config.resolving import config_layers, refuse
 from mvba.console import say
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from mvba.run_folder import locked
+from mvba.run.folder import locked
+from mvba.run.tracking import Tracker
+from mvba.signals import Stopped
+from mvba.study.checks import idle_in_study, try_own_classes
 from mvba.study.design import Cell, arm_overrides, expand
 from mvba.study.folder import StudyFolder
 from mvba.study.launch import run_cells, wandb_group
 from mvba.study.options import Plan, StudyConfig
 from mvba.study.scores import read_scores, require_same_images
-from mvba.training.signals import Stopped
-from mvba.training.tracking import Tracker
 
 _PATIENCE = 600  # seconds; array jobs that start together take turns at the folder
 
 
-def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig]:
+def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig, list[Cell], Plan]:
     parser = Parser("study", __doc__, StudyConfig)
     parser.add_config()
     parser.add_argument("--out", type=path, default="runs/study", metavar="DIR", help="runs/study")
@@ -49,20 +51,32 @@ def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig]:
     )
     layers = config_layers(given.config, StudyConfig)
     if folder.exists() and not layers:
-        layers = [read_settings(folder.config_file, StudyConfig)]
+        layers = config_layers(folder.config_file, StudyConfig)
     overrides |= {} if given.seeds is None else {"study.seeds": given.seeds}
-    config: StudyConfig = build(*layers, overrides, kind=StudyConfig)
+    config: StudyConfig = build(*(values for _, values in layers), overrides, kind=StudyConfig)
     with_absolute_paths(config)
     arms = arm_overrides(config.study.arms).values()
     for key in overrides:
         is_void = key in config.study.axes or all(key in arm for arm in arms)
         require(not is_void, f"--{key} would have no effect: every arm sets it (see --study.arms)")
-    return given, folder, config
+    cells, plan = expand(config)
+    if idle := list(idle_in_study(config, cells, plan, overrides, layers)):
+        # An earlier release let these run, and such a study must still open.
+        refuse([text for text in idle if text not in _idle_as_stored(folder)])
+        plan.notes = [f"{text}." for text in idle]
+    return given, folder, config, cells, plan
+
+
+def _idle_as_stored(folder: StudyFolder) -> list[str]:
+    if not folder.exists():
+        return []
+    ((_, settings),) = config_layers(folder.config_file, StudyConfig)
+    config = build(settings, kind=StudyConfig)
+    return list(idle_in_study(config, *expand(config), settings, []))
 
 
 def main(argv: list[str]) -> int:
-    given, folder, config = _parse(argv)
-    cells, plan = expand(config)
+    given, folder, config, cells, plan = _parse(argv)
     folder.number(cells)
     if given.dry_run or given.status:
         table = _status_table(folder, cells)
@@ -72,6 +86,8 @@ def main(argv: list[str]) -> int:
         return int(given.status and table["status"].isin(["failed", "diverged", "changed"]).any())
     chosen = [cell for cell in cells if given.cell in (None, cell.number)]
     require(chosen, f"--cell: the study has no cell {given.cell}; --dry_run lists them")
+    if not given.report_only:
+        try_own_classes([cell for cell in chosen if not folder.run(cell).exists()])
     with locked(folder.path, _PATIENCE):
         folder.require_unchanged(cells)
         folder.write(config, cells, plan)
@@ -104,8 +120,8 @@ def _status_table(folder: StudyFolder, cells: list[Cell]) -> pd.DataFrame:
 def _report(
     folder: StudyFolder, config: StudyConfig, cells: list[Cell], plan: Plan, status: pd.DataFrame
 ) -> None:
-    from mvba.report.comparison import save_comparison  # matplotlib and scipy are slow to import
     from mvba.study.analysis import analyse
+    from mvba.study.results import save_comparison  # matplotlib and scipy are slow to import
 
     finished = set(status.loc[status["status"] == "finished", "cell"])
     inputs = [

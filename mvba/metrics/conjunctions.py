@@ -5,6 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+CONJUNCTION_KEYS = ("conjunction_error", "miss_rate")
+
 
 def conjunction_scores(rebuilt: Tensor, images: Tensor, truth: Tensor) -> dict[str, Tensor]:
     """The share of visible objects whose mean rebuilt colour is nearest to another object's
@@ -17,8 +19,7 @@ def conjunction_scores(rebuilt: Tensor, images: Tensor, truth: Tensor) -> dict[s
         _errors(guess.flatten(1).T.numpy(), image.flatten(1).T.numpy(), labels.flatten().numpy())
         for guess, image, labels in zip(rebuilt, images, truth, strict=True)
     ]
-    conjunctions, misses = torch.tensor(rows, dtype=torch.float64).T
-    return {"conjunction_error": conjunctions, "miss_rate": misses}
+    return dict(zip(CONJUNCTION_KEYS, torch.tensor(rows, dtype=torch.float64).T, strict=True))
 
 
 def _errors(

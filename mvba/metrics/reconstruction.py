@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 from torchmetrics.functional.image import peak_signal_noise_ratio
 
-from mvba.metrics import PUBLISHED_MEAN, PUBLISHED_STD
+from mvba.model.options import PIXEL_UNITS
 
+RECONSTRUCTION_KEYS = [a + b for a in ("", "paper_") for b in ("mse", "l1", "psnr", "ssim")]
 _LUMA = (0.299, 0.587, 0.114)
 
 
 def reconstruction_scores(rebuilt: Tensor, images: Tensor) -> dict[str, Tensor]:
     """The usual four scores on [0, 1] pixels, and the paper's four on standardised ones."""
     x, y = rebuilt.double(), images.double()
-    mean, std = (x.new_tensor(values).view(3, 1, 1) for values in (PUBLISHED_MEAN, PUBLISHED_STD))
+    mean, std = (x.new_tensor(values).view(3, 1, 1) for values in PIXEL_UNITS["published"])
     error = x - y
     mse, paper_mse = error.square().mean((1, 2, 3)), (error / std).square().mean((1, 2, 3))
     return {

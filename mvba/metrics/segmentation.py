@@ -3,16 +3,47 @@
 `truth` is B x H x W: 0 for the background, 1 and up for objects, negative where nothing counts.
 """
 
+from typing import Any
+
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from datamodules.support.errors import require
+
 SEGMENTATION_KEYS = ("ari", "fg_ari", "miou", "mbo", "count_accuracy")
 VISIBLE = 0.0025  # the share of an image from which a segment or object is counted
 
 Table = NDArray[np.float64]
+
+
+def score_masks(found: Any, truth: Any) -> pd.DataFrame:
+    """Score any model's segments: a row for each image, with the columns of `per_image.csv`.
+
+    Both are N x H x W whole numbers, as tensors or arrays. Any values may name the segments of
+    `found`. In `truth`, 0 is the background and negative pixels are left out.
+    """
+    found, truth = _labels(found, "found"), _labels(truth, "truth")
+    require(
+        found.shape == truth.shape,
+        f"found has shape {found.shape}, but truth has {truth.shape}; resize one of them",
+    )
+    rows = [_scores(_table(a, b)) for a, b in zip(found, truth, strict=True)]
+    return pd.DataFrame(rows, columns=list(SEGMENTATION_KEYS)).rename_axis("index")
+
+
+def _labels(values: Any, name: str) -> NDArray[np.integer]:
+    array = np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+    require(
+        array.ndim == 3 and array.size,
+        f"{name} must be N x H x W labels, not {array.shape}; for soft masks, take argmax(1)",
+    )
+    is_whole = array.dtype.kind in "biu" or (array.dtype.kind == "f" and (array % 1 == 0).all())
+    require(is_whole, f"{name} must hold whole numbers, one for each segment")
+    return array.astype(np.int64)
 
 
 def segmentation_scores(segments: Tensor, truth: Tensor) -> dict[str, Tensor]:
@@ -22,8 +53,12 @@ def segmentation_scores(segments: Tensor, truth: Tensor) -> dict[str, Tensor]:
 
 def _table(segments: NDArray[np.integer], truth: NDArray[np.integer]) -> Table:
     """Pixels that each true label (row; the background first) shares with each segment."""
+    counted = truth >= 0
+    if segments.min() < 0 or max(segments.max(), truth.max()) > 255:  # such as colours as ids
+        segments = np.unique(segments, return_inverse=True)[1]
+        truth = np.searchsorted(np.union1d(truth[counted], [0]), truth)
     rows, columns = max(int(truth.max()), 0) + 1, int(segments.max()) + 1
-    cells = (truth.astype(np.int64) * columns + segments)[truth >= 0]
+    cells = (truth.astype(np.int64) * columns + segments)[counted]
     return np.bincount(cells, minlength=rows * columns).reshape(rows, columns).astype(np.float64)
 
 

@@ -1,4 +1,4 @@
-"""Stage 3: each slot's α, and the enhancement that it drives."""
+"""Each slot's α, and the enhancement that it drives."""
 
 import math
 from collections.abc import Callable

@@ -1,11 +1,10 @@
-"""Stage 2 of the `fast` recipe: Slot Attention in which each slot has a place in the image."""
+"""The `fast` recipe's attention: Slot Attention in which each slot has a place in the image."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mvba.model.layers import Frame, coordinates, frame_of, match, object_slots, tokens
-from mvba.model.options import ModelOptions, Recipe
 from mvba.model.slot_attention import SlotUpdate
 
 
@@ -18,19 +17,28 @@ class LocalSlotAttention(nn.Module):
 
     fixed_places: Tensor
 
-    def __init__(self, feature_dim: int, options: ModelOptions, recipe: Recipe) -> None:
+    def __init__(
+        self,
+        feature_dim: int,
+        slot_dim: int,
+        slots: int,
+        iterations: int = 3,
+        dropout: float = 0.0,
+        seeding: bool = True,
+        locality: float = 3.0,
+        rivalry: bool = True,
+    ) -> None:
         super().__init__()
-        dim = options.slot_dim
-        self.count, self.iterations = options.slots, options.iterations
-        self.seeding, self.locality = recipe.seeding, recipe.locality
+        dim, self.count, self.iterations = slot_dim, slots, iterations
+        self.seeding, self.locality = seeding, locality
         self.start = nn.Linear(feature_dim, dim)
         self.background = nn.Parameter(torch.zeros(dim))
         self.log_gain = nn.Parameter(torch.zeros(()))
         self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, feature_dim + 2))
         self.value = nn.Linear(3 * feature_dim + 3, dim)
-        self.update = SlotUpdate(dim, recipe.dropout)
-        self.register_buffer("fixed_places", torch.rand(options.slots))
-        self.rivalry = Rivalry(dim) if recipe.rivalry else None
+        self.update = SlotUpdate(dim, dropout)
+        self.register_buffer("fixed_places", torch.rand(slots))
+        self.rivalry = Rivalry(dim) if rivalry else None
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w."""

@@ -1,69 +1,30 @@
 """The whole model: encoder, Slot Attention, α, WHERE, WHAT, decoder."""
 
+import copy
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules.draws import stable_hash
-from datamodules.errors import require
-from mvba.metrics import PUBLISHED_MEAN, PUBLISHED_STD
-from mvba.model.decoder import ConvDecoder, PixelDecoder
-from mvba.model.encoder import Encoder
-from mvba.model.enhancement import Alpha, Amplifier, Enhancer, PowerLaw
+from datamodules.support.draws import stable_hash
+from datamodules.support.errors import require
+from mvba.model.decoders import paint
+from mvba.model.enhancement import Alpha, Amplifier, Enhancer
 from mvba.model.layers import full_precision
-from mvba.model.local_attention import LocalSlotAttention
-from mvba.model.options import VARIANTS, ModelOptions, Recipe
-from mvba.model.plugins import build_stage
-from mvba.model.slot_attention import SlotAttention
-from mvba.model.what import What
-from mvba.model.where import Where, WhereReadout
+from mvba.model.options import PIXEL_UNITS, VARIANTS, ModelOptions, Recipe, choose_parts
+from mvba.model.outputs import Binding, Decomposition, Painting, Rendering, joined
+from mvba.model.probed import Stages
+from mvba.model.stages import Maker, on_trial, place_of
+from mvba.model.weights import load_with_other_slots
+from mvba.model.where import WhereReadout
 from probing.device import evaluating
 
-if TYPE_CHECKING:
-    from mvba.stages import Stages
-
-_CHUNK = 2**23  # hidden units of the decoder held at once by `decompose`
-
-
-@dataclass
-class Decomposition:
-    """What a model makes of B images. A part that the model lacks is None."""
-
-    reconstruction: Tensor | None  # B x 3 x H x W in [0, 1]
-    masks: Tensor  # B x K x H x W, summing to 1 over slots
-    slots: Tensor  # B x K x D, as the decoder receives them
-    slot_images: Tensor | None  # B x K x 3 x H x W, before masking
-    attention: Tensor  # B x K x h x w, from Slot Attention
-    where: Tensor | None  # B x K x h x w
-    alpha_where: Tensor | None  # B x K
-    alpha_what: Tensor | None  # B x K
-    features: Tensor | None = None  # B x C x h x w: a backbone's features, rebuilt
-
-
-class Binding(NamedTuple):
-    """The result of each stage before the decoder."""
-
-    features: Tensor
-    raw_slots: Tensor
-    attention: Tensor
-    where: Tensor | None
-    alpha_where: Tensor | None
-    alpha_what: Tensor | None
-    slots: Tensor
-
-
-class Rendering(NamedTuple):
-    """The decoder's result at P pixels, in the units of the model's inputs."""
-
-    binding: Binding
-    values: Tensor  # B x K x C x P
-    masks: Tensor  # B x K x P
-    mixture: Tensor  # B x C x P
+_CHUNK = 2**17  # slots x pixels that `decompose` decodes at once on a CPU
 
 
 class PatchFeatures(Protocol):
@@ -77,7 +38,10 @@ class PatchFeatures(Protocol):
 
 
 class MVBA(nn.Module):
-    """All seven variants under any recipe. `decompose` is the way in for users."""
+    """All seven variants under any recipe. `decompose` and `decode` are the ways in for users.
+
+    `home` is a further folder in which to look for the user's classes.
+    """
 
     mean: Tensor
     std: Tensor
@@ -89,61 +53,48 @@ class MVBA(nn.Module):
         image_size: int = 64,
         seed: int = 0,
         backbone: PatchFeatures | None = None,
+        home: str | None = None,
     ) -> None:
         super().__init__()
-        self.options, self.recipe, self.image_size = options, recipe, image_size
+        self.options, self.recipe, self.image_size, self.seed = options, recipe, image_size, seed
         self.backbone, self.switches = backbone, VARIANTS[options.variant]
-        channels, self.side = (backbone.channels, backbone.side) if backbone else (3, image_size)
-        published = recipe.standardise == "published"
-        mean, std = (PUBLISHED_MEAN, PUBLISHED_STD) if published else ((0.5,) * 3, (0.25,) * 3)
-        self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(std).view(3, 1, 1), persistent=False)
+        self.channels, self.side = (
+            (backbone.channels, backbone.side) if backbone else (3, image_size)
+        )
+        for name, values in zip(("mean", "std"), PIXEL_UNITS[recipe.standardise], strict=True):
+            self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
+        self.makers = {n: Maker(n, part, home) for n, part in choose_parts(options, recipe).items()}
 
-        with _seeded(seed, "encoder"):
-            self.encoder = Encoder(channels, self.side, recipe, on_pixels=backbone is None)
-        dim, slot_dim = self.encoder.dim, options.slot_dim
-        with _seeded(seed, "slot_attention"):
-            kind = LocalSlotAttention if recipe.attention == "local" else SlotAttention
-            self.slot_attention = kind(dim, options, recipe)
+        canvas = {"channels": self.channels, "side": self.side}
+        self.encoder = self._build("encoder", **canvas)
+        with self._trial() as inputs:
+            self.feature_dim, *self.grid = self.encoder(inputs).shape[1:]
+        sizes = {"feature_dim": self.feature_dim, "slot_dim": options.slot_dim}
+        self.slot_attention = self._build_attention()
         where, what, learned = self.switches
         self.alphas, self.enhancements = nn.ModuleDict(), nn.ModuleDict()
         for stream in ["where"] * where + ["what"] * what:
-            with _seeded(seed, f"{stream} enhancement"):
-                self.enhancements[stream] = (
-                    build_stage("enhancement", options.enhancement)
-                    if options.enhancement.class_path
-                    else PowerLaw()
-                )
+            self.enhancements[stream] = self._build("enhancement", f"{stream} enhancement")
             if learned:
                 with _seeded(seed, f"{stream} alpha"):
-                    self.alphas[stream] = Alpha(slot_dim, recipe.alpha_min)
+                    self.alphas[stream] = Alpha(options.slot_dim, recipe.alpha_min)
         self.alphas.requires_grad_(recipe.alpha is None)
-        with _seeded(seed, "where"):
-            self.where = self._stage("where", Where, dim, slot_dim) if where else None
-        with _seeded(seed, "what"):
-            self.what = self._stage("what", What, dim, slot_dim) if what else None
+        self.where = self._build("where", **sizes) if where else None
+        self.what = self._build("what", **sizes) if what else None
         with _seeded(seed, "readout"):
-            self.readout = WhereReadout(dim, slot_dim) if where and not what else None
-        with _seeded(seed, "decoder"):
-            self.decoder: nn.Module = (
-                ConvDecoder(slot_dim, channels, self.side)
-                if recipe.decoder == "paper"
-                else PixelDecoder(slot_dim, channels, self.side, recipe)
-            )
-
-    def _stage(self, name: str, default: type[Where | What], dim: int, slot_dim: int) -> nn.Module:
-        custom = getattr(self.options, name)
-        if custom.class_path:
-            return build_stage(name, custom, feature_dim=dim, slot_dim=slot_dim)
-        return default(dim, slot_dim, self.recipe)
+            self.readout = WhereReadout(**sizes) if where and not what else None
+        self.decoder = self._build("decoder", slot_dim=options.slot_dim, **canvas)
+        self.loss = self._build("loss") if "loss" in self.makers else None
+        self._try_own_stages()
 
     def prepare(self, images: Tensor) -> Tensor:
         """Images in [0, 1], at any size, to what the model takes in and rebuilds."""
         images = _resized(images, (self.image_size, self.image_size))
         return self.backbone(images) if self.backbone else (images - self.mean) / self.std
 
-    def bind(self, inputs: Tensor) -> Binding:
-        features = self.encoder(inputs)
+    def forward(self, inputs: Tensor) -> Binding:
+        """Prepared inputs through every stage before the decoder."""
+        features = self.encoder(inputs).float()
         with full_precision(features):
             raw_slots, attention = self.slot_attention(features)
             enhance = {stream: self._enhancer(stream, raw_slots) for stream in self.enhancements}
@@ -169,57 +120,89 @@ class MVBA(nn.Module):
         alpha = self.recipe.alpha or 1.0
         return kind(self.enhancements[stream], slots.new_full(slots.shape[:2], alpha), alpha == 1)
 
-    def forward(self, inputs: Tensor, pixels: Tensor | None = None) -> Rendering:
-        """Rebuild prepared inputs at the pixels numbered B x P, or at all of them."""
-        binding = self.bind(inputs)
-        maps = binding.attention if binding.where is None else binding.where
-        values, logits = self.decoder(binding.slots, maps, pixels)
-        if self.backbone is None and self.recipe.decoder != "paper":
-            # Unbounded, a slot could paint an object through a faint mask and so not own it.
-            values = (1.1 * values.sigmoid() - 0.05 - self.mean[:, 0]) / self.std[:, 0]
+    def paint(self, slots: Tensor, maps: Tensor, pixels: Tensor | None = None) -> Painting:
+        """Rebuild the inputs at the pixels numbered B x P, or at all of them."""
+        values, logits = paint(self.decoder, slots, maps, pixels)
         masks = logits.softmax(1)
-        return Rendering(binding, values, masks, (masks[:, :, None] * values).sum(1))
+        return Painting(values, masks, (masks[:, :, None] * values).sum(1))
 
-    def as_backbone(self) -> "Stages":
-        """How `probing.probe` reads this model."""
-        from mvba.stages import Stages  # which imports this module
-
-        return Stages("MVBA", self)
-
-    def decompose(self, images: Tensor) -> Decomposition:
-        """Split float images, B x 3 x H x W in [0, 1], into slots.
+    def decompose(self, images: Tensor, slots: int | None = None) -> Decomposition:
+        """Split float images, B x 3 x H x W in [0, 1], into `slots` slots, or the model's own.
 
         Any size and any number will do. Results are at the images' size and on their device.
         """
-        images = torch.as_tensor(images)
-        require(
-            images.ndim == 4 and images.shape[1] == 3 and images.numel(),
-            f"images must be B x 3 x H x W, not {tuple(images.shape)}",
-        )
-        require(
-            images.is_floating_point() and images.min() >= -0.01 and images.max() <= 1.01,
-            "images must be floats in [0, 1]; divide 8-bit pixels by 255",
-        )
-        return self.decompose_prepared(images, self.prepare, (images.shape[2], images.shape[3]))
+        images = checked_images(images)
+        model = self if slots is None else self.with_slots(slots)
+        return model.decompose_prepared(images, self.prepare, (images.shape[2], images.shape[3]))
 
     @torch.no_grad()
     def decompose_prepared(
         self, batch: Tensor, prepare: Callable[[Tensor], Tensor], size: tuple[int, int]
     ) -> Decomposition:
         """`decompose` with another first step, for callers that already hold the inputs."""
-        count = max(1, _CHUNK // (self.options.slots * self.side**2 * self.recipe.decoder_width))
-        count *= 1 if self.mean.device.type == "cpu" else 32
-        with evaluating(self):
-            parts = [
-                self._decompose(prepare(chunk.to(self.mean)), size, batch.device)
-                for chunk in batch.split(count)
-            ]
-        names = [part.name for part in fields(parts[0]) if getattr(parts[0], part.name) is not None]
-        joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
-        return replace(parts[0], **joined)
+        parts = []
+        with evaluating(self), full_precision(self.mean):
+            for chunk in batch.split(self._chunk(self.options.slots)):
+                binding = self(prepare(chunk.to(self.mean)))
+                parts.append(self._decomposition(binding._asdict(), size, batch.device))
+        return joined(parts)
 
-    def _decompose(self, inputs: Tensor, size: tuple[int, int], to: torch.device) -> Decomposition:
-        out: Rendering = self(inputs)
+    @torch.no_grad()
+    def decode(self, out: Decomposition) -> Decomposition:
+        """Paint a decomposition's `slots` again, such as after `dataclasses.replace`.
+
+        The decoder also gets each slot's map, `where` or else `attention`. Under the `fast` recipe
+        the map gives an object's place and size, and the slot its colour and outline.
+        """
+        maps, name = (out.attention, "attention") if out.where is None else (out.where, "where")
+        due = (*maps.shape[:2], self.options.slot_dim)
+        require(
+            out.slots.shape == due,
+            f"slots must be B x K x D, {due} to go with `{name}`, not {tuple(out.slots.shape)}",
+        )
+        size, count, parts = (out.masks.shape[2], out.masks.shape[3]), self._chunk(due[1]), []
+        with evaluating(self), full_precision(self.mean):
+            for first in range(0, len(maps), count):
+                rows = {
+                    key: value if value is None else value[first : first + count]
+                    for key, value in vars(out).items()
+                }
+                parts.append(self._decomposition(rows, size, out.slots.device))
+        return joined(parts)
+
+    def with_slots(self, count: int) -> "MVBA":
+        """This model with another number of slots. It shares all stages but the attention."""
+        require(type(count) is int and 2 <= count <= 128, "slots must be from 2 to 128")
+        if count == self.options.slots:
+            return self
+        other = copy.copy(self)
+        other._modules, other.options = dict(self._modules), replace(self.options, slots=count)
+        other.slot_attention = other._build_attention().to(self.mean).train(self.training)
+        other._try_own_stages()
+        weights, title = self.slot_attention.state_dict(), self.makers["attention"].title
+        if fresh := load_with_other_slots(other.slot_attention, weights, count, title):
+            warnings.warn(f"the added slots' {', '.join(fresh)} were never trained", stacklevel=2)
+        return other
+
+    def as_backbone(self) -> Stages:
+        """How `probing.probe` reads this model."""
+        return Stages("MVBA", self)
+
+    def own_makers(self) -> dict[str, Maker]:
+        """Of the stages that are the user's."""
+        return {
+            name: self.makers[name] for name in self.options.own_stages() if name in self.makers
+        }
+
+    def _chunk(self, slots: int) -> int:
+        count = max(1, _CHUNK // (slots * self.side**2))
+        return count if self.mean.device.type == "cpu" else 32 * count
+
+    def _decomposition(
+        self, bound: dict[str, Any], size: tuple[int, int], to: torch.device
+    ) -> Decomposition:
+        maps = bound["attention" if bound["where"] is None else "where"]
+        out = self.paint(bound["slots"].to(self.mean), maps.to(self.mean))
         grid = self.side, self.side
 
         def picture(values: Tensor) -> Tensor | None:
@@ -235,9 +218,61 @@ class MVBA(nn.Module):
             "features": out.mixture.unflatten(2, grid) if self.backbone else None,
         }
         for name in ("slots", "attention", "where", "alpha_where", "alpha_what"):
-            parts[name] = getattr(out.binding, name)
+            parts[name] = bound[name]
         moved = {name: part if part is None else part.to(to) for name, part in parts.items()}
         return Decomposition(**moved)  # type: ignore[arg-type]
+
+    def _build(self, name: str, stream: str | None = None, /, **sizes: int) -> nn.Module:
+        with _seeded(self.seed, stream or name):
+            return self.makers[name].build(**sizes)
+
+    def _build_attention(self) -> nn.Module:
+        sizes = {"feature_dim": self.feature_dim, "slot_dim": self.options.slot_dim}
+        return self._build("attention", "slot_attention", slots=self.options.slots, **sizes)
+
+    @contextmanager
+    def _trial(self) -> Iterator[Tensor]:
+        """Inputs on which the user's stages that exist so far must keep to their forms."""
+        count = 2 + (self.options.slots == 2)  # or batch and slots could be swapped unseen
+        sizes = {"B": count, "K": self.options.slots, "D": self.options.slot_dim}
+        sizes |= {"C": self.channels, "H": self.side, "W": self.side}
+        sizes |= dict(zip("hw", getattr(self, "grid", ()), strict=False))
+        stages: dict[nn.Module, Maker] = {}
+        for name, maker in self.own_makers().items():
+            if (built := getattr(self, place_of(name), None)) is not None:
+                stages |= dict.fromkeys(built.values() if name == "enhancement" else [built], maker)
+        with (
+            torch.no_grad(),
+            evaluating(self),
+            _seeded(self.seed, "trial"),
+            on_trial(stages, sizes),
+        ):
+            yield torch.randn(count, self.channels, self.side, self.side).to(self.mean)
+
+    def _try_own_stages(self) -> None:
+        if not self.own_makers():
+            return
+        with self._trial() as inputs:
+            binding = self(inputs)
+            out = self.paint(binding.slots, binding.maps)
+            if self.loss is not None:
+                weights = torch.ones_like(out.masks[:, 0])
+                self.loss(
+                    Rendering(inputs, binding.slots, binding.maps, out.masks, weights, lambda: out)
+                )
+
+
+def checked_images(images: Any) -> Tensor:
+    images = torch.as_tensor(images)
+    require(
+        images.ndim == 4 and images.shape[1] == 3 and images.numel(),
+        f"images must be B x 3 x H x W, not {tuple(images.shape)}",
+    )
+    require(
+        images.is_floating_point() and images.min() >= -0.01 and images.max() <= 1.01,
+        "images must be floats in [0, 1]; divide 8-bit pixels by 255, and do not normalise them",
+    )
+    return torch.as_tensor(images)
 
 
 def _resized(images: Tensor, size: tuple[int, int]) -> Tensor:

@@ -1,19 +1,11 @@
 """The training loss."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mvba.model.network import MVBA, Rendering
-
-
-class Loss(NamedTuple):
-    total: Tensor
-    error: Tensor  # the mean squared error alone, in the units of the model's inputs
-    alpha_where: Tensor  # mean over slots; 1 where the model has none
-    alpha_what: Tensor
+from mvba.model.network import MVBA
+from mvba.model.outputs import Binding, Painting, Rendering
 
 
 def sample_pixels(inputs: Tensor, jitter: Tensor, edge_share: float) -> tuple[Tensor, Tensor]:
@@ -31,23 +23,38 @@ def sample_pixels(inputs: Tensor, jitter: Tensor, edge_share: float) -> tuple[Te
     return pixels, 1 / (cells * chance.gather(1, pixels))
 
 
-def objective(model: MVBA, inputs: Tensor, jitter: Tensor | None, ramp: Tensor | float) -> Loss:
-    """Squared error + ramp · (segment_cost · Σ_k √area_k + blur_cost · mean(1 - Σ_k mask_k²)).
+def objective(
+    model: MVBA, inputs: Tensor, jitter: Tensor | None, ramp: Tensor | float
+) -> dict[str, Tensor]:
+    """`loss` = `error` + ramp · (segment_cost · Σ_k √area_k + blur_cost · mean(1 - Σ_k mask_k²)).
 
     √a + √b > √(a + b), so one slot is cheaper than two on one object, and spare slots go empty.
+    A term of the user's is added, and given as `loss_CLASS`. `alpha_*` are means over slots.
     """
     recipe, target = model.recipe, inputs.flatten(2)
     pixels, weights = None, torch.ones_like(target[:, 0])
     if jitter is not None:
         pixels, weights = sample_pixels(inputs, jitter, recipe.edge_share)
         target = target.take_along_dim(pixels[:, None], 2)
-    out: Rendering = model(inputs, pixels)
+    bound: Binding = model(inputs)
+    out = model.paint(bound.slots, bound.maps, pixels)
     error = ((out.mixture - target).square().mean(1) * weights).mean()
-    alphas = out.binding.alpha_where, out.binding.alpha_what
-    where, what = (torch.ones_like(error) if alpha is None else alpha.mean() for alpha in alphas)
-    if not (recipe.segment_cost or recipe.blur_cost):
-        return Loss(error, error, where, what)
-    segments = ((out.masks * weights[:, None]).mean(2) + 1e-4).sqrt().sum(1).mean()
-    blur = ((1 - out.masks.square().sum(1)) * weights).mean()
-    cost = recipe.segment_cost * segments + recipe.blur_cost * blur
-    return Loss(error + ramp * cost, error, where, what)
+    figures = {"loss": error, "error": error}
+    if recipe.segment_cost or recipe.blur_cost:
+        segments = ((out.masks * weights[:, None]).mean(2) + 1e-4).sqrt().sum(1).mean()
+        blur = ((1 - out.masks.square().sum(1)) * weights).mean()
+        figures["loss"] = error + ramp * (recipe.segment_cost * segments + recipe.blur_cost * blur)
+    if model.loss is not None:
+
+        def paint_all() -> Painting:
+            return out if pixels is None else model.paint(bound.slots, bound.maps)
+
+        term = model.loss(Rendering(inputs, bound.slots, bound.maps, out.masks, weights, paint_all))
+        figures |= {
+            "loss": figures["loss"] + term,
+            f"loss_{type(model.loss).__name__}": term.float(),
+        }
+    for name in ("alpha_where", "alpha_what"):
+        if (alpha := getattr(bound, name)) is not None:
+            figures[name] = alpha.detach().mean()
+    return figures

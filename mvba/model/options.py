@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from datamodules.errors import require
+from datamodules.support.errors import require
+from mvba.model.parts import ON_PATCHES, PARTS, POWER_LAW, WHAT, WHERE
 
 
 class Switches(NamedTuple):
@@ -21,7 +22,12 @@ VARIANTS = {
     "feature": Switches(where=False, what=True, learned_alpha=True),
     "full": Switches(where=True, what=True, learned_alpha=True),
 }
-STAGES = ("enhancement", "where", "what")
+STAGES = ("encoder", "attention", "enhancement", "where", "what", "decoder", "loss")
+# Mean and spread by channel. `published` are those of the MVBA paper's training images.
+PIXEL_UNITS = {
+    "generic": ((0.5, 0.5, 0.5), (0.25, 0.25, 0.25)),
+    "published": ((0.8837, 0.8652, 0.8769), (0.19238, 0.23000, 0.21499)),
+}
 
 
 @dataclass
@@ -54,9 +60,13 @@ class ModelOptions:
     slot_dim: int = 64
     iterations: int = 3
     backbone: str | None = None
+    encoder: Stage = field(default_factory=Stage)
+    attention: Stage = field(default_factory=Stage)
     enhancement: Stage = field(default_factory=Stage)
     where: Stage = field(default_factory=Stage)
     what: Stage = field(default_factory=Stage)
+    decoder: Stage = field(default_factory=Stage)
+    loss: Stage = field(default_factory=Stage)
 
     def __post_init__(self) -> None:
         self.variant = self.variant.strip().lower()
@@ -74,18 +84,24 @@ class ModelOptions:
                 f"model.{name}.init_args needs model.{name}.class_path",
             )
 
+    def own_stages(self) -> dict[str, Stage]:
+        """The stages that the user replaced, whether or not the variant has them."""
+        return {name: stage for name in STAGES if (stage := getattr(self, name)).class_path}
+
 
 @dataclass
 class Recipe:
     """Architecture and loss. The defaults are the `fast` recipe, and may improve.
 
+    No part gets this whole: `parts.py` says which takes which of its options.
+
     Args:
         standardise: Scale pixels to about ±2, or by the published set's mean and spread.
-        encoder: Three strided convolutions, or the paper's at full resolution.
+        encoder: strided (three strided convolutions) or paper (at full resolution).
         width: Channels of the encoder.
         stride: Pixels for each feature along a side, in the strided encoder.
         position_channels: Learned position channels joined to the features.
-        attention: Slots with a place in the image, the paper's form, or Locatello et al.'s.
+        attention: local (slots with a place in the image), paper, or plain (Locatello et al.'s).
         heads: Attention heads, except in local attention.
         dropout: Dropout in the slots' MLP.
         seeding: Start local slots from the most distinct places of the image.
@@ -98,7 +114,7 @@ class Recipe:
         alpha: Give every slot this α, in place of its variant's learned α or 1.
         alpha_min: The lowest α that can be learned. It starts near 1.6 and stays under 3.
         alpha_as: Use α as the exponent, or as a plain gain on the normalised signal.
-        decoder: An MLP on coordinates relative to the slot or absolute, or the paper's convs.
+        decoder: An MLP on coordinates (relative to the slot, or broadcast), or paper (convs).
         decoder_width: Hidden size of the MLP decoders.
         pixels: Pixels sampled from each image for the loss; 0 for all.
         edge_share: Share of those samples that goes to edges.
@@ -108,11 +124,11 @@ class Recipe:
     """
 
     standardise: Literal["generic", "published"] = "generic"
-    encoder: Literal["strided", "paper"] = "strided"
+    encoder: str = "strided"
     width: int = 32
     stride: int = 2
     position_channels: int = 0
-    attention: Literal["local", "paper", "plain"] = "local"
+    attention: str = "local"
     heads: int = 1
     dropout: float = 0.0
     seeding: bool = True
@@ -125,7 +141,7 @@ class Recipe:
     alpha: float | None = None
     alpha_min: float = 1.0
     alpha_as: Literal["power", "gain"] = "power"
-    decoder: Literal["relative", "broadcast", "paper"] = "relative"
+    decoder: str = "relative"
     decoder_width: int = 64
     pixels: int = 256
     edge_share: float = 0.7
@@ -134,6 +150,10 @@ class Recipe:
     cost_ramp: int = 300
 
     def __post_init__(self) -> None:
+        for name in ("encoder", "attention", "decoder"):
+            setattr(self, name, kind := getattr(self, name).strip().lower())
+            known = ", ".join(PARTS[name])
+            require(kind in PARTS[name], f"experimental.{name}: {kind!r} is not one of {known}")
         for name, value in vars(self).items():
             if isinstance(value, int | float):
                 require(0 <= value <= 10**6, f"experimental.{name} must be from 0 to 10^6")
@@ -155,3 +175,24 @@ class Recipe:
             all(size > 0 and size % 2 for size in self.where_kernels),
             "experimental.where_kernels must be odd",
         )
+
+
+def choose_parts(options: ModelOptions, recipe: Recipe) -> dict[str, Stage]:
+    """The class and the options of each stage that this model has, the user's or ours."""
+    where, what, _ = VARIANTS[options.variant]
+    rows = {
+        "encoder": ON_PATCHES if options.backbone else PARTS["encoder"][recipe.encoder],
+        "attention": PARTS["attention"][recipe.attention],
+        **({"enhancement": POWER_LAW} if where or what else {}),
+        **({"where": WHERE} if where else {}),
+        **({"what": WHAT} if what else {}),
+        "decoder": PARTS["decoder"][recipe.decoder],
+    }
+    units = None if options.backbone else recipe.standardise
+    values = vars(recipe) | {"iterations": options.iterations, "standardise": units}
+    ours = {
+        name: Stage(f"mvba.model.{row.home}", {key: values[key] for key in row.options.split()})
+        for name, row in rows.items()
+    }
+    own = options.own_stages()
+    return ours | {name: own[name] for name in own if name in ours or name == "loss"}

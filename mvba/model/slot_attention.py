@@ -1,10 +1,9 @@
-"""Stage 2, as published: Slot Attention in the MVBA paper's form and in Locatello et al.'s."""
+"""Slot Attention as published, in the MVBA paper's form and in Locatello et al.'s."""
 
 import torch
 from torch import Tensor, nn
 
 from mvba.model.layers import match, tokens
-from mvba.model.options import ModelOptions, Recipe
 
 
 class SlotUpdate(nn.Module):
@@ -29,24 +28,28 @@ class SlotUpdate(nn.Module):
 class SlotAttention(nn.Module):
     """For each head, A = softmax over slots of q(s) k(f)ᵀ / √d, and the update is A v(f).
 
-    `paper`: each slot starts near a mean of its own, and updates are sums.
-    `plain`: slots are drawn from one Gaussian, and updates are weighted means.
-
     No pixel is projected: q (W_k f)ᵀ = (q W_k) fᵀ, and A (W_v f + b) = W_v (A f) + b ΣA.
     """
 
+    plain: bool
     fixed_noise: Tensor
 
-    def __init__(self, feature_dim: int, options: ModelOptions, recipe: Recipe) -> None:
+    def __init__(
+        self,
+        feature_dim: int,
+        slot_dim: int,
+        slots: int,
+        iterations: int = 3,
+        dropout: float = 0.0,
+        heads: int = 1,
+    ) -> None:
         super().__init__()
-        count, dim = options.slots, options.slot_dim
-        self.heads, self.iterations = recipe.heads, options.iterations
-        self.plain = recipe.attention == "plain"
+        count, dim, self.heads, self.iterations = slots, slot_dim, heads, iterations
         self.norm = nn.LayerNorm(dim)
         self.query = nn.Linear(dim, dim)
         self.key = nn.Linear(feature_dim, dim)
         self.value = nn.Linear(feature_dim, dim)
-        self.update = SlotUpdate(dim, recipe.dropout)
+        self.update = SlotUpdate(dim, dropout)
         if self.plain:
             self.mean = nn.Parameter(0.1 * torch.randn(1, dim))
             self.log_std = nn.Parameter(torch.zeros(1, dim))
@@ -85,3 +88,15 @@ class SlotAttention(nn.Module):
         if self.plain:
             update = update / (mass + 1e-8)
         return update.transpose(1, 2).flatten(2), attention
+
+
+class PaperSlotAttention(SlotAttention):
+    """Each slot starts near a mean of its own, and updates are sums."""
+
+    plain = False
+
+
+class PlainSlotAttention(SlotAttention):
+    """Slots are drawn from one Gaussian, and updates are weighted means."""
+
+    plain = True

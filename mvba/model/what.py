@@ -1,11 +1,10 @@
-"""Stage 5, feature binding: what each slot's object looks like."""
+"""WHAT, feature binding: what each slot's object looks like."""
 
 import torch
 from torch import Tensor, nn
 
 from mvba.model.enhancement import Enhancer
 from mvba.model.layers import MLP, full_precision, tokens
-from mvba.model.options import Recipe
 
 
 class What(nn.Module):
@@ -14,9 +13,11 @@ class What(nn.Module):
     The gate is a sigmoid of [slot, p]. With `build_on_slots` the result is added to the slot.
     """
 
-    def __init__(self, feature_dim: int, slot_dim: int, recipe: Recipe) -> None:
+    def __init__(
+        self, feature_dim: int, slot_dim: int, binding_width: int = 64, build_on_slots: bool = True
+    ) -> None:
         super().__init__()
-        hidden, self.build_on_slots = recipe.binding_width, recipe.build_on_slots
+        hidden, self.build_on_slots = binding_width, build_on_slots
         self.transform = MLP(feature_dim, hidden, feature_dim)
         self.gate = MLP(slot_dim + feature_dim, hidden, feature_dim)
         self.out = MLP(feature_dim, hidden, slot_dim)

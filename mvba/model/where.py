@@ -1,4 +1,4 @@
-"""Stage 4, spatial binding: where each slot's object is."""
+"""WHERE, spatial binding: where each slot's object is."""
 
 from collections.abc import Iterable
 from typing import cast
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from mvba.model.enhancement import Enhancer
 from mvba.model.layers import MLP, full_precision, match, mean_under, tokens
-from mvba.model.options import Recipe
 
 
 class Where(nn.Module):
@@ -18,12 +17,19 @@ class Where(nn.Module):
     features alone cannot tell two objects of one look apart.
     """
 
-    def __init__(self, feature_dim: int, slot_dim: int, recipe: Recipe) -> None:
+    def __init__(
+        self,
+        feature_dim: int,
+        slot_dim: int,
+        where_kernels: Iterable[int] = (),
+        where_channels: int = 16,
+        build_on_slots: bool = True,
+    ) -> None:
         super().__init__()
-        self.build_on_slots = recipe.build_on_slots
+        self.build_on_slots = build_on_slots
         self.query = MLP(slot_dim, 64, 32)
         self.key = nn.Linear(feature_dim, 32)
-        hidden = recipe.where_channels
+        hidden = where_channels
         self.refine = nn.ModuleList(
             nn.Sequential(
                 nn.Conv2d(1, hidden, size, padding=size // 2),
@@ -32,7 +38,7 @@ class Where(nn.Module):
                 # No bias: the softmax over slots would cancel it, and it would never learn.
                 nn.Conv2d(hidden, 1, size, padding=size // 2, bias=False),
             )
-            for size in recipe.where_kernels
+            for size in where_kernels
         )
 
     def forward(self, features: Tensor, slots: Tensor, maps: Tensor, enhance: Enhancer) -> Tensor:

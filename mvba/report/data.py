@@ -6,15 +6,15 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from datamodules.files import write_file
-from datamodules.module import SceneDataModule
-from datamodules.scene import SPLITS
-from datamodules.tables import write_table
+from datamodules.sample import SPLITS
+from datamodules.scenes import SceneDataModule
+from datamodules.support.files import write_file
+from datamodules.support.tables import write_table
 from mvba.console import say
 from mvba.metrics.segmentation import VISIBLE
 from mvba.report.page import write_page
 from mvba.report.pictures import contact_sheet, label_image, png
-from probing.panels import panels
+from probing.report.panels import panels
 
 _SAMPLED, _SHOWN = 1000, 10
 

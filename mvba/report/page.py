@@ -8,10 +8,11 @@ from typing import Any
 
 import jinja2
 import matplotlib
+import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
-from datamodules.files import write_file
+from datamodules.support.files import write_file
 from mvba.report.pictures import png
 
 
@@ -31,7 +32,7 @@ def _data_uri(item: Figure | Image.Image) -> str:
 
 def cell(value: Any) -> str:
     """A value as a table shows it."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if value is None or value is pd.NA or (isinstance(value, float) and math.isnan(value)):
         return ""
     if str(value) in ("True", "False") and not isinstance(value, str):
         return "yes" if value else "no"

@@ -60,3 +60,16 @@ def contact_sheet(rows: Sequence[Sequence[Image.Image]], side: int = 96) -> Imag
             cell = image.convert("RGB").resize((side, side), Image.Resampling.NEAREST)
             sheet.paste(cell, (x * pitch + 2, y * pitch + 2))
     return sheet
+
+
+def picture_arrays(
+    images: Any, out: Mapping[str, Any], truth: Any = None
+) -> dict[str, NDArray[Any]]:
+    """The tensors of a decomposition as compact arrays: pictures and maps in 8 bits."""
+    parts = {name: x.cpu() for name, x in {**out, "image": images}.items() if x is not None}
+    found = {"segments": parts["masks"].argmax(1).short().numpy()}
+    for name in ("image", "reconstruction", "masks", "slot_images", "where", "attention"):
+        if name in parts:
+            found[name] = (parts[name].clamp(0, 1) * 255).round().byte().numpy()
+    found |= {name: parts[name].numpy() for name in ("alpha_where", "alpha_what") if name in parts}
+    return found | ({} if truth is None else {"truth": truth.cpu().numpy()})

@@ -7,11 +7,11 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from datamodules.files import write_file, write_json
-from datamodules.tables import write_table
+from datamodules.support.files import write_file, write_json
+from datamodules.support.tables import write_table
 from mvba.report.page import figure_bytes, write_page
-from probing import figures
-from probing.findings import findings
+from probing.report import figures
+from probing.report.findings import findings
 from probing.result import Result
 from probing.tasks import Tasks
 
@@ -57,7 +57,7 @@ def save_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]
 def _single_samples(tasks: Tasks) -> list[Image.Image]:
     if not tasks.singles:
         return []
-    images, design = tasks.singles
+    images, design = tasks.singles.images, tasks.singles.design
     rows = design.rows[0, :: 1 + design.rows.shape[1] // 7][:10]
     return [Image.fromarray(images[row]) for row in rows.tolist()]
 

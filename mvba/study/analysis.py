@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from datamodules.errors import require
+from datamodules.support.errors import require
 from mvba.model.options import VARIANTS
 from mvba.study import statistics
 from mvba.study.limits import limits, read_floors
 from mvba.study.options import Plan
-from mvba.study.scores import Scores
+from mvba.study.scores import RunScores
 from mvba.study.statistics import Row
-from probing.holm import holm
+from probing.measures.holm import holm
 
 _COLUMNS = ["unit", "metric", "a", "b", "n", "t", "p", "p_holm", "cohen_d", "improvement_percent"]
 _COLUMNS += ["ci_low", "ci_high", "mean_a", "mean_b", "mean_diff", "planned", "note"]
@@ -26,14 +26,14 @@ class Analysis:
     metric: str
     margin: float
     lower_is_better: Collection[str]
-    arms: dict[str, list[Scores]]  # in the order of the plan, each by seed
+    arms: dict[str, list[RunScores]]  # in the order of the plan, each by seed
     comparisons: pd.DataFrame
     summary: pd.DataFrame  # arm, metric, spread_over, n, mean, std
     seeds: pd.DataFrame  # arm, seed, then each metric's mean
     notes: list[str] = field(default_factory=list)
 
 
-def analyse(inputs: Sequence[Scores], plan: Plan) -> Analysis:
+def analyse(inputs: Sequence[RunScores], plan: Plan) -> Analysis:
     arms = {
         arm: sorted((s for s in inputs if s.arm == arm), key=lambda s: s.seed or 0)
         for arm in plan.arms
@@ -101,7 +101,7 @@ def _seed_rows(
     return rows
 
 
-def _flag_limits(rows: list[Row], arms: dict[str, list[Scores]], plan: Plan) -> None:
+def _flag_limits(rows: list[Row], arms: dict[str, list[RunScores]], plan: Plan) -> None:
     floors = {arm: read_floors(runs[0].folder).T for arm, runs in arms.items()}
     for row in rows:
         metric, means = row["metric"], (row["mean_a"], row["mean_b"])
@@ -111,7 +111,7 @@ def _flag_limits(rows: list[Row], arms: dict[str, list[Scores]], plan: Plan) -> 
 
 
 def _image_rows(
-    arms: dict[str, list[Scores]], metric: str, pairs: list[tuple[str, str]], plan: Plan
+    arms: dict[str, list[RunScores]], metric: str, pairs: list[tuple[str, str]], plan: Plan
 ) -> list[Row]:
     """One checkpoint against one: those of the lowest seed that both arms have, if any."""
     rows, order = [], list(arms)
@@ -137,7 +137,7 @@ def paper_group(a: str, b: str) -> str:
     return "enhanced models" if a == "baseline" or VARIANTS[a].learned_alpha else "cross-type"
 
 
-def _summary(arms: dict[str, list[Scores]], seeds: pd.DataFrame) -> pd.DataFrame:
+def _summary(arms: dict[str, list[RunScores]], seeds: pd.DataFrame) -> pd.DataFrame:
     """The spread is over seeds (ddof 1) where an arm has several, else over images (ddof 0)."""
     rows = []
     for arm, runs in arms.items():
@@ -151,9 +151,12 @@ def _summary(arms: dict[str, list[Scores]], seeds: pd.DataFrame) -> pd.DataFrame
 
 
 def _notes(
-    inputs: Sequence[Scores], arms: dict[str, list[Scores]], plan: Plan, comparisons: pd.DataFrame
+    inputs: Sequence[RunScores],
+    arms: dict[str, list[RunScores]],
+    plan: Plan,
+    comparisons: pd.DataFrame,
 ) -> list[str]:
-    notes = []
+    notes = list(plan.notes)
     if len({scores.test_set for scores in inputs} - {None}) > 1:
         notes.append("Arms that were scored on different test sets are not compared.")
     if any(len(runs) > 1 for runs in arms.values()):
@@ -169,6 +172,10 @@ def _notes(
         for row in comparisons.itertuples()
         if row.planned and row.limit
     ]
+    for arm, runs in arms.items():
+        for name in runs[0].meta.get("code", {}):
+            if len({run.meta.get("code", {}).get(name) for run in runs} - {None}) > 1:
+                notes.append(f"The seeds of {arm} ran different versions of {name}.")
     for scores in inputs:
         counts = {"infinite": np.isinf(scores.table).sum()}
         if not scores.meta:  # in our own tables an empty cell means that a metric does not apply

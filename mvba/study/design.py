@@ -8,18 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from datamodules.draws import stable_hash
-from datamodules.errors import InputError, require
-from mvba.config import Config
-from mvba.config_files import (
-    Settings,
-    build,
-    checked,
-    find_config,
-    read_settings,
-    settings_of,
-    with_absolute_paths,
-)
+from datamodules.support.draws import stable_hash
+from datamodules.support.errors import InputError, require
+from mvba.config.options import Config, Settings, settings_of
+from mvba.config.reading import build, checked, find_config, read_settings, with_absolute_paths
 from mvba.model.options import VARIANTS
 from mvba.study.options import MAX_CELLS, Plan, StudyConfig, in_paper_order, planned_pairs
 
@@ -38,7 +30,9 @@ class Cell:
         return f"{safe}{suffix}-seed{self.config.seed}"
 
 
-def arm_overrides(arms: list[str] | Mapping[str, Any]) -> dict[str, Settings]:
+def arm_overrides(
+    arms: list[str] | Mapping[str, Any], with_files: bool = True
+) -> dict[str, Settings]:
     """An arm named after a variant is that variant. `config: NAME` brings in a config file."""
     found = {}
     for name, given in (arms if isinstance(arms, Mapping) else dict.fromkeys(arms)).items():
@@ -51,6 +45,8 @@ def arm_overrides(arms: list[str] | Mapping[str, Any]) -> dict[str, Settings]:
         found[name] = (
             read_settings(find_config(str(values.pop("config")))) if "config" in values else {}
         )
+        if not with_files:  # their classes are still the arm's own choice
+            found[name] = {k: v for k, v in found[name].items() if k.endswith(".class_path")}
         found[name] |= {"model.variant": name} if name in VARIANTS else {}
         found[name] |= checked(values, where)
         require("seed" not in found[name], f"{where}seeds are the study's, so that arms pair up")

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from datamodules.errors import InputError, require, require_known_version
-from datamodules.files import read_json, read_text, write_file, write_json
-from mvba.config import experiment_changes
-from mvba.config_files import to_yaml
-from mvba.run_folder import RunFolder, is_locked
+from datamodules.support.errors import InputError, require, require_known_version
+from datamodules.support.files import read_json, read_text, write_file, write_json
+from mvba.config.effects import experiment_changes
+from mvba.config.reading import to_yaml
+from mvba.run.folder import RunFolder, is_locked
+from mvba.run.tracking import random_id
 from mvba.study.design import Cell
 from mvba.study.options import Plan, StudyConfig
-from mvba.training.tracking import random_id
 
 STUDY_VERSION = 1
 

@@ -5,14 +5,15 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 
-from datamodules.files import decode_text, write_file
-from mvba.config_files import to_yaml
+from datamodules.support.files import write_file
+from mvba.config.reading import to_yaml
 from mvba.console import say
+from mvba.siblings import ROOT
+from mvba.signals import Stopped, handling_stops
+from mvba.study.checks import without_idle_stages
 from mvba.study.design import Cell
 from mvba.study.folder import StudyFolder
-from mvba.training.signals import Stopped, handling_stops
 
 
 def run_cells(folder: StudyFolder, cells: list[Cell], jobs: int) -> None:
@@ -60,11 +61,11 @@ def _gpus() -> list[str]:
 def _start(
     folder: StudyFolder, cell: Cell, jobs: int, slot: int, gpus: list[str]
 ) -> subprocess.Popen[bytes]:
-    config, environment = cell.config, dict(os.environ)
+    config, environment = without_idle_stages(cell.config), dict(os.environ)
     for name in ("WANDB_RUN_ID", "WANDB_NAME"):  # or all cells would be one W&B run
         environment.pop(name, None)
     # So that the cell runs this very code, installed or not.
-    places = [str(Path(__file__).parents[2]), environment.get("PYTHONPATH")]
+    places = [str(ROOT), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, places))
     trainer = config.trainer
     if jobs > 1 and not trainer.threads:
@@ -95,7 +96,7 @@ def wandb_group(folder: StudyFolder, given: str | None) -> str:
 def _ended(folder: StudyFolder, cell: Cell, status: int) -> bool:
     """Records how the cell ended. False if it only lost a race for its folder."""
     if status:
-        lines = decode_text(folder.log(cell).read_bytes()[-4000:]).strip().splitlines()
+        lines = folder.log(cell).read_bytes()[-4000:].decode(errors="replace").strip().splitlines()
         cause = (
             lines[-1].removeprefix("error: ")
             if lines and status > 0

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from datamodules.errors import require
-from mvba.config import Config
+from datamodules.support.errors import require
+from mvba.config.options import Config
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from mvba.model.options import VARIANTS
 
@@ -59,6 +59,7 @@ class Plan:
     metric: str | None = None
     margin: float = 5.0
     lower_is_better: Collection[str] = LOWER_IS_BETTER
+    notes: list[str] = field(default_factory=list)
 
 
 def planned_pairs(contrasts: list[str] | None, arms: list[str]) -> list[tuple[str, str]]:

@@ -8,15 +8,16 @@ from typing import Any
 
 import pandas as pd
 
-from datamodules.errors import InputError, require
-from datamodules.tables import read_table
-from mvba.config import Config, experiment_changes, from_dict
+from datamodules.support.errors import InputError, require
+from datamodules.support.tables import read_table
+from mvba.config.effects import experiment_changes
+from mvba.config.options import Config, from_dict
 from mvba.model.options import VARIANTS
-from mvba.run_folder import RunFolder, read_evaluation_meta
+from mvba.run.folder import RunFolder, read_evaluation_meta
 
 
 @dataclass
-class Scores:
+class RunScores:
     """One checkpoint's scores, by image index."""
 
     source: Path
@@ -35,7 +36,7 @@ class Scores:
         return self.meta.get("test_set_hash")
 
 
-def _read_csv(path: Path, metrics: Collection[str]) -> Scores:
+def _read_csv(path: Path, metrics: Collection[str]) -> RunScores:
     table = read_table(path)
     key = table.need("index", "image_index", "image_id", "idx", "id")
     index = pd.Index(table.whole_numbers(key), name="index")
@@ -48,10 +49,10 @@ def _read_csv(path: Path, metrics: Collection[str]) -> Scores:
         "with --lower_is_better or --higher_is_better",
     )
     unread = [name for name in table.columns if name not in (*columns, key, "row")]
-    return Scores(path, pd.DataFrame(columns, index).sort_index(), unread=unread)
+    return RunScores(path, pd.DataFrame(columns, index).sort_index(), unread=unread)
 
 
-def read_scores(path: Path, metrics: Collection[str]) -> Scores:
+def read_scores(path: Path, metrics: Collection[str]) -> RunScores:
     """A run folder, an evaluation folder or its per_image.csv, or a bare CSV file."""
     require(path.exists(), f"{path}: no such run folder or CSV file")
     folder = path
@@ -83,7 +84,7 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def name_arms(inputs: Sequence[Scores]) -> None:
+def name_arms(inputs: Sequence[RunScores]) -> None:
     """Runs that differ only in their seed form an arm, named by its variant where that will do."""
     own_names = _short_names([scores.source for scores in inputs])
     groups: list[list[int]] = []
@@ -110,7 +111,7 @@ def name_arms(inputs: Sequence[Scores]) -> None:
                 inputs[at].arm = own_names[group[0]]
 
 
-def _same_arm(members: list[Scores], scores: Scores) -> bool:
+def _same_arm(members: list[RunScores], scores: RunScores) -> bool:
     first = members[0].meta
     if not (first and scores.meta) or scores.seed in [member.seed for member in members]:
         return False
@@ -118,7 +119,7 @@ def _same_arm(members: list[Scores], scores: Scores) -> bool:
     return set(changes) <= {"seed"} and first["checkpoint"] == scores.meta["checkpoint"]
 
 
-def map_columns(inputs: Sequence[Scores], mapping: Mapping[str, str]) -> None:
+def map_columns(inputs: Sequence[RunScores], mapping: Mapping[str, str]) -> None:
     """Renames the bare files' columns. Beside a run, only the mapped ones can be trusted."""
     bare = [scores for scores in inputs if not scores.meta]
     require(bare or not mapping, "--columns maps the columns of CSV files, and none was given")
@@ -134,7 +135,7 @@ def map_columns(inputs: Sequence[Scores], mapping: Mapping[str, str]) -> None:
         scores.table = scores.table[list(mapping)].rename(columns=mapping)
 
 
-def require_same_images(inputs: Sequence[Scores]) -> None:
+def require_same_images(inputs: Sequence[RunScores]) -> None:
     runs = [scores for scores in inputs if scores.meta]
     for other in runs[1:]:
         require(

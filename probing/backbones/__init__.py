@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch import nn
 
-from datamodules.errors import InputError, first_line, require
-from datamodules.files import read_json
+from datamodules.support.errors import InputError, first_line, require
+from datamodules.support.files import read_json
 from probing.backbones.base import Backbone
 from probing.backbones.hooked import Hooked
 from probing.backbones.weights import load_strictly, read_weights

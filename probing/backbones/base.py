@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules.errors import InputError, first_line, require
+from datamodules.support.errors import InputError, first_line, require
 from probing.backbones.identity import describe, digest
 from probing.device import evaluating, exact_float32
 

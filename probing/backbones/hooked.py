@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from datamodules.errors import require
+from datamodules.support.errors import require
 from probing.backbones.base import Activation, Backbone, from_map
 
 

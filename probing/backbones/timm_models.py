@@ -8,7 +8,7 @@ from typing import Any
 import timm
 from torch import Tensor, nn
 
-from datamodules.errors import InputError
+from datamodules.support.errors import InputError
 from probing.backbones.base import Activation, Backbone, from_map
 from probing.backbones.hooked import Hooked
 from probing.backbones.weights import State, load_strictly, unwrapped

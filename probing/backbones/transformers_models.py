@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 from transformers.utils import constants
 
-from datamodules.errors import require
+from datamodules.support.errors import require
 from probing.backbones.base import Activation, Backbone, from_map
 from probing.backbones.identity import describe
 from probing.backbones.weights import State, require_fit, unwrapped

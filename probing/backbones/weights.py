@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from datamodules.errors import InputError, first_line, require
+from datamodules.support.errors import InputError, first_line, require
 
 State = dict[str, Tensor]
 _WRAPPERS = ("module.", "model.", "backbone.", "net.", "_orig_mod.")

@@ -5,9 +5,9 @@ import pytest
 from scipy import ndimage
 
 from datamodules import PairDataModule
+from datamodules.drawn.stimuli import TEXTURES, Canvas, Look, Placed, render
 from datamodules.pairs import VARIANTS
-from datamodules.shapes import SHAPES
-from datamodules.stimuli import TEXTURES, Canvas, Look, Placed, render
+from datamodules.vocabulary import SHAPES
 
 CASES = [
     (2, ("colour", "shape"), "images"),

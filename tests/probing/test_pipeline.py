@@ -70,7 +70,7 @@ def test_a_damaged_cache_file_is_made_again(counted):
 
 
 def test_a_cache_file_of_each_format_version_opens():
-    from probing.cache import read_chunk
+    from probing.features.cache import read_chunk
 
     found = read_chunk(FIXTURES / "cache_v1.safetensors")
     assert {name: x.tolist() for name, x in found.items()} == {"z": [[1.0, 2.0]], "a": [[3.0]]}

@@ -150,7 +150,7 @@ def test_exported_scenes_train_to_the_same_run(cli, trained):
 
 
 def test_exported_pairs_read_back(cli):
-    from datamodules.labelled import read_labelled_pairs
+    from datamodules.readers.labelled import read_labelled_pairs
 
     few = [
         "--data.image_size=32",
@@ -163,7 +163,7 @@ def test_exported_pairs_read_back(cli):
 
 
 def test_the_feature_recipe_embeds_each_image_once(cli, tiny_vit, monkeypatch):
-    from mvba.training.features import FrozenBackbone
+    from mvba.model.frozen import FrozenBackbone
 
     shutil.copytree(tiny_vit, "vit")
     options = ["--config=features", *TINY, "--model.backbone=vit", "--data.image_size=32"]

@@ -6,8 +6,9 @@ import pandas as pd
 from PIL import Image, ImageDraw
 
 import mvba
-from mvba.config import Config, experiment_changes
-from mvba.training.checkpoint import locate, restore
+from mvba.checkpoint import locate, restore
+from mvba.config.effects import experiment_changes
+from mvba.config.options import Config
 from tests.support import SMALL_PROBE_FLAGS, read
 
 

@@ -7,12 +7,13 @@ import torch
 from skimage import measure, metrics
 from sklearn.metrics import adjusted_rand_score, jaccard_score
 
+import mvba
 from datamodules import DataOptions, SceneDataModule
-from mvba.evaluation.scoring import floors_and_hash
 from mvba.metrics.conjunctions import conjunction_scores
 from mvba.metrics.floors import colour_components
 from mvba.metrics.reconstruction import reconstruction_scores, slot_mse
 from mvba.metrics.segmentation import segmentation_scores
+from mvba.run.floors import floors_and_hash
 
 
 def test_reconstruction_scores_are_scikit_images():
@@ -95,3 +96,30 @@ def test_the_floors_on_the_published_images(published):
     floors, _ = floors_and_hash(SceneDataModule(DataOptions(root=str(published))), pixels=True)
     assert floors["mean image"]["paper_mse"] == pytest.approx(1.255, abs=0.001)
     assert floors["colour components"]["fg_ari"] == pytest.approx(0.961, abs=0.001)
+
+
+@pytest.mark.parametrize("form", [np.asarray, torch.tensor, np.ndarray.tolist, np.float32])
+def test_any_models_masks_are_scored_whatever_their_ids(form):
+    draws = np.random.RandomState(0)
+    truth = draws.randint(-1, 4, (3, 12, 14))
+    found = np.where(draws.rand(*truth.shape) < 0.7, truth + 1, draws.randint(0, 5, truth.shape))
+    truth[2] = 0
+    table = mvba.score_masks(form(found), form(truth))
+    for row in (0, 1):
+        objects = truth[row] > 0
+        expected = adjusted_rand_score(truth[row][objects], found[row][objects])
+        assert table["fg_ari"][row] == pytest.approx(expected)
+    assert table.loc[2].isna().all() and {"ari", "miou", "mbo"} < set(table)
+    renamed = mvba.score_masks(form(found * 70_001 - 9), form(truth * 65_536))
+    pd.testing.assert_frame_equal(renamed, table)
+
+
+def test_masks_that_are_no_labels_are_refused():
+    labels = torch.ones(2, 4, 4, dtype=torch.long)
+    for found, words in [
+        (torch.rand(2, 3, 4, 4), "argmax"),
+        (torch.rand(2, 4, 4), "whole numbers"),
+        (labels[:, :2], "resize"),
+    ]:
+        with pytest.raises(mvba.InputError, match=words):
+            mvba.score_masks(found, labels)

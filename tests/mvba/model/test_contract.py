@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mvba
-from mvba.config import Config
+from mvba.config.options import Config
 from mvba.model.network import MVBA
 from mvba.model.options import VARIANTS
 from tests.support import ROOT

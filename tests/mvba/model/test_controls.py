@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import mvba
-from mvba.config_files import build, find_config, read_settings
+from mvba.checkpoint import build_model
+from mvba.config.reading import build, find_config, read_settings
 from mvba.model.enhancement import Alpha, Amplifier, PowerLaw
 from mvba.study.design import expand
 from mvba.study.options import StudyConfig
-from mvba.training.checkpoint import build_model
 
 
 def study(name):

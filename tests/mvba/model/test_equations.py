@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from benchmarks import plain
-from mvba.config_files import build, find_config, read_settings
+from mvba.checkpoint import build_model
+from mvba.config.reading import build, find_config, read_settings
 from mvba.model.enhancement import Enhancer, PowerLaw
 from mvba.model.objective import objective, sample_pixels
 from mvba.model.options import VARIANTS
-from mvba.training.checkpoint import build_model
 
 
 def model_of(recipe, **settings):
@@ -29,7 +29,7 @@ def assert_same(ours, theirs, inputs, tolerance):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_paper_recipe_equals_its_equations(variant):
     model, images = model_of("paper", model__variant=variant), torch.randn(3, 3, 16, 16)
-    ours = objective(model, images, None, 1.0).total
+    ours = objective(model, images, None, 1.0)["loss"]
     assert_same(ours, plain.plain_loss(model, images), list(model.parameters()), 2e-3)
 
 
@@ -71,5 +71,5 @@ def test_a_step_compiles_as_one_graph(recipe):
     arguments = model, images, torch.rand(2, 32) if recipe == "fast" else None, torch.tensor(0.5)
     compiled = torch.compile(objective, fullgraph=True, backend="eager", dynamic=False)
     assert_same(
-        compiled(*arguments).total, objective(*arguments).total, list(model.parameters()), 1e-3
+        compiled(*arguments)["loss"], objective(*arguments)["loss"], list(model.parameters()), 1e-3
     )

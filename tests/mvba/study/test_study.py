@@ -86,7 +86,7 @@ def test_a_diverged_cell_stops_no_other_and_shows(cli):
 
 
 def test_axes_multiply_arms_and_contrasts():
-    from mvba.config_files import build, checked
+    from mvba.config.reading import build, checked
     from mvba.study.design import expand
     from mvba.study.options import StudyConfig
 

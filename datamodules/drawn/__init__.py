@@ -1,0 +1,1 @@
+"""Scenes and stimuli that are drawn on demand."""

@@ -1,0 +1,167 @@
+"""A user's images for probing: with concept labels, or in labelled pairs."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from datamodules.readers.images import fit_image, list_files, read_image
+from datamodules.sample import Pairs
+from datamodules.support.draws import Draws, stable_hash
+from datamodules.support.errors import InputError, require
+from datamodules.support.files import read_json
+from datamodules.support.tables import Table, column_key, read_table
+
+_FILE_COLUMNS = ("file", "image", "path", "filename", "file_name", "image_filename", "image_path")
+_NO_CONCEPTS = (*_FILE_COLUMNS, "index", "row", "id", "name", "split", "note", "notes", "comment")
+_SAME = dict.fromkeys(("1", "same", "true", "yes"), 1)
+_SAME |= dict.fromkeys(("0", "different", "false", "no"), 0)
+Labels = dict[str, list[str]]
+
+
+@dataclass
+class ImageFiles:
+    """Stretched to a square, never cropped."""
+
+    paths: list[Path]
+    side: int
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> NDArray[np.uint8]:
+        return fit_image(read_image(self.paths[index]), self.side)
+
+
+def _locate(names: Iterable[str], folder: Path, source: Path) -> list[Path]:
+    """Each name below `folder`: as given, or else by its file name if only one file has it."""
+    require(folder.is_dir(), f"{folder}: no such folder")
+    by_name: dict[str, list[str]] = {}
+    paths = []
+    for name in names:
+        path = folder / name.replace("\\", "/")
+        if "\0" in name or not path.is_file():
+            for file in [] if by_name else list_files(folder):
+                by_name.setdefault(column_key(file.rpartition("/")[2]), []).append(file)
+            found = by_name.get(column_key(path.name), [])
+            require(found, f"{source}: names {name!r}, which is not under {folder}")
+            require(len(found) == 1, f"{source}: {name} could be {' or '.join(found[:2])}")
+            path = folder / found[0]
+        paths.append(path.resolve())
+    return paths
+
+
+def _concept_labels(table: Table, concepts: Sequence[str] | None) -> Labels:
+    if concepts is None:
+        names = [name for name in table.columns if name not in _NO_CONCEPTS]
+        require(len(names) > 1, f"{table.path}: needs two or more columns of concept labels")
+    else:
+        keys = map(column_key, concepts)
+        names = [table.need(key, key.replace("colour", "color")) for key in keys]
+    return {name: table.labels(name) for name in names}
+
+
+def read_feature_labels(path: Path, concepts: Sequence[str] | None) -> Labels:
+    """A row for each row of the features: in order, or as an `index` column numbers them."""
+    table = read_table(path)
+    labels = _concept_labels(table, concepts)
+    if not table.find("index"):
+        return labels
+    index = np.array(table.whole_numbers("index"))
+    order = np.argsort(index)
+    in_order = (np.diff(index) > 0).all()
+    require(
+        in_order or (index.min() in (0, 1) and (np.diff(index[order]) == 1).all()),
+        f"{path}: its index is out of order, and does not number each row of the features once",
+    )
+    return {name: [values[row] for row in order] for name, values in labels.items()}
+
+
+def read_labelled_images(
+    path: Path, folder: Path, concepts: Sequence[str] | None
+) -> tuple[list[Path], Labels, list[str]]:
+    """From a CSV or CLEVR's scenes JSON: the files, their labels, and what was left out."""
+    notes = []
+    if path.suffix.lower() == ".json":
+        table, scenes = _clevr_table(path)
+        concepts = concepts or ["color", "shape"]
+        if crowded := scenes - len(table.lines):
+            notes.append(f"{crowded:,} of {scenes:,} scenes hold other than one object: left out.")
+    else:
+        table = read_table(path)
+    paths = _locate(table.columns[table.need(*_FILE_COLUMNS)], folder, path)
+    repeated, times = Counter(paths).most_common(1)[0]
+    require(times == 1, f"{path}: lists {repeated.name} {times} times")
+    return paths, _concept_labels(table, concepts), notes
+
+
+def _clevr_table(path: Path) -> tuple[Table, int]:
+    try:
+        scenes = read_json(path, 2**29)["scenes"]
+        rows = {
+            number: {"file": scene["image_filename"], **scene["objects"][0]}
+            for number, scene in enumerate(scenes)
+            if len(scene["objects"]) == 1
+        }
+        require(rows, f"{path}: no scene holds exactly one object")
+        keys = [key for key, value in next(iter(rows.values())).items() if isinstance(value, str)]
+        columns = {column_key(key): [str(row[key] or "") for row in rows.values()] for key in keys}
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path}: not CLEVR scenes JSON ({error!r})") from error
+    return Table(path, list(rows), columns, unit="scene"), len(scenes)
+
+
+def read_labelled_pairs(
+    path: Path, folder: Path, seed: int
+) -> tuple[list[Path], dict[str, Pairs], list[str]]:
+    """The files, balanced `train` and `test` pairs that share no image, and what that cost."""
+    table = read_table(path)
+    sides = [
+        _locate(table.columns[table.need(x, f"image_{x}", f"file_{x}", f"image{n}")], folder, path)
+        for n, x in enumerate("ab", 1)
+    ]
+    label = table.need("same", "label")
+    words = table.labels(label)
+    for row, word in enumerate(words):
+        if word not in _SAME:
+            raise table.error(row, label, "is not one of 1, 0, same, different")
+    files = sorted({*sides[0], *sides[1]})
+    number = {file: at for at, file in enumerate(files)}
+    a, b = (np.array([number[file] for file in side]) for side in sides)
+    same = np.array([_SAME[word] for word in words])
+    graph = coo_array((np.ones(len(a)), (a, b)), shape=(len(files),) * 2)
+    group = connected_components(graph, directed=False)[1]
+    if np.bincount(group[a]).max() > len(a) / 4:  # too entangled to split without cutting pairs
+        group = np.arange(len(files))
+    held = np.array([stable_hash("pairs", seed, value) % 3 == 0 for value in group])
+    inside = {"train": ~held[a] & ~held[b], "test": held[a] & held[b]}
+    if table.find("split"):
+        inside = _given_split(table, a, b)
+    splits, draws = {}, Draws("balance", seed)
+    for name, within in inside.items():
+        rows = [np.flatnonzero(within & (same == value)) for value in (0, 1)]
+        least = min(map(len, rows))
+        require(least >= 4, f"{path}: too few pairs; {name}ing needs 4 same and 4 different ones")
+        kept = np.sort(np.concatenate([draws.shuffled(found.tolist())[:least] for found in rows]))
+        splits[name] = Pairs(a[kept], b[kept], same[kept], group[a[kept]])
+    lost = len(a) - sum(len(pairs.a) for pairs in splits.values())
+    note = f"Balancing the labels and keeping test images unseen cost {lost:,} of {len(a):,} pairs."
+    return files, splits, [note]
+
+
+def _given_split(
+    table: Table, a: NDArray[np.integer], b: NDArray[np.integer]
+) -> dict[str, NDArray[np.bool_]]:
+    words = np.array(table.labels("split"))
+    train, test = words == "train", words == "test"
+    if not (train | test).all():
+        raise table.error(int((train | test).argmin()), "split", "is not train or test")
+    seen = np.union1d(a[train], b[train])
+    if (leaks := test & (np.isin(a, seen) | np.isin(b, seen))).any():
+        raise table.error(int(leaks.argmax()), "split", "has an image that is also in training")
+    return {"train": train, "test": test}

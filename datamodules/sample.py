@@ -1,0 +1,47 @@
+"""What data sets yield: scenes, and pairs of images."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+Colour = tuple[int, int, int]
+ENDLESS = 2**62
+"""The length of a stream of scenes."""
+IGNORE = -1
+"""The mask value of pixels that no segmentation score counts."""
+
+
+class SceneObject(NamedTuple):
+    """One drawn object. Its box runs from (x, y) to (x + size, y + size), both ends included."""
+
+    shape: str
+    colour: Colour
+    x: int
+    y: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Scene:
+    image: NDArray[np.uint8]  # H x W x 3
+    mask: NDArray[np.int16] | None  # H x W: 0 is background, i is objects[i - 1]; or IGNORE
+    objects: tuple[SceneObject, ...] = ()  # back to front; empty where attributes are unknown
+
+
+class SceneSet(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Scene: ...
+
+
+class Pairs(NamedTuple):
+    """Rows of an image pool. Pairs of one `group` share images, and are resampled together."""
+
+    a: NDArray[np.integer]
+    b: NDArray[np.integer]
+    same: NDArray[np.integer]
+    group: NDArray[np.integer]

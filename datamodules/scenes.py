@@ -1,0 +1,117 @@
+"""The LightningDataModule for scenes, drawn or stored."""
+
+import signal
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import LightningDataModule
+from torch.utils.data import DataLoader
+
+from datamodules.batches import Batch, Batched, Numbered, collate
+from datamodules.drawn.generated import GeneratedScenes
+from datamodules.options import DataOptions
+from datamodules.order import EpochBatches, Order, RankBatches, ScoringBatches, StepBatches
+from datamodules.readers import StoredData, open_data
+from datamodules.sample import SPLITS, SceneSet, Split
+from datamodules.support.errors import require
+
+_SCORING_PIXELS = 20 * 64 * 64
+
+
+class SceneDataModule(LightningDataModule):
+    """Scenes with true masks and attributes: `module.scenes("test")[0]` is a `Scene`.
+
+    Loaders yield a `Batch`. `seed` orders the training scenes, anew in each epoch.
+    """
+
+    one_epoch = False
+    """Give all of `trainer.max_steps` as one epoch of full batches, as `mvba train` does."""
+
+    def __init__(self, options: DataOptions | None = None, seed: int = 0) -> None:
+        super().__init__()
+        self.options, self.seed = options or DataOptions(), seed
+        self.stored: StoredData | None = None
+        if self.options.root is not None:
+            self.stored = open_data(Path(self.options.root).expanduser(), self.options)
+        self._sets = {
+            split: Numbered(
+                self.stored.splits[split] if self.stored else GeneratedScenes(self.options, split),
+                self.options.image_size,
+            )
+            for split in SPLITS
+        }
+        self._scoring_size = max(1, _SCORING_PIXELS // self.options.image_size**2)
+
+    def scenes(self, split: Split) -> SceneSet:
+        return self._sets[split].scenes
+
+    def describe(self) -> str:
+        """What was found, in one line."""
+        sizes = {split: f"{len(self.scenes(split)):,}" for split in SPLITS}
+        if not self.stored and self.options.train_scenes is None:
+            sizes["train"] = "endless"
+        source = self.stored.description if self.stored else f"drawn {self.options.kind} scenes"
+        return f"{source}: " + ", ".join(f"{size} {split}" for split, size in sizes.items())
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        trainer, scenes, size = self.trainer, self._count("train"), self.options.batch_size
+        workers = self.options.workers or 0
+        if trainer is None:
+            return self._loader("train", EpochBatches(Order(scenes, size, self.seed)), workers)
+        order = Order(scenes, size, self.seed, trainer.accumulate_grad_batches, *self._place())
+        epochs = EpochBatches(order, lambda: (trainer.current_epoch, trainer.global_step))
+        by_steps = trainer.max_steps > 0 and trainer.max_epochs == -1
+        interval = trainer.val_check_interval
+        # Lightning refuses an interval that is longer than an epoch.
+        if by_steps and (self.one_epoch or (type(interval) is int and interval > len(epochs))):
+            steps = StepBatches(order, trainer.global_step, trainer.max_steps)
+            return self._loader("train", steps, workers)
+        return self._loader("train", epochs, workers)
+
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return self.in_order("val", *self._place())
+
+    def test_dataloader(self) -> DataLoader[Batch]:
+        return self.in_order("test", *self._place())
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        """The test split. Lightning shares it among the ranks, with no padding."""
+        self._count("test")
+        return DataLoader(self._sets["test"], batch_size=self._scoring_size, collate_fn=collate)
+
+    def in_order(
+        self, split: Split, rank: int = 0, world_size: int = 1, limit: int | None = None
+    ) -> DataLoader[Batch]:
+        """One rank's share of a split, or of its first `limit` scenes."""
+        count = len(range(self._count(split))[:limit])
+        return self._loader(split, ScoringBatches(count, self._scoring_size, rank, world_size))
+
+    def batch(self, split: Split, indices: Iterable[int]) -> Batch:
+        return Batched(self._sets[split])[indices]
+
+    def _count(self, split: Split) -> int:
+        require(len(self.scenes(split)), f"{self.options.root}: has no {split} images")
+        return len(self.scenes(split))
+
+    def _place(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _loader(self, split: Split, batches: RankBatches, workers: int = 0) -> DataLoader[Batch]:
+        return DataLoader(
+            Batched(self._sets[split], self.options.batch_size),
+            batch_size=None,
+            sampler=batches,
+            num_workers=workers,
+            worker_init_fn=_leave_signals_to_the_parent,
+            pin_memory=bool(self.trainer and self.trainer.strategy.root_device.type == "cuda"),
+            generator=torch.Generator(),  # or starting a loader would draw from the global stream
+        )
+
+
+def _leave_signals_to_the_parent(_worker: int) -> None:
+    """Schedulers signal every process of a job, and a dead worker would abort the last save."""
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)

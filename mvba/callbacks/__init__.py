@@ -1,0 +1,1 @@
+"""Callbacks. Each works under any Trainer."""

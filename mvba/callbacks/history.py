@@ -1,0 +1,114 @@
+"""The course of training: means of the loss and its parts, and a stop when they are not finite."""
+
+import math
+import time
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from datamodules.support.errors import InputError
+from mvba.callbacks.ranks import gather
+
+_FIRST_COLUMNS = ("loss", "error", "alpha_where", "alpha_what")  # of a window stored as lists
+
+
+class Diverged(InputError):
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(f"training diverged: {what} is not finite at step {step}")
+
+
+class StepCallback(Callback):
+    """Acts once after each optimiser step, however many passes that took."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.global_step != self._step:
+            self._step = trainer.global_step
+            self.on_step(trainer, self._step)
+
+    def on_step(self, trainer: Trainer, step: int) -> None:
+        raise NotImplementedError
+
+
+def due(trainer: Trainer, every: int) -> bool:
+    return trainer.global_step % every == 0 or trainer.global_step == trainer.max_steps
+
+
+def is_logged(trainer: Trainer) -> bool:
+    return due(trainer, getattr(trainer, "log_every_n_steps", 1) or 1)
+
+
+class History(StepCallback):
+    """Logs the step's `figures` as train/NAME, each a mean over the steps since the last row.
+
+    Figures stay on the device until they are needed, so that a step does not wait for the GPU.
+    """
+
+    def __init__(self, every: int) -> None:
+        self.every = every
+        self._unsettled: list[tuple[int, dict[str, Tensor]]] = []
+        self._window: list[dict[str, float]] = []
+        self._earlier_seconds, self._started = 0.0, time.monotonic()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._started = time.monotonic()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._unsettled.append((self._step + 1, outputs["figures"]))
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    def on_step(self, trainer: Trainer, step: int) -> None:
+        if not (due(trainer, self.every) or trainer.should_stop):
+            return
+        self.settle()
+        row = {
+            f"train/{name}": math.fsum(values) / len(values)
+            for name in self._window[-1]
+            for values in [[each[name] for each in self._window if name in each]]
+        }
+        row["lr"], self._window = trainer.optimizers[0].param_groups[0]["lr"], []
+        trainer.lightning_module.log_dict(row, logger=False)  # for callbacks that monitor them
+        for logger in trainer.loggers:
+            logger.log_metrics(row, step)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.settle()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not math.isfinite(trainer.callback_metrics.get("val/loss", 0)):
+            raise Diverged("the validation loss", trainer.global_step)
+
+    def settle(self) -> None:
+        """Fetch the figures of the latest steps from all ranks, and check them."""
+        if not self._unsettled:
+            return
+        names, steps = list(self._unsettled[0][1]), torch.tensor([s for s, _ in self._unsettled])
+        own = torch.stack([x for _, figures in self._unsettled for x in figures.values()])
+        passes, self._unsettled = torch.stack(gather(own.cpu())).mean(0).view(len(steps), -1), []
+        for step in steps.unique().tolist():
+            self._window.append(
+                dict(zip(names, passes[steps == step].mean(0).tolist(), strict=True))
+            )
+            if not math.isfinite(self._window[-1]["loss"]):
+                raise Diverged("the loss", step)
+
+    def state_dict(self) -> dict[str, Any]:
+        self.settle()
+        seconds = self._earlier_seconds + time.monotonic() - self._started
+        return {"window": self._window, "seconds": seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._earlier_seconds = state_dict["seconds"]
+        self._window = [
+            each if isinstance(each, dict) else dict(zip(_FIRST_COLUMNS, each, strict=True))
+            for each in state_dict["window"]
+        ]

@@ -1,1 +1,0 @@
-"""Runs a trained model over images: scores, floors and predictions."""

@@ -1,0 +1,32 @@
+"""Our own stages. They are built as a user's are: a new one is a class, and a row here."""
+
+from typing import NamedTuple
+
+
+class Part(NamedTuple):
+    home: str  # below mvba.model
+    options: str = ""  # the config keys that its constructor takes, besides the stage's sizes
+
+
+PARTS = {
+    "encoder": {
+        "strided": Part("encoders.StridedEncoder", "width stride position_channels"),
+        "paper": Part("encoders.PaperEncoder", "width position_channels"),
+    },
+    "attention": {
+        "local": Part(
+            "local_attention.LocalSlotAttention", "iterations dropout seeding locality rivalry"
+        ),
+        "paper": Part("slot_attention.PaperSlotAttention", "iterations dropout heads"),
+        "plain": Part("slot_attention.PlainSlotAttention", "iterations dropout heads"),
+    },
+    "decoder": {
+        "relative": Part("decoders.RelativeDecoder", "decoder_width standardise"),
+        "broadcast": Part("decoders.BroadcastDecoder", "decoder_width standardise"),
+        "paper": Part("decoders.ConvDecoder"),
+    },
+}
+ON_PATCHES = Part("encoders.PatchEncoder", "width position_channels")
+POWER_LAW = Part("enhancement.PowerLaw")
+WHERE = Part("where.Where", "where_kernels where_channels build_on_slots")
+WHAT = Part("what.What", "binding_width build_on_slots")

@@ -1,0 +1,97 @@
+"""Chooses the device, the precision and how processes find each other."""
+
+import ctypes
+import logging
+import os
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+
+from datamodules.support.errors import require
+from mvba.config.options import TrainerOptions
+from probing.device import pick_device
+
+
+def has_fast_bf16(device: str) -> bool:
+    """Emulated bf16 is several times slower than fp32."""
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def trainer_arguments(options: TrainerOptions, may_idle: bool = False) -> dict[str, Any]:
+    """Lightning's arguments for the hardware that `options` ask for.
+
+    `may_idle`: some parameters may get no gradient, as in a user's stage. DDP must be told.
+    """
+    ddp = "ddp_find_unused_parameters_true" if may_idle else "ddp"
+    device = pick_device(options.accelerator, "trainer.accelerator")
+    available = {"cuda": torch.cuda.device_count(), "mps": 1}.get(device, options.devices)
+    require(
+        options.devices <= available,
+        f"trainer.devices is {options.devices}, but this machine has {available} ({device})",
+    )
+    bf16 = options.precision == "bf16" or (options.precision == "auto" and has_fast_bf16(device))
+    return {
+        "accelerator": device,
+        "devices": options.devices,
+        "num_nodes": options.num_nodes,
+        "strategy": ddp if options.devices * options.num_nodes > 1 else "auto",
+        "precision": "bf16-mixed" if bf16 else "32-true",
+        "benchmark": device == "cuda",
+    }
+
+
+def cluster(options: TrainerOptions) -> ClusterEnvironment:
+    tasks, wanted = (
+        int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)),
+        options.devices * options.num_nodes,
+    )
+    if TorchElasticEnvironment.detect():
+        tasks, environment = int(os.environ["WORLD_SIZE"]), TorchElasticEnvironment()
+    elif tasks > 1:
+        # Lightning's own requeue keeps its own checkpoints; ours is in the job script.
+        environment = SLURMEnvironment(auto_requeue=False)  # type: ignore[assignment]
+    else:
+        return LightningEnvironment()
+    require(
+        tasks == wanted,
+        f"{tasks} processes were started, but trainer.devices x num_nodes is {wanted}",
+    )
+    return environment
+
+
+@contextmanager
+def tuned_process(threads: int | None = None) -> Iterator[None]:
+    """Sets torch up for speed and quietens Lightning, whose tips are about options that our config
+    does not expose. A program that calls `mvba.train` gets its own settings back.
+    """
+    loggers = [logging.getLogger(f"lightning{end}") for end in ("", ".pytorch", ".fabric")]
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module="lightning")
+        warnings.filterwarnings("ignore", "Grad strides do not match")
+        for logger in loggers:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        if threads:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        torch.set_flush_denormal(True)  # empty slots give denormals, which are slow on many CPUs
+        stack.callback(torch.set_flush_denormal, False)
+        if platform.libc_ver()[0] == "glibc":
+            # Keep freed memory: else every step maps its large tensors anew, page by page.
+            mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+            mallopt(trim_threshold, 2**30)
+            mallopt(mmap_threshold, 2**25)
+        yield

@@ -1,0 +1,83 @@
+"""Splits a user's own images with a trained model."""
+
+import io
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from datamodules.readers.images import fit_image, is_image, list_files, read_image
+from datamodules.support.errors import InputError, require
+from datamodules.support.files import write_file
+from mvba.model.network import MVBA
+from mvba.report.evaluation import write_prediction_report
+from mvba.report.pictures import Arrays, label_image, picture_arrays, png
+from probing.device import exact_float32
+
+_IN_REPORT = 24
+_SUFFIXES = ("_segments.png", "_reconstruction.png", "_slots.npz")
+
+
+def find_images(sources: list[Path], out: Path) -> dict[str, Path]:
+    """Each image under the name that its results get: its path below the folder given."""
+    found: dict[Path, str] = {}
+    for source in sources:
+        require(source.exists(), f"{source}: no such image or folder")
+        if source.is_file():
+            found[source] = source.name
+            continue
+        names = [
+            name
+            for name in filter(is_image, list_files(source))
+            if not (
+                name.endswith(_SUFFIXES) and (source / name).resolve().is_relative_to(out.resolve())
+            )
+        ]
+        require(names, f"{source}: holds no images")
+        found |= {source / name: name for name in names}
+    stems = {path: str(Path(name).with_suffix("")) for path, name in found.items()}
+    repeats = Counter(stem.lower() for stem in stems.values())
+    return {
+        stem if repeats[stem.lower()] == 1 else f"{stem}-{number}": path
+        for number, (path, stem) in enumerate(stems.items(), 1)
+    }
+
+
+def predict(model: MVBA, images: dict[str, Path], out: Path) -> None:
+    """For each image: its segments and reconstruction at its own size, and its slots."""
+    for path in images.values():
+        read_image(path)  # so that a bad file is named before anything is written
+    shown: dict[str, Arrays] = {}
+    for name, path in images.items():
+        image = read_image(path)
+        pixels = torch.from_numpy(fit_image(image, model.image_size)).permute(2, 0, 1)[None] / 255
+        with exact_float32():
+            result = model.decompose(pixels)
+        if not result.masks.isfinite().all():
+            raise InputError(f"{path}: the model's output is not finite")
+        arrays = picture_arrays(pixels, vars(result))
+        write_file(
+            out / f"{name}_segments.png", png(label_image(_segments(result.masks[0], image)))
+        )
+        if "reconstruction" in arrays:
+            rebuilt = Image.fromarray(arrays["reconstruction"][0].transpose(1, 2, 0))
+            rebuilt = rebuilt.resize(image.size, Image.Resampling.BILINEAR)
+            write_file(out / f"{name}_reconstruction.png", png(rebuilt))
+        buffer = io.BytesIO()
+        np.savez_compressed(buffer, slots=result.slots[0].numpy(), masks=result.masks[0].numpy())
+        write_file(out / f"{name}_slots.npz", buffer.getvalue())
+        if len(shown) < _IN_REPORT:
+            shown[name] = arrays
+    write_prediction_report(out, shown, len(images))
+
+
+def _segments(masks: torch.Tensor, image: Image.Image) -> np.ndarray:
+    """The argmax of the masks enlarged to the image, one at a time to bound memory."""
+    best, labels = np.zeros(image.size[::-1], np.float32), np.zeros(image.size[::-1], np.uint8)
+    for label, mask in enumerate(masks.numpy()):
+        large = np.asarray(Image.fromarray(mask).resize(image.size, Image.Resampling.BILINEAR))
+        labels[large > best] = label
+        np.maximum(best, large, out=best)
+    return labels

@@ -1,0 +1,41 @@
+"""SIGTERM, SIGUSR1 and Ctrl-C."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+
+
+class Stopped(BaseException):
+    """A signal ended the work. Not an Exception, so that no library swallows it."""
+
+    def __init__(self, number: int, advice: str = "") -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. {advice}".strip())
+        self.number = number
+
+
+def stop_now(number: int) -> None:
+    raise Stopped(number)
+
+
+def _signals() -> list[int]:
+    """Only the main thread can handle any. `wandb.agent` calls a function from another."""
+    return STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+
+
+def on_stop(action: Callable[[int], None]) -> None:
+    for number in _signals():
+        signal.signal(number, lambda received, _frame: action(received))
+
+
+@contextmanager
+def handling_stops(action: Callable[[int], None]) -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in _signals()}
+    on_stop(action)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

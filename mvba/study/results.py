@@ -1,0 +1,116 @@
+"""The folder and page of `compare` and `study`."""
+
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from datamodules.support.files import write_file
+from datamodules.support.tables import write_table
+from mvba.console import say
+from mvba.report import comparison_figures as figures
+from mvba.report.latex import to_latex
+from mvba.report.page import figure_bytes, write_page
+from mvba.study.analysis import Analysis
+from mvba.study.scores import RunScores
+
+_EFFECT = ["improvement_percent", "ci_low", "ci_high"]
+_BY_SEED = ["a", "b", "n", *_EFFECT, "p_holm", "verdict", "detectable_percent", "seeds_needed"]
+_BY_IMAGE = ["group", "a", "b", "mean_diff", "t", "p", "cohen_d", *_EFFECT, "shapiro_p", "note"]
+_GROUPS = ["architecture only", "enhancement effect", "enhanced models", "cross-type", "other"]
+
+
+def save_comparison(out: Path, analysis: Analysis, cells: pd.DataFrame | None = None) -> None:
+    rows, metric = analysis.comparisons, analysis.metric
+    by_seed, by_image = rows[rows["unit"] == "seed"], rows[rows["unit"] == "image"]
+    planned = by_seed[by_seed["planned"].astype(bool)]
+    runs = {arm: own for arm, own in analysis.arms.items() if own[0].meta}
+    charts = _charts(
+        analysis, planned if len(planned) else by_image[by_image["metric"] == metric], runs
+    )
+    tables = {"comparisons": rows, "summary": analysis.summary, "seeds": analysis.seeds}
+    tables |= {"cost": _cost(runs), "cells": cells}
+    printed = {"table1": _table1(analysis), "contrasts": planned.filter(_BY_SEED)}
+    printed |= {
+        f"by_image_{name}": own.sort_values(
+            "group", key=lambda g: g.map(_GROUPS.index), kind="stable"
+        )[_BY_IMAGE]
+        for name, own in by_image.groupby("metric", sort=False)
+    }
+    # What an earlier comparison left here would pass for this one's.
+    for stale in [*out.glob("latex/by_image_*.tex"), out / "latex/contrasts.tex", out / "cost.csv"]:
+        stale.unlink(missing_ok=True)
+    for name, table in tables.items():
+        if table is not None:
+            write_table(out / f"{name}.csv", table)
+    for name, table in printed.items():
+        if len(table):
+            write_file(out / "latex" / f"{name.replace('/', '_')}.tex", to_latex(table))
+    for name, figure in charts.items():
+        (out / "figures" / f"{name}.pdf").unlink(missing_ok=True)
+        if figure:
+            write_file(out / "figures" / f"{name}.pdf", figure_bytes(figure, "pdf"))
+    write_page(
+        out / "report.html",
+        "comparison",
+        analysis=analysis,
+        charts=charts,
+        printed=printed,
+        cost=tables["cost"],
+        unfinished=[] if cells is None else cells[cells["status"] != "finished"],
+        exploratory=by_seed[~by_seed["planned"].astype(bool)].filter(
+            ["metric", *_BY_SEED, "limit"]
+        ),
+    )
+    headline = (
+        printed["contrasts"] if len(planned) else printed["table1"].filter(["arm", "n", metric])
+    )
+    say(f"{metric}:\n{headline.to_string(index=False, float_format='{:.3g}'.format)}")
+    for note in analysis.notes:
+        say(note)
+    say(f"Report: {out / 'report.html'}")
+
+
+def _charts(
+    analysis: Analysis, headline: pd.DataFrame, runs: dict[str, list[RunScores]]
+) -> dict[str, Figure | None]:
+    headline, gains = headline[:28], []
+    for row in headline.itertuples():
+        if row.unit == "seed" and row.mean_a:
+            seeds = analysis.seeds.dropna(subset="seed")
+            table = seeds.pivot(index="seed", columns="arm", values=row.metric)
+            sign = 1 if row.metric in analysis.lower_is_better else -1
+            gains.append((100 * sign * (table[row.a] - table[row.b]) / abs(row.mean_a)).tolist())
+        else:
+            gains.append([])
+    folders = {arm: [s.folder for s in own if s.folder] for arm, own in runs.items()}
+    return {
+        "forest": figures.forest(headline, gains, analysis.margin) if len(headline) else None,
+        "scene": figures.one_scene(folders) if folders else None,
+        "curves": figures.learning_curves(folders),
+        "alpha": figures.alpha_distribution(folders),
+    }
+
+
+def _table1(analysis: Analysis) -> pd.DataFrame:
+    rows: dict[str, dict[str, str]] = {}
+    for row in analysis.summary.itertuples():
+        own = rows.setdefault(row.arm, {"arm": row.arm, "n": f"{row.n} {row.spread_over}"})
+        own[row.metric] = f"{row.mean:.4f} ± {row.std:.4f}"
+    table = pd.DataFrame(list(rows.values()))
+    return table.filter(list(dict.fromkeys(["arm", "n", analysis.metric, *table])))
+
+
+def _cost(runs: dict[str, list[RunScores]]) -> pd.DataFrame | None:
+    rows = [
+        {
+            "arm": arm,
+            "parameters": own[0].meta["parameters"],
+            "steps": own[0].meta["step"],
+            "mean_training_seconds": pd.Series(
+                [s.meta["training_seconds"] for s in own], dtype=float
+            ).mean(),
+        }
+        for arm, own in runs.items()
+    ]
+    return pd.DataFrame(rows).round().convert_dtypes() if rows else None

@@ -1,0 +1,1 @@
+"""From images to a backbone's features, through the cache."""

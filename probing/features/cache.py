@@ -1,0 +1,65 @@
+"""Features on disk, one file for each chunk of images, named by all that went into it."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from datamodules.support.errors import require_known_version
+from datamodules.support.files import write_file
+
+CACHE_VERSION = 1
+Features = dict[str, Tensor]
+
+
+def cache_folder(option: str | Path = "auto") -> Path:
+    if option != "auto":
+        return Path(option).expanduser()
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mvba"
+    return Path(os.environ.get("MVBA_CACHE") or shared).expanduser()
+
+
+class FeatureCache:
+    """`identity` stands for the model. Pixels are hashed, so a changed image is embedded anew."""
+
+    def __init__(self, root: Path, identity: str) -> None:
+        self.folder = root / hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:32]
+
+    def path(self, pixels: Tensor) -> Path:
+        digest = hashlib.sha256(str(tuple(pixels.shape)).encode())
+        digest.update(pixels.contiguous().numpy().data)
+        return self.folder / f"{digest.hexdigest()[:32]}.safetensors"
+
+    def get(self, pixels: Tensor, compute: Callable[[], Features]) -> Features:
+        path = self.path(pixels)
+        if (found := read_chunk(path)) is None:
+            write_chunk(path, found := compute())
+        return found
+
+
+def write_chunk(path: Path, features: Features) -> None:
+    features = {name: values.contiguous() for name, values in features.items()}
+    about = {"format_version": CACHE_VERSION, "layers": list(features), "crc": _crc(features)}
+    write_file(path, safetensors.torch.save(features, {"mvba": json.dumps(about)}))
+
+
+def read_chunk(path: Path) -> Features | None:
+    """None if the file is missing or damaged."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            about = json.loads(file.metadata()["mvba"])
+            stored = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError):
+        return None
+    require_known_version(about.get("format_version"), CACHE_VERSION, path)
+    found = {name: stored[name] for name in about.get("layers", []) if name in stored}
+    return found if _crc(found) == about.get("crc") else None
+
+
+def _crc(features: Features) -> int:
+    return zlib.crc32(b"".join(values.numpy().tobytes() for values in features.values()))

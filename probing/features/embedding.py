@@ -1,0 +1,61 @@
+"""Runs images through a backbone, a chunk at a time, so that only the features stay in memory."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datamodules.batches import as_floats
+from datamodules.drawn.stimuli import Images
+from datamodules.support.errors import require
+from probing.backbones import Backbone
+from probing.backbones.identity import digest, is_patched
+from probing.features.cache import FeatureCache, Features
+
+_CHUNK_PIXELS = 48 * 112 * 112
+Embedder = Callable[[Tensor], Features]
+"""From 8-bit images, B x H x W x 3."""
+
+
+def embedder(
+    backbone: Backbone, readout: str, layers: Sequence[str] | None, side: int, cache: Path | None
+) -> Embedder:
+    """All layers are cached, whichever are asked for."""
+    store = None
+    if cache:
+        identity = f"{backbone.identity()} {readout}"
+        if is_patched(backbone.module):  # known only by what it does
+            noise = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0))
+            identity += digest(list(backbone.embed(noise, readout).items()))
+        store = FeatureCache(cache, identity)
+
+    def embed(pixels: Tensor) -> Features:
+        def compute() -> Features:
+            return backbone.embed(as_floats(pixels), readout)
+
+        found = store.get(pixels, compute) if store else compute()
+        for name in layers or []:
+            require(
+                name in found,
+                f"layers: {backbone.name} has no layer {name!r}; it has {', '.join(found)}",
+            )
+        found = {name: values for name, values in found.items() if not layers or name in layers}
+        for name, values in found.items():
+            require(values.isfinite().all(), f"{backbone.name}: layer {name} gives NaN or infinity")
+        return found
+
+    return embed
+
+
+def embed_all(images: Images, embed: Embedder, progress: Callable[[int], None]) -> Features:
+    size, features = max(1, _CHUNK_PIXELS // images[0][..., 0].size), Features()
+    for first in range(0, len(images), size):
+        rows = range(len(images))[first : first + size]
+        for name, values in embed(torch.from_numpy(np.stack([images[i] for i in rows]))).items():
+            if name not in features:
+                features[name] = torch.empty(len(images), values.shape[1])
+            features[name][rows.start : rows.stop] = values
+        progress(rows.stop)
+    return features

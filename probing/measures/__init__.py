@@ -1,0 +1,1 @@
+"""The mathematics of binding: pure functions of features and labels."""

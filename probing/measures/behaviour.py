@@ -1,0 +1,72 @@
+"""Trains the pair probe on every layer, and scores it on unseen images."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from datamodules.sample import Pairs
+from probing.heads import PairProbe
+
+_BATCH, _RESAMPLES = 256, 400
+
+
+def standardised(x: Tensor, train: Tensor) -> Tensor:
+    """By the rows `train` alone. A dimension that is nearly constant there is not blown up."""
+    spread, mean = torch.std_mean(x[train], 0)
+    least = 0.1 * spread[spread > 0].median() if spread.any() else 1.0
+    return (x - mean) / spread.clamp(min=least)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def pair_scores(
+    features: Mapping[str, Tensor], train: Pairs, test: Pairs, rank: int, steps: int, seed: int
+) -> dict[str, dict[str, float]]:
+    """For each layer's N x d features: auc with its interval, and accuracy."""
+    a, b, same = (torch.tensor(column) for column in train[:3])
+    seen, by_width = torch.cat([a, b]).unique(), defaultdict(list)
+    for name, values in features.items():
+        by_width[values.shape[1]].append(name)
+    batches = torch.randint(len(a), (steps, _BATCH), generator=torch.Generator().manual_seed(seed))
+    scores: dict[str, dict[str, float]] = {}
+    for width, names in by_width.items():
+        x = torch.stack([standardised(features[name].float(), seen) for name in names])
+        head = PairProbe(width, rank, seed, layers=len(names))
+        head.fit(
+            (x.index_select(1, a[rows]), x.index_select(1, b[rows]), same[rows].float())
+            for rows in batches
+        )
+        parts = zip(*(torch.tensor(side).split(_BATCH) for side in test[:2]), strict=True)
+        logits = torch.cat([head(x[:, first], x[:, second]) for first, second in parts], 1)
+        scores |= {name: _score(logits[at].numpy(), test, seed) for at, name in enumerate(names)}
+    return {name: scores[name] for name in features}
+
+
+def _score(logits: NDArray[Any], test: Pairs, seed: int) -> dict[str, float]:
+    """The interval resamples groups of pairs: pairs share images, so they are not independent."""
+    group = np.unique(test.group, return_inverse=True)[1]
+    level, count = np.unique(logits, return_inverse=True)[1], group.max() + 1
+    draws = np.random.RandomState(seed)
+    resampled = [
+        auc(level, test.same, np.bincount(draws.randint(count, size=count), minlength=count)[group])
+        for _ in range(_RESAMPLES)
+    ]
+    low, high = np.nanpercentile(resampled, [2.5, 97.5]).tolist()
+    return {
+        "auc": auc(level, test.same, np.ones(len(level))),
+        "accuracy": float(((logits > 0) == test.same).mean()),
+        "auc_low": low,
+        "auc_high": high,
+    }
+
+
+def auc(level: NDArray[np.integer], positive: NDArray[np.integer], weights: NDArray[Any]) -> float:
+    """The chance that a positive's `level` (its rank) is above a negative's; ties count half."""
+    above, below = (np.bincount(level, weights * (positive == label)) for label in (1, 0))
+    total = above.sum() * below.sum()
+    return float((above * (below.cumsum() - below / 2)).sum() / total) if total else np.nan

@@ -1,0 +1,193 @@
+"""Geometry, function and the verdict for one layer's features."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from datamodules.support.errors import require
+from probing.heads import MLPProbe
+from probing.measures import interaction
+from probing.measures.arrays import Design, as_matrix, balanced_design
+from probing.measures.geometry import Geometry, binding_score
+from probing.measures.logistic import Linear, fit_logistic, principal_axes
+
+ALPHA = 0.05
+_NAN = math.nan
+
+
+@dataclass
+class Measurement:
+    """NaN marks what is undefined, or was not asked for. docs/probing.md defines each field."""
+
+    score: float = _NAN
+    rank_matched: float = _NAN
+    tail_energy: float = _NAN
+    delta_accuracy: float = 0.0
+    conjunction_share: float = _NAN
+    bound: bool = False
+    paper_rule: bool = False
+    p: float = 1.0
+    share_low: float = _NAN
+    share_high: float = _NAN
+    delta_low: float = _NAN
+    delta_high: float = _NAN
+    delta_log_loss: float = _NAN
+    joint_accuracy: float = _NAN
+    union_accuracy: float = _NAN
+    mlp_delta_accuracy: float = _NAN
+    mlp_delta_low: float = _NAN
+    mlp_delta_high: float = _NAN
+    null_low: float = _NAN
+    null_high: float = _NAN
+    tail_null_low: float = _NAN
+    tail_null_high: float = _NAN
+    near_chance: bool = True
+    at_ceiling: bool = False
+    images: int = 0
+    dropped: int = 0
+    angles: NDArray[np.float64] = field(default_factory=lambda: np.zeros(0))
+
+
+def measure_binding(
+    features: Any,
+    concepts: Mapping[str, Any],
+    *,
+    seed: int = 0,
+    l2: float = 0.01,
+    surrogates: int = 0,
+    mlp: bool = False,
+) -> Measurement:
+    """Binding in N x d features, given N labels for each of two or more concepts.
+
+    Labels are balanced by dropping images. `surrogates` > 0 adds the null band, and `mlp` the
+    non-linear ΔAcc. `bound` is for this layer alone: `probe` corrects it over layers.
+    """
+    design = balanced_design(concepts, seed)
+    return measure(features, design, "features", seed, l2, surrogates, mlp)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def measure(
+    features: Any,
+    design: Design,
+    name: str,
+    seed: int,
+    l2: float,
+    surrogates: int,
+    mlp: bool,
+    draws: int = 1999,
+) -> Measurement:
+    require(l2 > 0, "l2 must be above 0")
+    matrix, precision = as_matrix(features, name)
+    require(
+        len(matrix) == design.total,
+        f"{name}: has {len(matrix):,} rows, but there are {design.total:,} labels",
+    )
+    x, basis = matrix[design.rows], interaction.additive_basis(design.codes)  # n x C x d
+    size, x = _rms(x), x - x.mean((0, 1))
+    rounding = max(2 * precision * size, 1e-5 * _rms(x))
+    out = Measurement(images=design.rows.numel(), dropped=design.total - design.rows.numel())
+    out.p = interaction.interaction_p(x, basis, rounding, draws, seed)
+    out.bound = out.p <= ALPHA
+    out.conjunction_share, out.share_low, out.share_high = interaction.conjunction_share(
+        x, basis, rounding
+    )
+    train, test = x.tensor_split([2 * len(x) // 3])
+    if _rms(train - train.mean((0, 1))) <= rounding:
+        return out  # constant features: no probe has a direction
+    mean, axes = principal_axes(train.flatten(0, 1))
+    train, test = (train - mean) @ axes, (test - mean) @ axes
+    geometry, joint = _geometry(train, design.codes, l2, 1e-7)
+    if geometry is None:
+        return out
+    out.score, out.rank_matched = geometry.score, geometry.rank_matched
+    out.tail_energy, out.angles = geometry.tail_energy, geometry.angles
+    union = torch.from_numpy(geometry.union_basis)
+    _add_function(out, joint, fit_logistic(*_samples(train @ union), l2), test, union)
+    if mlp:
+        raw, inside = _mlp_hits(train, test, seed), _mlp_hits(train @ union, test @ union, seed)
+        out.mlp_delta_accuracy, out.mlp_delta_low, out.mlp_delta_high = accuracy_gap(raw, inside)
+    if surrogates:
+        _add_null_band(out, train, design.codes, l2, surrogates, seed)
+    return out
+
+
+def _rms(x: Tensor) -> float:
+    return float(x.square().mean().sqrt())
+
+
+def _samples(x: Tensor) -> tuple[Tensor, Tensor]:
+    """n x C x d -> N x d, and each row's combination."""
+    return x.flatten(0, 1), torch.arange(x.shape[1]).repeat(len(x))
+
+
+def _geometry(
+    train: Tensor, codes: Tensor, l2: float, tolerance: float
+) -> tuple[Geometry | None, Linear]:
+    x, labels = _samples(train)
+    joint = fit_logistic(x, labels, l2, tolerance)
+    singles = [fit_logistic(x, code[labels], l2, tolerance).weights for code in codes]
+    if not joint.weights.any() or not any(weights.any() for weights in singles):
+        return None, joint
+    # Centred again in float64, or float32's rounding would count as one more dimension.
+    *singles, both = (w.double() - w.double().mean(0) for w in [*singles, joint.weights])
+    return binding_score(singles, both), joint
+
+
+def accuracy_gap(first: Tensor, second: Tensor) -> tuple[float, float, float]:
+    """The difference of two probes' accuracies on the same images, and its 95% interval.
+
+    Agresti and Min's interval, which does not shrink to nothing when the probes agree.
+    """
+    wins, losses, n = int((first & ~second).sum()), int((second & ~first).sum()), len(first) + 2
+    centre = (wins - losses) / n
+    half = 1.96 * math.sqrt(wins + losses + 1 - (wins - losses) ** 2 / n) / n
+    return (wins - losses) / len(first), max(centre - half, -1.0), min(centre + half, 1.0)
+
+
+def _add_function(
+    out: Measurement, raw: Linear, inside: Linear, test: Tensor, union: Tensor
+) -> None:
+    x, labels = _samples(test)
+    logits = raw.logits(x), inside.logits(x @ union)
+    hits = [each.argmax(1) == labels for each in logits]
+    out.delta_accuracy, out.delta_low, out.delta_high = accuracy_gap(*hits)
+    out.joint_accuracy, out.union_accuracy = (float(each.double().mean()) for each in hits)
+    out.delta_log_loss = float(
+        F.cross_entropy(logits[1], labels) - F.cross_entropy(logits[0], labels)
+    )
+    chance = 1 / test.shape[1]
+    out.near_chance = out.joint_accuracy < chance + max(0.05, 3 * math.sqrt(chance / len(x)))
+    out.at_ceiling = min(out.joint_accuracy, out.union_accuracy) >= 0.98
+    out.paper_rule = out.rank_matched > 1e-9 and out.delta_accuracy > 0
+
+
+def _mlp_hits(train: Tensor, test: Tensor, seed: int) -> Tensor:
+    (x, labels), (held_out, truth) = _samples(train.float()), _samples(test.float())
+    head = MLPProbe(x.shape[1], train.shape[1], seed)
+    rows = torch.randint(len(x), (250, 256), generator=torch.Generator().manual_seed(seed))
+    head.fit((x[batch], labels[batch]) for batch in rows)
+    return head(held_out).argmax(1) == truth
+
+
+def _add_null_band(
+    out: Measurement, train: Tensor, codes: Tensor, l2: float, count: int, seed: int
+) -> None:
+    """The range of scores on features that are additive by construction, and as noisy."""
+    fit, residuals = interaction.additive_fit(train, interaction.additive_basis(codes))
+    generator, found = torch.Generator().manual_seed(seed), []
+    for _ in range(count):
+        signs = interaction.random_signs(*train.shape[:2], 1, generator=generator)
+        if geometry := _geometry((fit + signs * residuals).float(), codes, l2, 1e-4)[0]:
+            found.append((geometry.rank_matched, geometry.tail_energy))
+    if found:
+        out.null_low, out.tail_null_low = np.min(found, axis=0).tolist()
+        out.null_high, out.tail_null_high = np.max(found, axis=0).tolist()

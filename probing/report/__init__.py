@@ -1,0 +1,1 @@
+"""Figures and sentences, from a result's tables alone."""

@@ -1,0 +1,34 @@
+"""Several objects: can a probe tell whether two images hold the same ones?"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from datamodules.drawn.stimuli import Images
+from datamodules.pairs import CONTROLS
+from datamodules.sample import Pairs
+from probing.measures.behaviour import pair_scores
+from probing.options import ProbeOptions
+from probing.result import Row
+from probing.tasks.base import Progress
+
+
+@dataclass
+class PairTask:
+    images: Images
+    objects: int | None  # None for a user's pairs
+    variants: dict[str, tuple[Pairs, Pairs]]  # to train on, and to test on
+    table = "pairs"
+
+    def rows(
+        self, name: str, features: Mapping[str, Any], options: ProbeOptions, progress: Progress
+    ) -> list[Row]:
+        rows, settings = [], (options.pair_rank, options.pair_steps, options.seed)
+        for done, (variant, (train, test)) in enumerate(self.variants.items(), 1):
+            scores = pair_scores(features, train, test, *settings)
+            about = {"backbone": name, "variant": variant, "objects": self.objects}
+            about |= {"control": variant in CONTROLS, "test_pairs": len(test.a)}
+            for at, (layer, found) in enumerate(scores.items(), 1):
+                rows.append({"layer": layer, "depth": at / len(scores), **about, **found})
+            progress(f"{name}: pair probes", done, len(self.variants))
+        return rows

@@ -1,0 +1,67 @@
+"""Each example, as its own first lines say to run it."""
+
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from lightning import Trainer
+from PIL import Image
+
+from tests.support import ROOT, TINY, read
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Runs an example, and returns what its last `Trainer.test` found."""
+
+    def example(name, *arguments):
+        found, test = [{}], Trainer.test
+        monkeypatch.setattr(Trainer, "test", lambda *given: found.extend(test(*given)))
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return found[-1]
+
+    return example
+
+
+def test_your_own_trainer(run):
+    assert {"test/mse", "test/fg_ari"} < run("own_trainer.py", 2, 32).keys()
+    assert len(list(Path("runs/own_trainer").rglob("*.ckpt"))) == 1
+
+
+def test_the_pair_probe_finds_binding(run):
+    assert run("pair_probe.py")["test/auc"] > 0.7
+
+
+def test_swapped_slots_trade_colours(run):
+    run("swap_slots.py")
+    before, after = np.split(np.asarray(Image.open("swapped.png"))[:, :64].astype(int), 2)
+    green, orange = ((before == colour).all(2) for colour in [(0, 255, 0), (255, 128, 0)])
+    assert np.median(after[green], 0) == pytest.approx((255, 128, 0), abs=25)
+    assert np.median(after[orange], 0) == pytest.approx((0, 255, 0), abs=25)
+
+
+def test_your_own_attention_and_loss_as_arms(cli):
+    shutil.copytree(ROOT / "examples", "examples")
+    cli("study", *TINY, "--config=examples/my_study.yaml", "--seeds=1", "--jobs=2", "--out=s").ok()
+    scores = pd.read_csv("s/seeds.csv", index_col="arm")["mse"]
+    assert list(scores.index) == ["baseline", "k_means", "distinct"] and scores.is_unique
+    assert "train/loss_Distinct" in pd.read_csv("s/cells/distinct-seed0/metrics.csv")
+
+
+def test_the_python_page_runs(monkeypatch):
+    """With fewer scenes and steps."""
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    small = "DataOptions(train_scenes=32, val_scenes=4, test_scenes=4)"
+    few = '"trainer.max_steps": 2, "data.test_scenes": 4, "data.train_scenes": 4'
+    code = code.replace("DataOptions()", small).replace('"trainer.max_steps": 300', few)
+    code = code.replace("every=250", "every=250, image_size=32, single_images=1, bags=3")
+    exec(code, {})
+    assert read("runs/demo/evaluation/meta.json")["step"] == 2

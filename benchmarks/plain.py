@@ -20,7 +20,7 @@ def slot_attention(stage: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Inputs B x N x C -> slots B x K x D, and attention B x K x N."""
     noise = stage.fixed_noise.expand(len(inputs), -1, -1)
     noise = torch.randn_like(noise) if stage.training else noise
-    slots = stage.mean + noise * (stage.log_std.exp() if stage.plain else 0.1)
+    slots = stage.first_slots(noise)
 
     def heads(x: Tensor) -> Tensor:
         return x.unflatten(2, (stage.heads, -1)).transpose(1, 2)

@@ -34,7 +34,7 @@ def _idle_in_model(config: Config) -> dict[str, str]:
     why |= {name: f"the variant {model.variant} has no {name} stage" for name in lacking}
 
     rows = [(name, row) for name in PARTS for row in PARTS[name].values()]
-    rows += [("encoder", ON_PATCHES), ("what", WHAT), ("where", WHERE)]
+    rows += [("encoder", ON_PATCHES), ("what", WHAT["plain"]), ("where", WHERE["plain"])]
     taken = {key for name in parts.keys() - own.keys() for key in parts[name].init_args}
     taken |= {"build_on_slots"} if switches.what and not switches.where else set()
     idle = {key: why[name] for name, row in rows for key in set(row.options.split()) - taken}
@@ -51,8 +51,10 @@ def _idle_in_model(config: Config) -> dict[str, str]:
     if not switches.learned_alpha or recipe.alpha is not None:
         idle["alpha_min"] = "α is not learned"
         idle |= {"alpha_as": "α is 1"} if recipe.alpha in (None, 1) else {}
+        if not {"where", "what"} & (parts.keys() - own.keys()):
+            idle["mlps"] = "α is not learned, and WHERE and WHAT are your own"
     if "enhancement" in lacking:
-        idle |= dict.fromkeys(("alpha", "alpha_min", "alpha_as"), why["enhancement"])
+        idle |= dict.fromkeys(("alpha", "alpha_min", "alpha_as", "mlps"), why["enhancement"])
 
     knobs = {field.name for field in fields(Recipe)}
     found = {f"{'experimental' if key in knobs else 'model'}.{key}": idle[key] for key in idle}

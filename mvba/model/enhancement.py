@@ -18,10 +18,15 @@ _START = 1 + 2 / (1 + math.exp(0.85))  # the paper's first α, from a last bias 
 class Alpha(nn.Module):
     """α = low + (3 - low) sigmoid(MLP(slot)): B x K x D -> B x K. It starts near 1.6."""
 
-    def __init__(self, slot_dim: int, low: float = 1.0) -> None:
+    def __init__(self, slot_dim: int, low: float = 1.0, as_released: bool = False) -> None:
         super().__init__()
-        self.mlp, self.low = MLP(slot_dim, 64, 1), low
-        nn.init.constant_(self.mlp.get_parameter("2.bias"), math.log((_START - low) / (3 - _START)))
+        self.mlp = MLP(slot_dim, 256, 128, 1, norm=True) if as_released else MLP(slot_dim, 64, 1)
+        self.low = low
+        self.set_start()
+
+    def set_start(self) -> None:
+        start = math.log((_START - self.low) / (3 - _START))
+        nn.init.constant_(self.mlp[-1].get_parameter("bias"), start)
 
     def forward(self, slots: Tensor) -> Tensor:
         return self.low + (3 - self.low) * self.mlp(slots)[..., 0].sigmoid()

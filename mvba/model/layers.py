@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 
 class MLP(nn.Sequential):
-    """Linear layers of these sizes, with a ReLU between each two."""
+    """Linear layers of these sizes. Between each two: a LayerNorm if asked, a ReLU, any dropout."""
 
-    def __init__(self, *sizes: int) -> None:
+    def __init__(self, *sizes: int, norm: bool = False, dropout: float | None = None) -> None:
         super().__init__()
         for before, after in pairwise(sizes[:-1]):
-            self.extend([nn.Linear(before, after), nn.ReLU(inplace=True)])
+            self.extend([nn.Linear(before, after), *[nn.LayerNorm(after)] * norm, nn.ReLU(True)])
+            self.extend([] if dropout is None else [nn.Dropout(dropout)])
         self.append(nn.Linear(sizes[-2], sizes[-1]))
 
     def forward(self, x: Tensor) -> Tensor:

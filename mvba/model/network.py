@@ -20,7 +20,7 @@ from mvba.model.options import PIXEL_UNITS, VARIANTS, ModelOptions, Recipe, choo
 from mvba.model.outputs import Binding, Decomposition, Painting, Rendering, joined
 from mvba.model.probed import Stages
 from mvba.model.stages import Maker, on_trial, place_of
-from mvba.model.weights import load_with_other_slots
+from mvba.model.weights import draw_as_released, load_with_other_slots
 from mvba.model.where import WhereReadout
 from probing.device import evaluating
 
@@ -77,12 +77,14 @@ class MVBA(nn.Module):
             self.enhancements[stream] = self._build("enhancement", f"{stream} enhancement")
             if learned:
                 with _seeded(seed, f"{stream} alpha"):
-                    self.alphas[stream] = Alpha(options.slot_dim, recipe.alpha_min)
+                    alpha = Alpha(options.slot_dim, recipe.alpha_min, recipe.mlps == "release")
+                    self.alphas[stream] = self._drawn(alpha)
+                    alpha.set_start()
         self.alphas.requires_grad_(recipe.alpha is None)
         self.where = self._build("where", **sizes) if where else None
         self.what = self._build("what", **sizes) if what else None
         with _seeded(seed, "readout"):
-            self.readout = WhereReadout(**sizes) if where and not what else None
+            self.readout = self._drawn(WhereReadout(**sizes)) if where and not what else None
         self.decoder = self._build("decoder", slot_dim=options.slot_dim, **canvas)
         self.loss = self._build("loss") if "loss" in self.makers else None
         self._try_own_stages()
@@ -224,7 +226,13 @@ class MVBA(nn.Module):
 
     def _build(self, name: str, stream: str | None = None, /, **sizes: int) -> nn.Module:
         with _seeded(self.seed, stream or name):
-            return self.makers[name].build(**sizes)
+            stage = self.makers[name].build(**sizes)
+            return stage if name in self.own_makers() else self._drawn(stage, name == "encoder")
+
+    def _drawn(self, stage: nn.Module, is_encoder: bool = False) -> nn.Module:
+        if self.recipe.first_weights == "release":
+            draw_as_released(stage, is_encoder)
+        return stage
 
     def _build_attention(self) -> nn.Module:
         sizes = {"feature_dim": self.feature_dim, "slot_dim": self.options.slot_dim}

@@ -101,12 +101,15 @@ class Recipe:
         width: Channels of the encoder.
         stride: Pixels for each feature along a side, in the strided encoder.
         position_channels: Learned position channels joined to the features.
-        attention: local (slots with a place in the image), paper, or plain (Locatello et al.'s).
+        attention: local (slots with a place in the image), paper, release (the authors' code), or
+            plain (Locatello et al.'s).
         heads: Attention heads, except in local attention.
-        dropout: Dropout in the slots' MLP.
+        dropout: Dropout in the slots' MLP, and in the release's WHAT.
         seeding: Start local slots from the most distinct places of the image.
         locality: Starting weight of the penalty on distance from a slot's centre; 0 for none.
         rivalry: Let local slots see how much they duplicate each other.
+        first_weights: torch's own, or as the authors' release draws them.
+        mlps: The MLPs of α, WHERE and WHAT: plain, or with the release's sizes and LayerNorms.
         binding_width: Hidden size of the MLPs in WHAT.
         where_kernels: Kernel sizes of the blocks that refine the WHERE map.
         where_channels: Hidden channels of those blocks.
@@ -134,6 +137,8 @@ class Recipe:
     seeding: bool = True
     locality: float = 3.0
     rivalry: bool = True
+    first_weights: Literal["torch", "release"] = "torch"
+    mlps: Literal["plain", "release"] = "plain"
     binding_width: int = 64
     where_kernels: list[int] = field(default_factory=list)
     where_channels: int = 16
@@ -184,8 +189,8 @@ def choose_parts(options: ModelOptions, recipe: Recipe) -> dict[str, Stage]:
         "encoder": ON_PATCHES if options.backbone else PARTS["encoder"][recipe.encoder],
         "attention": PARTS["attention"][recipe.attention],
         **({"enhancement": POWER_LAW} if where or what else {}),
-        **({"where": WHERE} if where else {}),
-        **({"what": WHAT} if what else {}),
+        **({"where": WHERE[recipe.mlps]} if where else {}),
+        **({"what": WHAT[recipe.mlps]} if what else {}),
         "decoder": PARTS["decoder"][recipe.decoder],
     }
     units = None if options.backbone else recipe.standardise

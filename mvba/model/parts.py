@@ -19,6 +19,7 @@ PARTS = {
         ),
         "paper": Part("slot_attention.PaperSlotAttention", "iterations dropout heads"),
         "plain": Part("slot_attention.PlainSlotAttention", "iterations dropout heads"),
+        "release": Part("slot_attention.ReleaseSlotAttention", "iterations dropout heads"),
     },
     "decoder": {
         "relative": Part("decoders.RelativeDecoder", "decoder_width standardise"),
@@ -28,5 +29,12 @@ PARTS = {
 }
 ON_PATCHES = Part("encoders.PatchEncoder", "width position_channels")
 POWER_LAW = Part("enhancement.PowerLaw")
-WHERE = Part("where.Where", "where_kernels where_channels build_on_slots")
-WHAT = Part("what.What", "binding_width build_on_slots")
+# By `experimental.mlps`.
+WHERE = {
+    "plain": Part("where.Where", "where_kernels where_channels build_on_slots"),
+    "release": Part("where.ReleaseWhere", "where_kernels where_channels build_on_slots"),
+}
+WHAT = {
+    "plain": Part("what.What", "binding_width build_on_slots"),
+    "release": Part("what.ReleaseWhat", "binding_width build_on_slots dropout"),
+}

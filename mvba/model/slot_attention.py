@@ -64,12 +64,14 @@ class SlotAttention(nn.Module):
         noise = self.fixed_noise.expand(len(features), -1, -1)
         if self.training:
             noise = torch.randn(noise.shape, device=noise.device)
-        slots = self.mean + noise * (self.log_std.exp() if self.plain else 0.1)
-        inputs = tokens(features)
+        slots, inputs = self.first_slots(noise), tokens(features)
         for _ in range(self.iterations):
             update, attention = self.attend(inputs, slots)
             slots = self.update(slots, update)
         return slots, attention.mean(1).unflatten(2, features.shape[2:])
+
+    def first_slots(self, noise: Tensor) -> Tensor:
+        return self.mean + noise * (self.log_std.exp() if self.plain else 0.1)
 
     def attend(self, inputs: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Inputs B x N x C -> the update B x K x D, and attention B x heads x K x N."""
@@ -100,3 +102,29 @@ class PlainSlotAttention(SlotAttention):
     """Slots are drawn from one Gaussian, and updates are weighted means."""
 
     plain = True
+
+
+class ReleaseSlotAttention(PaperSlotAttention):
+    """As in the authors' release: the noise's spread is learned, slot i starts 0.3 higher on
+    dimensions 4i to 4i + 3, and the MLP ends in a second dropout.
+    """
+
+    offset: Tensor
+
+    def __init__(
+        self,
+        feature_dim: int,
+        slot_dim: int,
+        slots: int,
+        iterations: int = 3,
+        dropout: float = 0.1,
+        heads: int = 4,
+    ) -> None:
+        super().__init__(feature_dim, slot_dim, slots, iterations, dropout, heads)
+        self.spread = nn.Parameter(torch.full((slots, slot_dim), 0.1))
+        own_four = torch.arange(slot_dim) // 4 == torch.arange(slots)[:, None]
+        self.register_buffer("offset", 0.3 * own_four, persistent=False)
+        self.update.mlp.append(nn.Dropout(dropout))
+
+    def first_slots(self, noise: Tensor) -> Tensor:
+        return self.mean + self.offset + noise * self.spread

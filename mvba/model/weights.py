@@ -1,10 +1,26 @@
-"""Loads weights that were trained with another number of slots."""
+"""Where weights come from: the release's first draw, or a model with another number of slots."""
 
 from collections.abc import Mapping
 
 from torch import Tensor, nn
 
 from datamodules.support.errors import require
+
+
+def draw_as_released(stage: nn.Module, is_encoder: bool = False) -> None:
+    """Xavier uniform; Kaiming normal in the encoder; an orthogonal recurrence; biases at 0."""
+    for layer in stage.modules():
+        if not isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d | nn.GRUCell):
+            continue
+        for name, values in layer.named_parameters():
+            if name.startswith("bias"):
+                nn.init.zeros_(values)
+            elif name == "weight_hh":
+                nn.init.orthogonal_(values)
+            elif is_encoder:
+                nn.init.kaiming_normal_(values, mode="fan_out", nonlinearity="relu")
+            else:
+                nn.init.xavier_uniform_(values)
 
 
 def load_with_other_slots(

@@ -29,3 +29,19 @@ class What(nn.Module):
             pooled = enhance.pool(transformed, gain=maps + 0.1, weights=(maps / 0.1).softmax(2))
             bound = self.out(pooled * self.gate(torch.cat([slots, pooled], 2)).sigmoid())
             return slots + bound if self.build_on_slots else bound
+
+
+class ReleaseWhat(What):
+    """With the sizes, LayerNorms and dropout of the authors' release."""
+
+    def __init__(
+        self,
+        feature_dim: int,
+        slot_dim: int,
+        binding_width: int = 256,
+        build_on_slots: bool = False,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__(feature_dim, slot_dim, binding_width, build_on_slots)
+        self.transform = MLP(feature_dim, binding_width, feature_dim, norm=True, dropout=dropout)
+        self.out = MLP(feature_dim, slot_dim, slot_dim, norm=True, dropout=dropout)

@@ -17,6 +17,8 @@ class Where(nn.Module):
     features alone cannot tell two objects of one look apart.
     """
 
+    has_norm = False
+
     def __init__(
         self,
         feature_dim: int,
@@ -27,7 +29,7 @@ class Where(nn.Module):
     ) -> None:
         super().__init__()
         self.build_on_slots = build_on_slots
-        self.query = MLP(slot_dim, 64, 32)
+        self.query = MLP(slot_dim, 64, 32, norm=self.has_norm)
         self.key = nn.Linear(feature_dim, 32)
         hidden = where_channels
         self.refine = nn.ModuleList(
@@ -56,6 +58,12 @@ class Where(nn.Module):
         if self.build_on_slots:
             logits = logits + torch.log(maps + 1e-8)
         return logits.softmax(1)
+
+
+class ReleaseWhere(Where):
+    """With the LayerNorm that the authors' release has in its query."""
+
+    has_norm = True
 
 
 class WhereReadout(nn.Module):

@@ -1,17 +1,84 @@
-"""Runs the GPU tests, and then the speed benchmark as it is, as a CUDA graph and compiled."""
+"""All the GPU work, in order of value. Each part's output and time are kept in --out as it ends,
+and the same command goes on with the parts that are left.
+"""
 
+import argparse
+import json
+import math
+import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import torch
 
-if __name__ == "__main__":
+from datamodules.support.files import read_json, write_json
+
+_SAVING = 30  # seconds that a part gets to save in
+
+
+def parts(given: argparse.Namespace) -> dict[str, list[str]]:
+    out, speed = given.out, ["benchmarks.speed", "--only"]
+    table1 = ["mvba", "study", "--config=table1", f"--out={out}/table1"]
+    table1 += [f"--data.root={given.root}"] * bool(given.root)
+    table1 += [f"--published={given.published}"] * bool(given.published)
+    variants = ["--variants", *(given.variants or ["full"])]
+    return {
+        "tests": ["pytest", "-m", "gpu", "-k", "not compiled"],
+        "steps": [*speed, "steps", "host", "evaluation", *variants],
+        "train": ["mvba", "train", f"--out={out}/train"],
+        "table1": table1,
+        "study": ["mvba", "study", f"--out={out}/study"],
+        "no_graph": [*speed, "steps", "--no-graph", *variants],
+        "compiled_tests": ["pytest", "-m", "gpu", "-k", "compiled"],
+        "compiled": [*speed, "steps", "--compile", *variants],
+        "goals": [*speed, "scaling", "goals", f"--seeds={given.seeds}"],
+    }
+
+
+def work_through(commands: dict[str, list[str]], out: Path, minutes: float) -> bool:
+    """Whether all have passed. A part's `seconds` add up over its pieces, until it fails."""
+    deadline, file = time.monotonic() + 60 * minutes - _SAVING, out / "results.json"
+    results = read_json(file) if file.exists() else {}
+    out.mkdir(parents=True, exist_ok=True)
+    for name, words in commands.items():
+        before, began = results.get(name, {}), time.monotonic()
+        if before.get("state") == "passed" or began > deadline:
+            continue
+        with (out / f"{name}.log").open("a") as log:
+            process = subprocess.Popen([sys.executable, "-m", *words], stdout=log, stderr=log)
+        try:
+            status = process.wait(None if math.isinf(deadline) else deadline - began)
+            state = "failed" if status else "passed"
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)
+            state = "cut off" if process.wait() else "passed"
+        earlier = before["seconds"] if before.get("state") == "cut off" else 0
+        results[name] = {"state": state, "seconds": round(earlier + time.monotonic() - began, 1)}
+        write_json(file, results)
+        print(name, json.dumps(results[name]), flush=True)
+    return all(results.get(name, {}).get("state") == "passed" for name in commands)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu"))
+    parser.add_argument("--minutes", type=float, default=math.inf, help="stop within this long")
+    parser.add_argument("--root", help="the published data set; default: drawn scenes")
+    parser.add_argument("--published", help="the folder of the published scores and losses")
+    parser.add_argument("--variants", nargs="+", help="whose steps to time; default: full")
+    parser.add_argument("--seeds", type=int, default=5, help="of the time to a good model")
+    parser.add_argument("--only", nargs="+", metavar="PART")
+    given = parser.parse_args()
+    commands = parts(given)
+    if unknown := set(given.only or ()) - commands.keys():
+        parser.error(f"--only: {min(unknown)} is not one of {', '.join(commands)}")
     if not torch.cuda.is_available():
         sys.exit("no CUDA device is available")
-    commands = [
-        ["pytest", "-m", "gpu"],
-        ["benchmarks.speed", *sys.argv[1:]],
-        ["benchmarks.speed", "--only", "steps", "--graph"],
-        ["benchmarks.speed", "--only", "steps", "--variants", "full", "--compile"],
-    ]
-    sys.exit(any([subprocess.call([sys.executable, "-m", *c]) for c in commands]))  # noqa: C419
+    chosen = {name: commands[name] for name in given.only or commands}
+    sys.exit(not work_through(chosen, given.out, given.minutes))
+
+
+if __name__ == "__main__":
+    main()

@@ -6,23 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
+from mvba.study.published import EPOCH, loss_by_epoch
 from probing.report.panels import panels
 
-EPOCH = 500  # steps, in the paper: 8,000 scenes in batches of 16
 # By epoch, from the MVBA authors' release.
 PUBLISHED = {
     "baseline": {10: 1.22, 20: 1.21, 30: 1.19, 50: 1.19},
     "full": {10: 1.03, 20: 0.685, 30: 0.463, 50: 0.322},
 }
-
-
-def loss_by_epoch(run: Path) -> pd.Series:
-    """The mean over each whole epoch. A row of metrics.csv is the mean since the row before."""
-    rows = pd.read_csv(run / "metrics.csv").dropna(subset="train/loss")
-    steps = rows["step"].diff().fillna(rows["step"])
-    epoch = ((rows["step"] - 1) // EPOCH + 1).rename("epoch")
-    whole = steps.groupby(epoch).sum() == EPOCH
-    return (rows["train/loss"] * steps).groupby(epoch).sum()[whole] / EPOCH
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """The LightningDataModule for scenes, drawn or stored."""
 
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
-from datamodules.batches import Batch, Batched, Numbered, collate
+from datamodules.batches import Batch, Batched, Numbered, Shelf, collate
 from datamodules.drawn.generated import GeneratedScenes
 from datamodules.options import DataOptions
 from datamodules.order import EpochBatches, Order, RankBatches, ScoringBatches, StepBatches
@@ -28,24 +28,30 @@ class SceneDataModule(LightningDataModule):
 
     one_epoch = False
     """Give all of `trainer.max_steps` as one epoch of full batches, as `mvba train` does."""
+    keeps_on_device = True
+    """Under a Trainer on a GPU, keep the pixels of each split that `fits` there."""
 
     def __init__(self, options: DataOptions | None = None, seed: int = 0) -> None:
         super().__init__()
         self.options, self.seed = options or DataOptions(), seed
+        self.workers = self.options.workers or 0
         self.stored: StoredData | None = None
         if self.options.root is not None:
             self.stored = open_data(Path(self.options.root).expanduser(), self.options)
         self._sets = {
-            split: Numbered(
+            split: Shelf(
                 self.stored.splits[split] if self.stored else GeneratedScenes(self.options, split),
                 self.options.image_size,
             )
             for split in SPLITS
         }
-        self._scoring_size = max(1, _SCORING_PIXELS // self.options.image_size**2)
 
     def scenes(self, split: Split) -> SceneSet:
         return self._sets[split].scenes
+
+    def fits(self, split: Split) -> bool:
+        """Whether it is small enough to be kept in memory."""
+        return self._sets[split].fits
 
     def describe(self) -> str:
         """What was found, in one line."""
@@ -57,7 +63,7 @@ class SceneDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Batch]:
         trainer, scenes, size = self.trainer, self._count("train"), self.options.batch_size
-        workers = self.options.workers or 0
+        workers = self.workers
         if trainer is None:
             return self._loader("train", EpochBatches(Order(scenes, size, self.seed)), workers)
         order = Order(scenes, size, self.seed, trainer.accumulate_grad_batches, *self._place())
@@ -71,25 +77,35 @@ class SceneDataModule(LightningDataModule):
         return self._loader("train", epochs, workers)
 
     def val_dataloader(self) -> DataLoader[Batch]:
-        return self.in_order("val", *self._place())
+        return self._scored("val")
 
     def test_dataloader(self) -> DataLoader[Batch]:
-        return self.in_order("test", *self._place())
+        return self._scored("test")
 
     def predict_dataloader(self) -> DataLoader[Any]:
         """The test split. Lightning shares it among the ranks, with no padding."""
         self._count("test")
-        return DataLoader(self._sets["test"], batch_size=self._scoring_size, collate_fn=collate)
+        return DataLoader(Numbered(self.scenes("test")), self._scoring_size(), collate_fn=collate)
 
-    def in_order(
-        self, split: Split, rank: int = 0, world_size: int = 1, limit: int | None = None
-    ) -> DataLoader[Batch]:
-        """One rank's share of a split, or of its first `limit` scenes."""
+    def in_order(self, split: Split, limit: int | None = None) -> Iterator[Batch]:
+        """A split, or its first `limit` scenes, on the CPU."""
         count = len(range(self._count(split))[:limit])
-        return self._loader(split, ScoringBatches(count, self._scoring_size, rank, world_size))
+        return map(self._sets[split].take, ScoringBatches(count, self._scoring_size()))
 
     def batch(self, split: Split, indices: Iterable[int]) -> Batch:
-        return Batched(self._sets[split])[indices]
+        return self._sets[split].take(indices)
+
+    def _gpu(self) -> torch.device | None:
+        device = self.trainer.strategy.root_device if self.trainer else None
+        return device if device and device.type == "cuda" else None
+
+    def _scoring_size(self) -> int:
+        """What a processor's cache holds, or what keeps a GPU busy."""
+        return max(1, _SCORING_PIXELS * (12 if self._gpu() else 1) // self.options.image_size**2)
+
+    def _scored(self, split: Split) -> DataLoader[Batch]:
+        batches = ScoringBatches(self._count(split), self._scoring_size(), *self._place())
+        return self._loader(split, batches)
 
     def _count(self, split: Split) -> int:
         require(len(self.scenes(split)), f"{self.options.root}: has no {split} images")
@@ -99,13 +115,15 @@ class SceneDataModule(LightningDataModule):
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
     def _loader(self, split: Split, batches: RankBatches, workers: int = 0) -> DataLoader[Batch]:
+        gpu = self._gpu()
+        home = gpu if self.keeps_on_device and self.fits(split) and not workers else None
         return DataLoader(
-            Batched(self._sets[split], self.options.batch_size),
+            Batched(self._sets[split], self.options.batch_size, home),
             batch_size=None,
             sampler=batches,
             num_workers=workers,
             worker_init_fn=_leave_signals_to_the_parent,
-            pin_memory=bool(self.trainer and self.trainer.strategy.root_device.type == "cuda"),
+            pin_memory=bool(gpu and not home),
             generator=torch.Generator(),  # or starting a loader would draw from the global stream
         )
 

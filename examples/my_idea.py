@@ -9,6 +9,8 @@ import mvba
 class SoftKMeans(nn.Module):
     """Features B x C x h x w -> slots B x K x D, and maps B x K x h x w."""
 
+    replayable = True  # the same tensor operations in every step, so a CUDA graph may record them
+
     def __init__(self, feature_dim: int, slot_dim: int, slots: int, rounds: int = 3) -> None:
         super().__init__()
         self.start, self.rounds = nn.Parameter(torch.randn(slots, feature_dim)), rounds

@@ -29,10 +29,13 @@ def progress(shown: bool = True) -> Iterator[Callable[..., None]]:
     from rich.progress import Progress  # slow to import
 
     bar, said = Progress(transient=True, redirect_stderr=False), time.monotonic()
-    row, current = bar.add_task(""), ""
+    row, current, drawn = bar.add_task(""), "", said
 
     def report(task: str, done: int, total: int, note: str = "") -> None:
-        nonlocal said, current
+        nonlocal said, drawn, current
+        if task == current and done < total and time.monotonic() - drawn < 0.1:
+            return
+        drawn = time.monotonic()
         if task != current:
             current = task
             bar.reset(row, total=total, completed=done)

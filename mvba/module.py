@@ -96,6 +96,13 @@ class MVBAModule(LightningModule):
         kwargs |= {"settings": built, "weights_only": True, "_instantiator": None}
         return super().load_from_checkpoint(path, map_location, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Lightning notes each hook's name here, 40 times a step: spare it nn.Module's checks."""
+        if (value is None or type(value) is str) and name in vars(self):
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, images: Tensor, slots: int | None = None) -> Decomposition:
         return self.model.decompose(images, slots)
 
@@ -115,7 +122,7 @@ class MVBAModule(LightningModule):
         self._reseed("noise", step, part)
         ramp = torch.full((), min(1.0, step / recipe.cost_ramp), device=self.device)
         figures = self.step_on(self._inputs(examples), jitter, ramp)
-        detached = {name: value.detach() for name, value in figures.items()}
+        detached = {name: x.detach() if x.requires_grad else x for name, x in figures.items()}
         for name, value in detached.items() if self.logs_each_step else ():
             self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=size)
         return {"loss": figures["loss"], "figures": detached}
@@ -192,6 +199,7 @@ class MVBAModule(LightningModule):
         if data and stage == "fit" and self.trainer.is_global_zero:
             _compare_data(self.config, data)
         if data and isinstance(self.model.backbone, FrozenBackbone):
+            data.keeps_on_device = False  # features are found by the pixels' hash
             self._features = FeatureStore(self.model.backbone, self.trainer.strategy.root_device)
             place = self.global_rank, self.trainer.world_size
             with progress(self.trainer.is_global_zero) as report:

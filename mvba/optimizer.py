@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
@@ -20,15 +21,53 @@ def schedule(step: int, max_steps: float, options: OptimizerOptions) -> float:
     return min(up, 1.0) * min(max(down, 0.0), 1.0)
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push every singular value of n x rows x columns towards 1 (Newton-Schulz, as in Muon)."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
+def orthogonalise(x: Tensor) -> Tensor:
+    """Push every singular value of n x rows x columns towards 1 (Newton-Schulz, as in Muon).
+
+    It is quickest with no more rows than columns. Rows and columns of zeros change nothing.
+    """
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(5):
-        gram = x @ x.mT
+        gram = x.bmm(x.mT)
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.mT if tall else x
+    return x
+
+
+class Stacks:
+    """Orthogonalises matrices of many shapes in a few operations.
+
+    Each is laid on its long side, and padded with zeros into a stack with those of a like height.
+    """
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.sizes, device = [p.numel() for p in params], params[0].device
+        total, alike = sum(self.sizes), defaultdict(list)
+        numbers, scales = torch.arange(total).split(self.sizes), []
+        for p, own in zip(params, numbers, strict=True):
+            own = own.view(len(p), -1)
+            scales.append(torch.full((p.numel(),), -(max(1, len(own) / own.shape[1]) ** 0.5)))
+            wide = own.T if len(own) > own.shape[1] else own
+            alike[(len(wide) - 1).bit_length()].append(wide)
+        self.stacks = []  # of places in the joined updates; the place after them holds a zero
+        for members in alike.values():
+            rows, columns = map(max, zip(*(member.shape for member in members), strict=True))
+            padding = [(0, columns - m.shape[1], 0, rows - len(m)) for m in members]
+            padded = [
+                F.pad(m, edges, value=total) for m, edges in zip(members, padding, strict=True)
+            ]
+            self.stacks.append(torch.stack(padded).to(device))
+        self.back = torch.cat([stack.flatten() for stack in self.stacks]).argsort()[:total]
+        self.scales, self.zero = torch.cat(scales).to(params[0]), params[0].new_zeros(1)
+
+    def __call__(self, updates: list[Tensor], lr: Rate) -> list[Tensor]:
+        """What to add to each parameter."""
+        joined = torch.cat([*(update.reshape(-1) for update in updates), self.zero])
+        done = [
+            orthogonalise(joined.index_select(0, stack.view(-1)).view_as(stack)).view(-1)
+            for stack in self.stacks
+        ]
+        parts = (torch.cat(done).index_select(0, self.back) * self.scales * lr).split(self.sizes)
+        return [part.view(update.shape) for part, update in zip(parts, updates, strict=True)]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -43,7 +82,7 @@ class Optimizer(torch.optim.Optimizer):
             is_matrix = p.ndim in (2, 4) and min(len(p), p[0].numel()) >= 16
             (matrices if is_matrix and options.name == "muon" else others).append(p)
         super().__init__([{"params": others}, {"params": matrices}], {"lr": 0.0})
-        self.options = options
+        self.options, self._stacks = options, dict[object, Stacks]()
         self.scale_rates(1.0)
 
     def scale_rates(self, factor: float) -> None:
@@ -84,15 +123,9 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     def _muon(self, params: list[Tensor], grads: list[Tensor], lr: Rate) -> None:
-        by_shape = defaultdict(list)
-        for p, grad, mean in zip(params, grads, self._kept("mean", params), strict=True):
-            nesterov = grad.lerp(mean.lerp_(grad, 0.1), 0.9).flatten(1)
-            by_shape[nesterov.shape].append((p, nesterov))
-        for (rows, columns), members in by_shape.items():
-            updates = orthogonalise(torch.stack([update for _, update in members]))
-            size = -(max(1, rows / columns) ** 0.5)
-            for (p, _), update in zip(members, updates, strict=True):
-                if isinstance(lr, Tensor):
-                    p.addcmul_(update.reshape(p.shape), lr, value=size)
-                else:
-                    p.add_(update.reshape(p.shape), alpha=lr * size)
+        means, key = self._kept("mean", params), (params[0].device, *map(id, params))
+        if key not in self._stacks:
+            self._stacks[key] = Stacks(params)
+        torch._foreach_lerp_(means, grads, 0.1)
+        nesterov = list(torch._foreach_lerp(grads, means, 0.9))
+        torch._foreach_add_(params, self._stacks[key](nesterov, lr))

@@ -52,6 +52,8 @@ class BindingMonitor(Callback):
         settings: Options of `probe`. The defaults here are lighter: about 1,700 images.
     """
 
+    replayable = True  # it only looks, so `mvba train` keeps its CUDA graph
+
     def __init__(
         self,
         every: int,

@@ -1,4 +1,4 @@
-"""The arithmetic behind docs/power_law.md."""
+"""The benchmarks' own logic, and the arithmetic behind docs/power_law.md."""
 
 import re
 
@@ -7,8 +7,28 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from benchmarks import paper_curve, power_law
-from tests.support import ROOT
+from benchmarks import gpu, paper_curve, power_law
+from tests.support import ROOT, read
+
+
+def test_a_default_step_keeps_to_its_operations(cli):
+    gauge = [f"--trainer.callbacks={ROOT}/benchmarks/gauges.py:Operations"]
+    gauge += ["--trainer.callbacks.init_args.out=found.json", "--trainer.accelerator=cpu"]
+    brief = [f"--data.{name}_scenes=2" for name in ("val", "test")] + ["--data.train_scenes=16"]
+    cli(
+        "train", *gauge, *brief, "--trainer.max_steps=3", "--trainer.precision=fp32", "--out=r"
+    ).ok()
+    assert 1000 < read("found.json")["operations"] <= 1600
+
+
+def test_gpu_work_keeps_each_result_and_goes_on_with_the_rest(tmp_path):
+    (tmp_path / "part.py").write_text("import os, sys\nprint('ran')\nos.stat(sys.argv[1])\n")
+    commands = {"first": ["part", "missing"], "second": ["part", "part.py"]}
+    assert not gpu.work_through(commands, tmp_path / "out", 10)
+    assert [x["state"] for x in read("out/results.json").values()] == ["failed", "passed"]
+    (tmp_path / "missing").touch()
+    assert gpu.work_through(commands, tmp_path / "out", 10)
+    assert (tmp_path / "out/second.log").read_text() == "ran\n"
 
 
 @pytest.mark.parametrize("logged", [range(25, 1201, 25), [100, 130, 500, 990, 1000, 1010]])

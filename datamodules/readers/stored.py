@@ -1,7 +1,6 @@
 """What all stored layouts share: splitting, sizing and checking."""
 
 import hashlib
-import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from PIL import Image
 from datamodules.options import DataOptions
 from datamodules.readers.images import fit_image, fit_mask
 from datamodules.sample import SPLITS, Scene, SceneObject, Split
+from datamodules.support.cores import usable_cores
 from datamodules.support.draws import stable_hash
 from datamodules.support.errors import InputError
 
@@ -105,7 +105,7 @@ class StoredData:
 
         chosen = [self.splits[split] for split in splits]
         jobs = [(scenes, first) for scenes in chosen for first in range(0, len(scenes), 64)]
-        pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+        pool = ThreadPoolExecutor(min(8, usable_cores()))
         try:
             list(pool.map(read, jobs))
         finally:

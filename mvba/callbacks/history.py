@@ -76,7 +76,8 @@ class History(StepCallback):
             for values in [[each[name] for each in self._window if name in each]]
         }
         row["lr"], self._window = trainer.optimizers[0].param_groups[0]["lr"], []
-        trainer.lightning_module.log_dict(row, logger=False)  # for callbacks that monitor them
+        # For callbacks that monitor them. `log_dict` would cost as much as ten steps on a GPU.
+        trainer.callback_metrics.update({name: torch.tensor(x) for name, x in row.items()})
         for logger in trainer.loggers:
             logger.log_metrics(row, step)
 
@@ -94,10 +95,10 @@ class History(StepCallback):
         names, steps = list(self._unsettled[0][1]), torch.tensor([s for s, _ in self._unsettled])
         own = torch.stack([x for _, figures in self._unsettled for x in figures.values()])
         passes, self._unsettled = torch.stack(gather(own.cpu())).mean(0).view(len(steps), -1), []
-        for step in steps.unique().tolist():
-            self._window.append(
-                dict(zip(names, passes[steps == step].mean(0).tolist(), strict=True))
-            )
+        steps = steps.unique()
+        means = passes.view(len(steps), -1, len(names)).mean(1)
+        for step, values in zip(steps.tolist(), means.tolist(), strict=True):
+            self._window.append(dict(zip(names, values, strict=True)))
             if not math.isfinite(self._window[-1]["loss"]):
                 raise Diverged("the loss", step)
 

@@ -1,5 +1,7 @@
 """The `mvba` command. Each subcommand is a module with `main(argv)`, imported only when run."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -21,6 +23,10 @@ _COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     """Run a command and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
+    # Importing Lightning makes a million objects. Searching them for cycles, again and again and
+    # once more at exit, would take a fifth of the start-up time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     if not argv or argv[0] in ("-h", "--help"):

@@ -1,6 +1,8 @@
 """Train arms x seeds, evaluate and compare them. Run it again to go on, or to add arms or seeds."""
 
+import math
 import shlex
+import signal
 import sys
 from argparse import Namespace
 from dataclasses import replace
@@ -21,6 +23,7 @@ from mvba.study.design import Cell, arm_overrides, expand
 from mvba.study.folder import StudyFolder
 from mvba.study.launch import run_cells, wandb_group
 from mvba.study.options import Plan, StudyConfig
+from mvba.study.published import PaperResults, read_published, save_beside
 from mvba.study.scores import read_scores, require_same_images
 
 _PATIENCE = 600  # seconds; array jobs that start together take turns at the folder
@@ -31,7 +34,12 @@ def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig, list[C
     parser.add_config()
     parser.add_argument("--out", type=path, default="runs/study", metavar="DIR", help="runs/study")
     parser.add_argument("--seeds", type=int, metavar="N", help="short for --study.seeds")
-    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="cells run side by side")
+    about = "cells run side by side (default: 1 on a CPU, up to 4 on each GPU)"
+    parser.add_argument("--jobs", type=int, metavar="N", help=about)
+    about = "save and stop after this long; the same command goes on"
+    parser.add_argument("--minutes", type=float, default=math.inf, metavar="M", help=about)
+    about = "the folder of the paper's scores and losses, to set beside ours"
+    parser.add_argument("--published", type=path, metavar="DIR", help=about)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--cell", type=int, metavar="N", help="run this cell alone, with no report")
     for name, about in (
@@ -42,7 +50,8 @@ def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig, list[C
         flags = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         mode.add_argument(*flags, action="store_true", help=about)
     given, overrides = parser.parse(argv)
-    require(given.jobs > 0, "--jobs must be above 0")
+    require(given.jobs is None or given.jobs > 0, "--jobs must be above 0")
+    require(given.minutes > 0, "--minutes must be above 0")
     folder = StudyFolder(given.out)
     folder.info()
     require(
@@ -86,21 +95,24 @@ def main(argv: list[str]) -> int:
         return int(given.status and table["status"].isin(["failed", "diverged", "changed"]).any())
     chosen = [cell for cell in cells if given.cell in (None, cell.number)]
     require(chosen, f"--cell: the study has no cell {given.cell}; --dry_run lists them")
+    published = read_published(given.published) if given.published else None
     if not given.report_only:
         try_own_classes([cell for cell in chosen if not folder.run(cell).exists()])
     with locked(folder.path, _PATIENCE):
         folder.require_unchanged(cells)
         folder.write(config, cells, plan)
     try:
-        run_cells(folder, [] if given.report_only else chosen, given.jobs)
+        run_cells(folder, [] if given.report_only else chosen, given.jobs, given.minutes)
     except Stopped as stop:
         say_how = f"mvba study --out {shlex.quote(str(folder.path))}"
-        print(f"{stop} Go on with: {say_how}", file=sys.stderr)
+        say_how += f" --published {shlex.quote(str(given.published))}" * bool(published)
+        why = f"Stopped after {given.minutes:g} minutes." if stop.number == signal.SIGALRM else stop
+        print(f"{why} Go on with: {say_how}", file=sys.stderr)
         return 128 + stop.number
     table = _status_table(folder, chosen)
     if given.cell is None:
         with locked(folder.path, _PATIENCE):
-            _report(folder, config, cells, plan, table)
+            _report(folder, config, cells, plan, table, published)
     if len(left := table[table["status"] != "finished"]):
         cell, *_, state, cause = left.iloc[0]
         raise InputError(
@@ -118,7 +130,12 @@ def _status_table(folder: StudyFolder, cells: list[Cell]) -> pd.DataFrame:
 
 
 def _report(
-    folder: StudyFolder, config: StudyConfig, cells: list[Cell], plan: Plan, status: pd.DataFrame
+    folder: StudyFolder,
+    config: StudyConfig,
+    cells: list[Cell],
+    plan: Plan,
+    status: pd.DataFrame,
+    published: PaperResults | None,
 ) -> None:
     from mvba.study.analysis import analyse
     from mvba.study.results import save_comparison  # matplotlib and scipy are slow to import
@@ -131,6 +148,8 @@ def _report(
         for cell in cells
         if cell.number in finished
     ]
+    runs = [(cell.arm, folder.run(cell).path) for cell in cells]
+    beside = published and save_beside(folder.path, published, inputs, runs)
     if not inputs:
         return
     for arm in plan.arms:
@@ -140,7 +159,7 @@ def _report(
         analysis.notes.append("The metric, contrasts or margin changed after the first results.")
     if left_out := len(info["cells"]) - len(cells):
         analysis.notes.append(f"{left_out} cells of earlier plans are not in this one.")
-    save_comparison(folder.path, analysis, status)
+    save_comparison(folder.path, analysis, status, beside)
     wandb = replace(config.wandb, group=wandb_group(folder, config.wandb.group), name="comparison")
     tracker = Tracker(wandb, folder.path, info["wandb_id"], {"arms": plan.arms})
     for name in ("comparisons", "summary", "seeds"):

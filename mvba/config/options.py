@@ -62,8 +62,8 @@ class TrainerOptions:
         num_nodes: Machines.
         precision: auto takes bf16 where the hardware has it.
         threads: CPU threads for each process; null leaves it to torch.
-        cuda_graph: On one GPU, record a step once and replay it; untested on a GPU. It is not used
-            with compile, accumulate or a stage of your own.
+        cuda_graph: On one GPU, record a step once, check it and replay it. It is not used with
+            compile, accumulate, or a class of your own that is not `replayable`.
         compile: Use torch.compile, which takes minutes to start.
         callbacks: Further Lightning callbacks: a list of classes, each alone or as `class_path`
             with `init_args`.
@@ -83,7 +83,7 @@ class TrainerOptions:
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     threads: int | None = None
     compile: bool = False
-    cuda_graph: bool = False
+    cuda_graph: bool = True
     callbacks: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:

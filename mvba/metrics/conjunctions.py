@@ -15,23 +15,29 @@ def conjunction_scores(rebuilt: Tensor, images: Tensor, truth: Tensor) -> dict[s
     A model that draws nothing makes no conjunction error, so the two are read together.
     Both are NaN unless the scene is flat and has at least two object colours.
     """
-    rows = [
-        _errors(guess.flatten(1).T.numpy(), image.flatten(1).T.numpy(), labels.flatten().numpy())
-        for guess, image, labels in zip(rebuilt, images, truth, strict=True)
-    ]
+    arrays = (x.flatten(-2).contiguous().numpy() for x in (rebuilt, images, truth))
+    rows = [_errors(*each) for each in zip(*arrays, strict=True)]
     return dict(zip(CONJUNCTION_KEYS, torch.tensor(rows, dtype=torch.float64).T, strict=True))
 
 
 def _errors(
     rebuilt: NDArray[np.floating], image: NDArray[np.floating], truth: NDArray[np.integer]
 ) -> tuple[float, float]:
-    counted = truth >= 0
-    labels, first, inverse = np.unique(truth[counted], return_index=True, return_inverse=True)
-    colours = image[counted][first]  # the background's, then each visible object's
-    flat = len(labels) and labels[0] == 0 and np.array_equal(colours[inverse], image[counted])
-    if not flat or len(np.unique(colours[1:], axis=0)) < 2:
+    """Colours are 3 x N, and `truth` is N long."""
+    if truth.min() < 0:
+        rebuilt, image, truth = rebuilt[:, truth >= 0], image[:, truth >= 0], truth[truth >= 0]
+    if not len(truth) or truth.min() > 0:
         return np.nan, np.nan
-    means = np.stack([rebuilt[truth == label].mean(0) for label in labels[1:]])
+    truth = np.unique(truth, return_inverse=True)[1] if truth.max() > 255 else truth.astype(np.intp)
+    areas = np.bincount(truth)
+    example = np.zeros(len(areas), np.intp)  # a pixel of each label
+    example[truth] = np.arange(len(truth))
+    colours = image[:, example[areas > 0]].T  # the background's, then each visible object's
+    is_flat = np.array_equal(image[:, example].take(truth, axis=1), image)
+    if not is_flat or (colours[1:] == colours[1:2]).all():
+        return np.nan, np.nan
+    sums = np.stack([np.bincount(truth, channel) for channel in rebuilt], 1)
+    means = (sums[areas > 0] / areas[areas > 0, None])[1:]
     nearest = np.square(means[:, None] - colours).sum(2).argmin(1)
     wrong = (colours[nearest] != colours[1:]).any(1)
     return float((wrong & (nearest > 0)).mean()), float((wrong & (nearest == 0)).mean())

@@ -1,8 +1,9 @@
 """How well each image is rebuilt. Inputs are B x 3 x H x W in [0, 1]; each score is B long."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
-from torchmetrics.functional.image import peak_signal_noise_ratio
 
 from mvba.model.options import PIXEL_UNITS
 
@@ -12,19 +13,22 @@ _LUMA = (0.299, 0.587, 0.114)
 
 def reconstruction_scores(rebuilt: Tensor, images: Tensor) -> dict[str, Tensor]:
     """The usual four scores on [0, 1] pixels, and the paper's four on standardised ones."""
-    x, y = rebuilt.double(), images.double()
-    mean, std = (x.new_tensor(values).view(3, 1, 1) for values in PIXEL_UNITS["published"])
+    x, y = (z.to(torch.float64, memory_format=torch.contiguous_format) for z in (rebuilt, images))
+    mean, std = map(x.new_tensor, PIXEL_UNITS["published"])
     error = x - y
-    mse, paper_mse = error.square().mean((1, 2, 3)), (error / std).square().mean((1, 2, 3))
+    squares, sizes = error.square().mean((2, 3)), error.abs().mean((2, 3))  # B x 3
+    mse, paper_mse = squares.mean(1), (squares / std.square()).mean(1)
+    luma = x.new_tensor(_LUMA) / std
     return {
         "mse": mse,
-        "l1": error.abs().mean((1, 2, 3)),
-        "psnr": peak_signal_noise_ratio(x, y, 1.0, dim=(1, 2, 3), reduction="none").view(-1),
+        "l1": sizes.mean(1),
+        "psnr": -10 * mse.log10(),
         "ssim": ssim(x, y),
         "paper_mse": paper_mse,
-        "paper_l1": (error / std).abs().mean((1, 2, 3)),
+        "paper_l1": (sizes / std).mean(1),
         "paper_psnr": -10 * (paper_mse + 1e-8).log10(),
-        "paper_ssim": _global_ssim((x - mean) / std, (y - mean) / std),
+        # The paper's SSIM has one window, over the whole standardised luma image.
+        "paper_ssim": _similarity(*(luma @ z.flatten(2) - luma @ mean for z in (x, y)), _mean),
     }
 
 
@@ -45,17 +49,18 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
         weights = torch.exp(-offset.square() / (2 * 1.5**2)) * (offset.abs() <= 5)
         return weights / weights.sum(1, keepdim=True)
 
-    down, across = windows(x.shape[2]), windows(x.shape[3]).T
-    return _similarity(*(down @ m @ across for m in (x, y, x * x, y * y, x * y))).mean((1, 2, 3))
+    down, across = windows(x.shape[2]).T, windows(x.shape[3]).T
+    return _similarity(x, y, lambda z: (z @ across).mT.contiguous() @ down).mean((1, 2, 3))
 
 
-def _global_ssim(x: Tensor, y: Tensor) -> Tensor:
-    """The paper's: one window over the whole luma image."""
-    x, y = (torch.einsum("bchw,c->bhw", image, x.new_tensor(_LUMA)) for image in (x, y))
-    return _similarity(*(m.mean((1, 2)) for m in (x, y, x * x, y * y, x * y)))
+def _mean(x: Tensor) -> Tensor:
+    return x.mean(1)
 
 
-def _similarity(x: Tensor, y: Tensor, xx: Tensor, yy: Tensor, xy: Tensor) -> Tensor:
-    """SSIM from the means of x, y and their products."""
-    brightness = (2 * x * y + 1e-4) / (x * x + y * y + 1e-4)
-    return brightness * (2 * (xy - x * y) + 9e-4) / (xx - x * x + yy - y * y + 9e-4)
+def _similarity(a: Tensor, b: Tensor, mean: Callable[[Tensor], Tensor]) -> Tensor:
+    """SSIM, from the windows' means of a, b and their products."""
+    x, y, squares, product = map(mean, (a, b, (a * a).addcmul_(b, b), a * b))
+    both, each = x * y, (x * x).addcmul_(y, y)
+    return (
+        (2 * both + 1e-4) / (each + 1e-4) * (2 * (product - both) + 9e-4) / (squares - each + 9e-4)
+    )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mvba.model.layers import MLP, coordinates, frame_of, full_precision, object_slots
 from mvba.model.options import PIXEL_UNITS
 
+_CACHED = 2**20  # hidden units that stay in a processor's cache
 _FAR = 5  # spreads from a slot's centre: the MLP sees few pixels beyond, so they are drawn in
 _COLOUR_GAIN, _LOGIT_GAIN = 3, 4  # so that flat colours and sharp outlines take few steps to learn
 
@@ -76,12 +77,30 @@ class BroadcastDecoder(nn.Module):
             weights = self.place.weight.T.expand(*slots.shape[:2], -1, -1)
             weights = torch.cat([weights, self.slot(slots)[:, :, None]], 2)
             colour = self.colour(slots)[..., None]
-        hidden = F.pad(points, (0, 0, 0, 1), value=1).mT @ weights  # B x K x P x width
-        out = self.mlp(hidden.relu()).mT.float().contiguous()
+        points = F.pad(points, (0, 0, 0, 1), value=1).mT  # B x K x P x 3
+        if points.is_cpu and not torch.is_grad_enabled():
+            out = self._in_cache(points, weights)
+        else:
+            out = self.mlp((points @ weights).relu()).mT.float().contiguous()
         values, logits = out[:, :, :-1] + _COLOUR_GAIN * colour, _LOGIT_GAIN * out[:, :, -1] + prior
         if self.is_bounded:  # a little past 0 and 1, which a sigmoid would never reach
             values = (1.1 * values.sigmoid() - 0.05 - self.mean) / self.std
         return values, logits
+
+    def _in_cache(self, points: Tensor, weights: Tensor) -> Tensor:
+        """The same, quicker on a CPU: a few slots at a time, and by 1 x 1 convolutions."""
+        count, parts = max(1, _CACHED // (points.shape[2] * self.width)), []
+        *inner, last = (layer for layer in self.mlp if isinstance(layer, nn.Linear))
+        for some, first in zip(
+            *(x.flatten(0, 1).split(count) for x in (points, weights)), strict=True
+        ):
+            hidden = (some @ first).relu_()[None].permute(0, 3, 1, 2)  # 1 x width x slots x P
+            for layer in inner:
+                hidden = F.conv2d(hidden, layer.weight[..., None, None], layer.bias).relu_()
+            parts.append(
+                F.conv2d(hidden, last.weight[..., None, None], last.bias)[0].transpose(0, 1)
+            )
+        return torch.cat(parts).unflatten(0, points.shape[:2]).float().contiguous()
 
     def locate(self, points: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
         """Each slot's coordinates of the points, B x K x 2 x P, and a prior on its logits."""
@@ -95,7 +114,7 @@ class RelativeDecoder(BroadcastDecoder):
     """
 
     def locate(self, points: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
-        frame = frame_of(maps.flatten(2), coordinates(maps.shape[2], maps.shape[3], maps.device))
+        frame = frame_of(maps)
         points = (points - frame.centre[..., None]) / frame.spread[..., None]
         points = points * torch.rsqrt(1 + points.square().sum(2, keepdim=True) / _FAR**2)
         prior = frame.log_area - 0.5 * points.square().sum(2)

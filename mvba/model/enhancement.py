@@ -12,6 +12,7 @@ from mvba.model.layers import MLP, full_precision
 
 _TINY = 1e-12  # stands in for |x| at 0, where log|x| and the gradient in α do not exist
 _EPS = 1e-8
+_CACHED = 2**20  # floats
 _START = 1 + 2 / (1 + math.exp(0.85))  # the paper's first α, from a last bias of -0.85
 
 
@@ -131,8 +132,9 @@ def _gradients(
 
 
 def _in_cache(function: Callable[..., tuple[Tensor, ...]], *batch: Tensor) -> tuple[Tensor, ...]:
-    """On a CPU, two images at a time: their powers then stay in the processor's cache."""
-    if batch[0].device.type != "cpu" or torch.compiler.is_compiling():
+    """On a CPU, a few images at a time: their powers then stay in the processor's cache."""
+    count = max(2, _CACHED // (batch[0][0].numel() * batch[1].shape[1]))
+    if not batch[0].is_cpu or count >= len(batch[0]) or torch.compiler.is_compiling():
         return function(*batch)
-    results = [function(*part) for part in zip(*(x.split(2) for x in batch), strict=True)]
+    results = [function(*part) for part in zip(*(x.split(count) for x in batch), strict=True)]
     return tuple(torch.cat(parts) for parts in zip(*results, strict=True))

@@ -4,7 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mvba.model.layers import Frame, coordinates, frame_of, match, object_slots, tokens
+from mvba.model.layers import (
+    Frame,
+    constant,
+    coordinates,
+    frame_of,
+    match,
+    object_slots,
+    tokens,
+    unit_length,
+)
 from mvba.model.slot_attention import SlotUpdate
 
 
@@ -51,34 +60,66 @@ class LocalSlotAttention(nn.Module):
             places = (self.fixed_places * len(grid)).long().expand(batch, -1)
         pooled, centre = inputs.take_along_dim(places[..., None], 1), grid[places]
         slots = self.start(pooled) + (1 - is_object) * self.background
-        # |x - c|² = |x|² - 2 x·c + |c|², so the penalty is a product too.
-        basis = torch.cat([grid, grid.square().sum(1, keepdim=True)], 1).T
+        basis, gain = _basis(height, width, features.device), self.log_gain.exp()
         for _ in range(self.iterations):
             query, bias, log_penalty = self.query(slots).split([channels, 1, 1], 2)
-            query = (query + pooled * self.log_gain.exp()) * channels**-0.5
+            query = (query + pooled * gain) * channels**-0.5
+            # The limit keeps exp finite: e^8 already confines a slot to one cell.
             penalty = self.locality * log_penalty.clamp(max=8).exp() * is_object
             bias = bias - penalty * centre.square().sum(2, keepdim=True)
             nearness = torch.cat([2 * penalty * centre, -penalty], 2) @ basis + bias
-            attention = (nearness + match(query, inputs)).softmax(1)  # B x K x N
-            frame = frame_of(attention, grid)
-            centre, (pooled, lean) = frame.centre, _moments(inputs, frame, grid)
+            attention = (nearness + match(query, inputs)).softmax(1).unflatten(2, (height, width))
+            frame = frame_of(attention)
+            centre = frame.centre
+            pooled, lean = _moments(inputs, frame, _ramps(height, width, features.device))
+            # A typical object's spread is e^-2, so all of the summary is near 0.
             summary = torch.cat([pooled, lean, frame.spread.log() + 2, frame.log_area], 2)
             slots = self.update(slots, self.value(summary))
             if self.rivalry is not None:
                 slots = slots + self.rivalry(slots, pooled, frame)
-        return slots, attention.unflatten(2, (height, width))
+        return slots, attention
 
 
-def _moments(inputs: Tensor, frame: Frame, grid: Tensor) -> tuple[Tensor, Tensor]:
+@constant
+def _basis(height: int, width: int, device: torch.device) -> Tensor:
+    """3 x N: y, x and y² + x². |x - c|² = |x|² - 2 x·c + |c|², so the penalty is a product too."""
+    grid = coordinates(height, width, device)
+    return torch.cat([grid, grid.square().sum(1, keepdim=True)], 1).T
+
+
+@constant
+def _ramps(height: int, width: int, device: torch.device) -> Tensor:
+    """3 x N: 1, y, x."""
+    return F.pad(coordinates(height, width, device), (1, 0), value=1).T
+
+
+@constant
+def _earlier(count: int, device: torch.device) -> Tensor:
+    """K x K: 1 where the column's slot comes before the row's."""
+    return torch.ones(count, count, device=device).tril(-1)
+
+
+@constant
+def _others(count: int, device: torch.device) -> Tensor:
+    """K x K x 1: 0 where a slot meets itself."""
+    return (1 - torch.eye(count, device=device))[..., None]
+
+
+@constant
+def _pair_gains(device: torch.device) -> Tensor:
+    """They bring overlap, likeness, nearness, size and order to a like range."""
+    return torch.tensor([3.0, 2, 2, 1, 1], device=device)
+
+
+def _moments(inputs: Tensor, frame: Frame, ramps: Tensor) -> tuple[Tensor, Tensor]:
     """Each slot's mean feature, B x K x C, and how its features lean in y and x, B x K x 2C.
 
     A mean says which edges an object has; the lean says on which side, and so its shape.
     """
-    powers = F.pad(grid, (1, 0), value=1).T  # 3 x N: 1, y, x
-    sums = ((frame.weights[:, :, None] * powers).flatten(1, 2) @ inputs).unflatten(1, (-1, 3))
-    mean = sums[:, :, :1]
-    lean = (sums[:, :, 1:] - frame.centre[..., None] * mean) / frame.spread[..., None]
-    return mean[:, :, 0], lean.flatten(2)
+    sums = ((frame.weights[:, :, None] * ramps).flatten(1, 2).bmm(inputs)).unflatten(1, (-1, 3))
+    mean, firsts = sums.split([1, 2], 2)
+    lean = (firsts - frame.centre[..., None] * mean) / frame.spread[..., None]
+    return mean.squeeze(2), lean.flatten(2)
 
 
 def distinct_places(features: Tensor, grid: Tensor, count: int) -> Tensor:
@@ -90,16 +131,18 @@ def distinct_places(features: Tensor, grid: Tensor, count: int) -> Tensor:
     unit = F.normalize(tokens(smooth), dim=2)
 
     def unlikeness(place: Tensor) -> Tensor:
-        return 1 - (unit.take_along_dim(place[:, None, None], 1) @ unit.mT)[:, 0]
+        chosen = unit.gather(1, place[:, None, None].expand(-1, 1, unit.shape[2]))
+        return 1 - chosen.bmm(unit.mT)[:, 0]
 
-    places = [(unit.mean(1, keepdim=True) @ unit.mT)[:, 0].argmax(1)]
-    unexplained = novelty = unlikeness(places[0])
-    for _ in range(count - 1):
-        place = unexplained.argmax(1)
-        places.append(place)
-        distance = (grid.T - grid[place][..., None]).square().sum(1)
-        explained = torch.exp(-2 * unlikeness(place) - 4 * distance)
+    typical = unit.mean(1, keepdim=True).bmm(unit.mT)[:, 0].argmax(1)
+    unexplained = novelty = unlikeness(typical)
+    places = [typical, unexplained.argmax(1)]
+    for _ in range(count - 2):
+        distance = (grid.T - grid[places[-1]][..., None]).square().sum(1)
+        # It falls to 1/e at an unlikeness of 0.5, or at a quarter of the image's side.
+        explained = (-2 * unlikeness(places[-1])).sub(distance, alpha=4).exp()
         unexplained = torch.minimum(unexplained, novelty * (1 - explained))
+        places.append(unexplained.argmax(1))
     return torch.stack(places, 1)
 
 
@@ -113,18 +156,16 @@ class Rivalry(nn.Module):
         self.out = nn.Linear(hidden, dim)
 
     def forward(self, slots: Tensor, pooled: Tensor, frame: Frame) -> Tensor:
-        maps, looks = F.normalize(frame.weights + 1e-8, dim=2), F.normalize(pooled, dim=2)
+        maps, looks = unit_length(frame.weights + 1e-8), unit_length(pooled)
         centre, variance = frame.centre, frame.spread.square()
         gap = (centre[:, :, None] - centre[:, None]).square() / (
             variance[:, :, None] + variance[:, None]
         )
-        overlap = maps @ maps.mT  # B x K x K, as are the other four
-        likeness, nearness = looks @ looks.mT, torch.exp(-gap.sum(3) / 4)
-        larger, later = (
-            (frame.log_area - frame.log_area.mT).tanh(),
-            torch.ones_like(overlap).tril(-1),
-        )
-        pairs = torch.stack([3 * overlap, 2 * likeness, 2 * nearness, larger, later], 3)
-        own, other = (0.3 * self.slot(slots)).chunk(2, dim=2)
-        messages = (own[:, :, None] + other[:, None] + self.pair(pairs)).relu()
-        return self.out((messages * (later + later.mT)[..., None]).amax(2))
+        overlap, count = maps.bmm(maps.mT), slots.shape[1]  # B x K x K, as are the other four
+        likeness, nearness = looks.bmm(looks.mT), torch.exp(gap.sum(3) * -0.25)
+        larger = (frame.log_area - frame.log_area.mT).tanh()
+        later = _earlier(count, slots.device).expand_as(overlap)
+        pairs = torch.stack([overlap, likeness, nearness, larger, later], 3)
+        own, other = (0.3 * self.slot(slots)).chunk(2, dim=2)  # small, so that `pairs` leads
+        messages = own[:, :, None] + other[:, None] + self.pair(pairs * _pair_gains(slots.device))
+        return self.out((messages.relu() * _others(count, slots.device)).amax(2))

@@ -24,7 +24,7 @@ from mvba.model.weights import draw_as_released, load_with_other_slots
 from mvba.model.where import WhereReadout
 from probing.device import evaluating
 
-_CHUNK = 2**17  # slots x pixels that `decompose` decodes at once on a CPU
+_CHUNK = 2**19  # slots x pixels that `decompose` decodes at once on a CPU
 
 
 class PatchFeatures(Protocol):

@@ -107,3 +107,17 @@ def alpha_distribution(folders: Folders) -> Figure | None:
         axis.set(title=f"α of {stream.upper()}", yticks=[])
         axis.legend(frameon=False)
     return figure
+
+
+def beside_published(published: pd.DataFrame, ours: pd.DataFrame) -> Figure:
+    """A panel for each variant: the published loss by epoch, and a line for each of our seeds."""
+    figure, axes = panels(published.shape[1], columns=4, size=(2.8, 2.3))
+    for axis, (arm, theirs) in zip(axes, published.items(), strict=True):
+        axis.plot(theirs, ":", color="0.2", label="published")
+        for number, (_, run) in enumerate(ours[ours["arm"] == arm].groupby("run")):
+            label = None if number else "ours"
+            axis.plot(run["epoch"], run["ours"], ".-", color="C0", lw=0.9, ms=3, label=label)
+        axis.set(title=arm, xlabel="epoch", ylim=0)
+    axes[0].set_ylabel("training loss")
+    axes[0].legend(frameon=False)
+    return figure

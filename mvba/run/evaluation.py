@@ -44,7 +44,7 @@ class Evaluation:
     def write(self, checkpoint: Checkpoint, source: Path, out: Path) -> pd.DataFrame:
         """Returns the mean scores of the model and the floors."""
         table, data = self.table, self.data
-        floors, test_hash = floors_and_hash(data, pixels="mse" in table)
+        floors, test_hash = floors_and_hash(data, "mse" in table, self.module.device)
         summary = pd.DataFrame({"model": table.mean()}).rename_axis("metric").assign(**floors)
         history = checkpoint.get("callbacks", {}).get("History", {})
         meta = {

@@ -15,8 +15,11 @@ from mvba.metrics.segmentation import segmentation_scores
 _MEAN_IMAGE_SCENES = 8000
 
 
-def floors_and_hash(data: SceneDataModule, pixels: bool) -> tuple[dict[str, pd.Series], str]:
+def floors_and_hash(
+    data: SceneDataModule, pixels: bool, device: torch.device
+) -> tuple[dict[str, pd.Series], str]:
     """Each floor's mean scores on the test set, and a hash of its images and masks."""
+    device = torch.device("cpu") if device.type == "mps" else device  # it has no float64
     mean, digest = _mean_image(data) if pixels else None, hashlib.sha256()
     found: dict[str, list[dict[str, Tensor]]] = {}
     for batch in data.in_order("test"):
@@ -26,7 +29,7 @@ def floors_and_hash(data: SceneDataModule, pixels: bool) -> tuple[dict[str, pd.S
             digest.update(b"" if truth is None else truth[row].numpy().tobytes())
         if mean is not None:
             rebuilt = mean.expand_as(images)
-            scores = reconstruction_scores(rebuilt, images)
+            scores = reconstruction_scores(mean.to(device).expand_as(images), images.to(device))
             scores |= {} if truth is None else conjunction_scores(rebuilt, images, truth)
             found.setdefault("mean image", []).append(scores)
         if truth is not None:

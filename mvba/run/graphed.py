@@ -1,61 +1,38 @@
-"""Training on one GPU, with the whole step recorded once as a CUDA graph.
+"""Training on one GPU, with the whole step replayed as a CUDA graph.
 
-A step is some 2,000 small kernels, and launching them one by one takes far longer than they run.
+A step is some 1,500 small kernels, and launching them one by one takes far longer than they run.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch import callbacks as stock
 from torch import Tensor
 
-from mvba.config.options import Config
+from mvba.console import note, warn
+from mvba.examples import as_examples
 from mvba.model.layers import full_precision
 from mvba.model.network import MVBA
 from mvba.model.objective import objective
-from mvba.model.options import STAGES
 from mvba.module import Built, MVBAModule
 from mvba.optimizer import Optimizer
+from mvba.run.replay import Arguments, NotReplayable, Step, checked_replay
 
-WARM_UP = 3  # ordinary calls, in which cuDNN picks its kernels and the optimiser makes its state
-
-
-def can_replay(config: Config, device: str) -> bool:
-    """A replay runs no Python, so a user's stage that counts or branches would silently freeze."""
-    trainer = config.trainer
-    is_whole = trainer.devices * trainer.num_nodes * trainer.accumulate == 1
-    is_ours = not any(getattr(config.model, name).class_path for name in STAGES)
-    return device == "cuda" and trainer.cuda_graph and not trainer.compile and is_whole and is_ours
+_ONLOOKERS = (stock.EarlyStopping, stock.ModelCheckpoint, stock.LearningRateMonitor, stock.Timer)
 
 
-class Replay:
-    """Stands in for a function of CUDA tensors. Their shapes must stay the same in every call."""
-
-    def __init__(self, function: Callable[..., dict[str, Tensor]]) -> None:
-        self._function, self._calls = function, 0
-        self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-
-    def __call__(self, *given: Tensor | None) -> dict[str, Tensor]:
-        self._calls += 1
-        if self._calls <= WARM_UP:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                result = self._function(*given)
-            torch.cuda.current_stream().wait_stream(self._stream)
-            return result
-        if self._calls == WARM_UP + 1:
-            self._inputs = [None if x is None else x.clone() for x in given]
-            # thread_local, since the loader's thread pins memory meanwhile.
-            with torch.cuda.graph(
-                self._graph, stream=self._stream, capture_error_mode="thread_local"
-            ):
-                self._result = self._function(*self._inputs)
-        for kept, new in zip(self._inputs, given, strict=True):
-            if kept is not None and new is not None:
-                kept.copy_(new)
-        self._graph.replay()
-        return {name: value.clone() for name, value in self._result.items()}
+def obstacle(built: Built, own_callbacks: Sequence[Any]) -> str | None:
+    """A replay runs no Python, so a user's code that counts or branches would silently freeze."""
+    trainer = built.config.trainer
+    if trainer.devices * trainer.num_nodes * trainer.accumulate > 1:
+        return "a step is shared among devices or passes"
+    kinds = [maker.kind for maker in built.model.own_makers().values()]
+    for kind in [*kinds, *map(type, own_callbacks)]:
+        if not (getattr(kind, "replayable", False) or kind in _ONLOOKERS):
+            return f"{kind.__name__} does not set `replayable = True`"
+    return None
 
 
 def whole_step(
@@ -68,36 +45,83 @@ def whole_step(
 ) -> dict[str, Tensor]:
     """Loss, gradients, clipping and update. Returns the loss's figures."""
     optimizer.zero_grad()
-    loss = objective(model, inputs, jitter, ramp)
+    figures = objective(model, inputs, jitter, ramp)
     with full_precision(inputs):
-        loss["loss"].backward()
+        figures["loss"].backward()
         if optimizer.options.clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), optimizer.options.clip)
         optimizer.update(*rates)
-    return {name: value.detach() for name, value in loss.items()}
+    return {name: value.detach() for name, value in figures.items()}
 
 
 class GraphedModule(MVBAModule):
-    """Does all of a step in `training_step`, and leaves Lightning only to count it."""
+    """Does all of a step in `training_step`, and leaves Lightning only to count it.
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        self._optimizer = self.trainer.optimizers[0]
-        self._replay = Replay(partial(whole_step, self.model, self._optimizer))
+    If the graph fails its check before the first step, this is an ordinary `MVBAModule`.
+    """
+
+    replay: Step | None = None
+    _is_checked = False
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._is_checked:
+            return
+        self._is_checked, (optimizer,) = True, self.trainer.optimizers
+        assert isinstance(optimizer, Optimizer)
+        trials = self._trials(self._inputs(as_examples(batch)))
+        try:
+            with self.trainer.precision_plugin.forward_context():
+                step = partial(whole_step, self.model, optimizer)
+                self.replay = checked_replay(step, self.model, optimizer, trials)
+        except NotReplayable as reason:
+            warn(f"training without the CUDA graph, which is slower: {reason}")
+
+    def _trials(self, inputs: Tensor) -> list[Arguments]:
+        """Each with other scenes, pixels, ramp and rates: any would show if it were frozen."""
+        options, pixels, trials = self.config.optimizer, self.config.experimental.pixels, []
+        for number, share in enumerate((0.1, 0.05, 0.025)):
+            self._reseed("trial", number)
+            jitter = torch.rand(len(inputs), pixels, device=self.device) if pixels else None
+            values = 10 * share, share * options.lr, share * options.lr * options.muon_factor
+            scenes = torch.empty_like(inputs).copy_(inputs.rot90(number, (2, 3)))
+            trials.append([scenes, jitter, *(inputs.new_full((), x) for x in values)])
+        return list(trials)
 
     def step_on(self, inputs: Tensor, jitter: Tensor | None, ramp: Tensor) -> dict[str, Tensor]:
-        rates = [ramp.new_full((), group["lr"]) for group in self._optimizer.param_groups]
-        return self._replay(inputs, jitter, ramp, *rates)
+        if self.replay is None:
+            return super().step_on(inputs, jitter, ramp)
+        rates = [ramp.new_full((), own["lr"]) for own in self.trainer.optimizers[0].param_groups]
+        return self.replay(inputs, jitter, ramp, *rates)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        pass
+        if self.replay is None:
+            super().backward(loss, *args, **kwargs)
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
+        if self.replay is None:
+            optimizer.zero_grad()
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
     ) -> None:
-        optimizer_closure()
+        if self.replay is None:
+            super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        else:
+            optimizer_closure()
 
 
-def module_for(built: Built, device: str, own_callbacks: list[Any]) -> MVBAModule:
-    is_replayed = can_replay(built.config, device) and not own_callbacks
-    return (GraphedModule if is_replayed else MVBAModule)(built)
+def has_graphs(device: str) -> bool:
+    return device == "cuda"
+
+
+def module_for(
+    built: Built, device: str, own_callbacks: Sequence[Any], quiet: bool = False
+) -> MVBAModule:
+    trainer = built.config.trainer
+    if not (has_graphs(device) and trainer.cuda_graph) or trainer.compile:
+        return MVBAModule(built)
+    if reason := obstacle(built, own_callbacks):
+        if not quiet:
+            note(f"no CUDA graph, since {reason}; --trainer.compile true may be faster")
+        return MVBAModule(built)
+    return GraphedModule(built)

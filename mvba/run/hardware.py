@@ -6,7 +6,7 @@ import os
 import platform
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ from lightning.pytorch.plugins.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from lightning.pytorch.profilers import PassThroughProfiler
 
+from datamodules.support.cores import usable_cores
 from datamodules.support.errors import require
 from mvba.config.options import TrainerOptions
 from probing.device import pick_device
@@ -50,6 +52,22 @@ def trainer_arguments(options: TrainerOptions, may_idle: bool = False) -> dict[s
         "precision": "bf16-mixed" if bf16 else "32-true",
         "benchmark": device == "cuda",
     }
+
+
+class NoProfiler(PassThroughProfiler):
+    """Lightning's default builds a context for each hook of each callback, 60 times a step."""
+
+    _nothing = nullcontext()
+
+    def profile(self, action_name: str) -> Any:
+        return self._nothing
+
+
+def loader_workers(options: TrainerOptions, is_resident: bool) -> int:
+    """For each GPU. A study gives cells that run side by side their shares as `threads`."""
+    has_own_cores = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1  # srun binds each task
+    cores = options.threads or usable_cores() // (1 if has_own_cores else options.devices)
+    return 0 if is_resident else max(0, min(8, cores - 1))
 
 
 def cluster(options: TrainerOptions) -> ClusterEnvironment:

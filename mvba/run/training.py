@@ -1,9 +1,8 @@
 """One training run, from a config to a written evaluation: `fit`, then `test`."""
 
 import math
-import os
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from lightning import Callback, Trainer
@@ -65,13 +64,11 @@ class TrainingRun:
 
     def _open_data(self, existing: RunFolder | None) -> None:
         options, stored_info = self.config.data, existing.info() if existing else None
-        if options.workers is None:
-            # A study that runs cells side by side gives each its share of the cores as `threads`.
-            trainer = self.config.trainer
-            cores = trainer.threads or (os.cpu_count() or 1) // trainer.devices
-            on_cuda = self.hardware["accelerator"] == "cuda"
-            options = replace(options, workers=min(8, cores - 1) if on_cuda and cores else 0)
         self.data = SceneDataModule(options, self.config.seed)
+        if options.workers is None and self.hardware["accelerator"] == "cuda":
+            self.data.workers = hardware.loader_workers(
+                self.config.trainer, self.data.fits("train")
+            )
         self.data.one_epoch = True
         self.fingerprint = self.data.stored.fingerprint() if self.data.stored else None
         require(
@@ -140,7 +137,9 @@ class TrainingRun:
 
     def _fit_and_test(self, logger: RunLogger) -> None:
         built = Built(self.config, self.model)
-        module = module_for(built, self.hardware["accelerator"], self.own.callbacks)
+        module = module_for(
+            built, self.hardware["accelerator"], self.own.callbacks, not self.leader
+        )
         module.logs_each_step = False
         evaluation = Evaluation(module, self.data)
         trainer = self._trainer(logger, [*evaluation.callbacks])
@@ -196,6 +195,7 @@ class TrainingRun:
             logger=logger,
             callbacks=[*callbacks, ProgressReport(), saver, self.own, *own],
             plugins=[self.cluster],
+            profiler=hardware.NoProfiler(),
             default_root_dir=self.folder.path if self.folder else None,
             enable_checkpointing=has(stock.Checkpoint),
             enable_progress_bar=has(stock.ProgressBar),

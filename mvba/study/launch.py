@@ -1,12 +1,16 @@
 """Runs cells as `mvba train` processes, so that one's failure leaves the others alone."""
 
+import math
 import os
+import signal
 import subprocess
 import sys
 import time
 from dataclasses import replace
 
+from datamodules.support.cores import usable_cores
 from datamodules.support.files import write_file
+from mvba.config.options import Config
 from mvba.config.reading import to_yaml
 from mvba.console import say
 from mvba.siblings import ROOT
@@ -16,11 +20,18 @@ from mvba.study.design import Cell
 from mvba.study.folder import StudyFolder
 
 
-def run_cells(folder: StudyFolder, cells: list[Cell], jobs: int) -> None:
-    """A cell that another process holds is waited for. A signal makes all cells save and stop."""
+def run_cells(
+    folder: StudyFolder, cells: list[Cell], jobs: int | None, minutes: float = math.inf
+) -> None:
+    """A cell that another process holds is waited for. A signal makes all cells save and stop,
+    and so does the end of the `minutes`.
+    """
     waiting = [cell for cell in cells if folder.status(cell)[0] != "finished"]
     running: dict[int, tuple[Cell, subprocess.Popen[bytes]]] = {}
-    gpus, signals = _gpus() if jobs > 1 and waiting else [], list[int]()
+    on_gpu = any(cell.config.trainer.accelerator in ("auto", "cuda") for cell in waiting)
+    gpus = _gpus() if on_gpu and jobs != 1 and len(waiting) > 1 else {}
+    jobs = jobs or side_by_side([cell.config for cell in waiting], list(gpus.values()))
+    signals, deadline = list[int](), time.monotonic() + 60 * minutes
 
     def stop(number: int) -> None:
         signals.append(number)
@@ -29,6 +40,8 @@ def run_cells(folder: StudyFolder, cells: list[Cell], jobs: int) -> None:
 
     with handling_stops(stop):
         while running or (waiting and not signals):
+            if time.monotonic() > deadline and not signals:
+                stop(signal.SIGALRM)
             for cell in list(waiting):
                 if signals or len(running) == jobs:
                     break
@@ -37,7 +50,7 @@ def run_cells(folder: StudyFolder, cells: list[Cell], jobs: int) -> None:
                 waiting.remove(cell)
                 if state != "finished":
                     slot = min(set(range(jobs)) - running.keys())
-                    running[slot] = cell, _start(folder, cell, jobs, slot, gpus)
+                    running[slot] = cell, _start(folder, cell, jobs, slot, list(gpus))
                     if signals:  # it came while the process started
                         running[slot][1].terminate()
             time.sleep(0.1 if running else 1)
@@ -50,12 +63,34 @@ def run_cells(folder: StudyFolder, cells: list[Cell], jobs: int) -> None:
         raise Stopped(signals[0])
 
 
-def _gpus() -> list[str]:
+def side_by_side(configs: list[Config], memories: list[int]) -> int:
+    """How many cells to run at once on GPUs with these many bytes.
+
+    A small cell needs under 1 GB besides CUDA's own, and leaves its GPU idle while it starts and
+    writes its report, so up to four share one. What a larger cell needs is unknown.
+    """
+    if not memories:
+        return 1
+    is_small = all(
+        c.data.batch_size * c.model.slots * c.data.image_size**2 <= 16 * 8 * 64**2
+        and not (c.model.backbone or c.model.own_stages())
+        and c.trainer.devices == 1
+        for c in configs
+    )
+    each = max(1, min(4, min(memories) // (4 * 2**30))) if is_small else 1
+    devices = max(c.trainer.devices for c in configs)
+    return max(1, min(len(configs), usable_cores(), each * len(memories) // devices))
+
+
+def _gpus() -> dict[str, int]:
+    """Each one's name in CUDA_VISIBLE_DEVICES, and its memory."""
     import torch  # slow to import
 
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    count = torch.cuda.device_count()
-    return named[:count] if named[0] else list(map(str, range(count)))
+    return {
+        named[at] if named[0] else str(at): torch.cuda.get_device_properties(at).total_memory
+        for at in range(torch.cuda.device_count())
+    }
 
 
 def _start(
@@ -69,8 +104,7 @@ def _start(
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, places))
     trainer = config.trainer
     if jobs > 1 and not trainer.threads:
-        affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
-        trainer = replace(trainer, threads=max(1, len(affinity(0)) // jobs))
+        trainer = replace(trainer, threads=max(1, usable_cores() // jobs))
     if gpus:
         own = [gpus[(slot * trainer.devices + at) % len(gpus)] for at in range(trainer.devices)]
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(own))

@@ -12,6 +12,7 @@ from mvba.report import comparison_figures as figures
 from mvba.report.latex import to_latex
 from mvba.report.page import figure_bytes, write_page
 from mvba.study.analysis import Analysis
+from mvba.study.published import Beside
 from mvba.study.scores import RunScores
 
 _EFFECT = ["improvement_percent", "ci_low", "ci_high"]
@@ -20,7 +21,9 @@ _BY_IMAGE = ["group", "a", "b", "mean_diff", "t", "p", "cohen_d", *_EFFECT, "sha
 _GROUPS = ["architecture only", "enhancement effect", "enhanced models", "cross-type", "other"]
 
 
-def save_comparison(out: Path, analysis: Analysis, cells: pd.DataFrame | None = None) -> None:
+def save_comparison(
+    out: Path, analysis: Analysis, cells: pd.DataFrame | None = None, beside: Beside | None = None
+) -> None:
     rows, metric = analysis.comparisons, analysis.metric
     by_seed, by_image = rows[rows["unit"] == "seed"], rows[rows["unit"] == "image"]
     planned = by_seed[by_seed["planned"].astype(bool)]
@@ -28,6 +31,7 @@ def save_comparison(out: Path, analysis: Analysis, cells: pd.DataFrame | None = 
     charts = _charts(
         analysis, planned if len(planned) else by_image[by_image["metric"] == metric], runs
     )
+    charts["published_loss"] = beside.curves if beside else None
     tables = {"comparisons": rows, "summary": analysis.summary, "seeds": analysis.seeds}
     tables |= {"cost": _cost(runs), "cells": cells}
     printed = {"table1": _table1(analysis), "contrasts": planned.filter(_BY_SEED)}
@@ -56,6 +60,7 @@ def save_comparison(out: Path, analysis: Analysis, cells: pd.DataFrame | None = 
         analysis=analysis,
         charts=charts,
         printed=printed,
+        beside=beside,
         cost=tables["cost"],
         unfinished=[] if cells is None else cells[cells["status"] != "finished"],
         exploratory=by_seed[~by_seed["planned"].astype(bool)].filter(

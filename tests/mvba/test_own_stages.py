@@ -159,6 +159,7 @@ def test_a_recipe_may_hold_more_than_one_variant_needs(cli):
 OTHER = {"standardise": "published", "encoder": "paper", "attention": "plain", "decoder": "paper"}
 OTHER |= {"alpha": 2.0, "alpha_as": "gain", "where_kernels": [3], "alpha_min": 0.5, "stride": 4}
 OTHER |= {"dropout": 0.5, "edge_share": 0.1, "heads": 2, "position_channels": 4}
+OTHER |= {"first_weights": "release", "mlps": "release"}
 
 
 @pytest.mark.parametrize("variant", ["baseline", "spatial", "feature_fixed", "full"])

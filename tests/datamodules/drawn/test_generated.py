@@ -2,9 +2,12 @@ import hashlib
 
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage, stats
 
 from datamodules import DataOptions, InputError, SceneDataModule
+from datamodules.batches import Shelf, collate
+from datamodules.drawn.generated import GeneratedScenes
 from datamodules.order import Order, StepBatches
 
 
@@ -85,3 +88,10 @@ def test_each_epoch_has_every_scene_once_however_it_is_divided():
     assert whole[:3] != whole[3:]
     ranks = [list(StepBatches(Order(24, 8, 3, 2, rank=r, world_size=2), 4, 6)) for r in (0, 1)]
     assert [*ranks[0][0], *ranks[0][1], *ranks[1][0], *ranks[1][1]] == whole[4]
+
+
+def test_a_split_kept_on_a_device_gives_the_same_batches():
+    scenes = GeneratedScenes(DataOptions(image_size=16, train_scenes=9), "train")
+    shelf, due = Shelf(scenes, 16), collate([(at, scenes[at]) for at in (7, 2, 7)])
+    for device in (None, torch.device("cpu")):
+        torch.testing.assert_close(shelf.take([7, 2, 7], device), due)

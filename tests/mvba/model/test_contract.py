@@ -18,6 +18,19 @@ def test_every_variant_keeps_the_contract(variant, recipe):
     mvba.check_contract({"model.variant": variant, "data.image_size": 16}, recipe)
 
 
+def test_the_release_has_the_papers_size_and_first_weights():
+    mvba.check_contract({"data.image_size": 16}, "release")
+    model = mvba.MVBAModule(config="release").model
+    assert round(sum(p.numel() for p in model.parameters()), -4) == 1_800_000
+    recurrent = model.slot_attention.update.gru.weight_hh
+    torch.testing.assert_close(recurrent.T @ recurrent, torch.eye(128), atol=1e-4, rtol=0)
+    assert model.encoder.convs[3].weight.std().item() == pytest.approx((2 / 1152) ** 0.5, rel=0.02)
+    assert not model.slot_attention.query.bias.any()
+    table1 = mvba.MVBAModule(config="table1")
+    assert table1.hparams == mvba.MVBAModule(config="release").hparams
+    assert table1.config.trainer.max_steps == 25_000
+
+
 @pytest.mark.parametrize(
     "prior",
     [

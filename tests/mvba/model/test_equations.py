@@ -3,12 +3,14 @@
 import pytest
 import torch
 
-from benchmarks import plain
 from mvba.checkpoint import build_model
 from mvba.config.reading import build, find_config, read_settings
+from mvba.model import layers
 from mvba.model.enhancement import Enhancer, PowerLaw
 from mvba.model.objective import objective, sample_pixels
 from mvba.model.options import VARIANTS
+from mvba.optimizer import Stacks
+from tests import plain
 
 
 def model_of(recipe, **settings):
@@ -26,9 +28,11 @@ def assert_same(ours, theirs, inputs, tolerance):
         assert (mine - reference).norm() <= tolerance * (reference.norm() + 1e-3 * largest)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_paper_recipe_equals_its_equations(variant):
-    model, images = model_of("paper", model__variant=variant), torch.randn(3, 3, 16, 16)
+@pytest.mark.parametrize(
+    ("recipe", "variant"), [*(("paper", name) for name in VARIANTS), ("release", "full")]
+)
+def test_the_paper_recipe_equals_its_equations(recipe, variant):
+    model, images = model_of(recipe, model__variant=variant), torch.randn(3, 3, 16, 16)
     ours = objective(model, images, None, 1.0)["loss"]
     assert_same(ours, plain.plain_loss(model, images), list(model.parameters()), 2e-3)
 
@@ -41,7 +45,33 @@ def test_folded_attention(recipe):
     assert_same(stage(features)[0], theirs, [features, *stage.parameters()], 1e-9)
 
 
-def test_the_factored_power_law_with_zeros_among_the_features():
+def test_the_short_backward_passes():
+    maps = torch.rand(2, 3, 4, 5, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(layers.frame_of, maps)
+    assert_same(layers.unit_length(maps), torch.nn.functional.normalize(maps, dim=3), [maps], 1e-9)
+
+
+def test_the_decoder_gives_the_same_without_gradients():
+    decoder, slots, maps = model_of("fast").decoder, torch.randn(3, 5, 64), torch.rand(3, 5, 8, 8)
+    with torch.no_grad():
+        quick = decoder(slots, maps)
+    torch.testing.assert_close(quick, decoder(slots, maps), rtol=1e-4, atol=1e-4)
+
+
+def test_stacked_muon_equals_one_matrix_at_a_time():
+    torch.manual_seed(0)
+    updates = [torch.randn(*s) for s in [(16, 40), (40, 16), (20, 20), (32, 4, 3, 3), (64, 17)]]
+    for update, found in zip(updates, Stacks(updates)(updates, 0.1), strict=True):
+        x = update.flatten(1).double()
+        u, values, v = torch.linalg.svd(x / x.norm(), full_matrices=False)
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        due = -0.1 * max(1, len(x) / x.shape[1]) ** 0.5 * (u * values) @ v
+        torch.testing.assert_close(found, due.float().view_as(update), atol=1e-4, rtol=1e-3)
+
+
+def test_the_factored_power_law_with_zeros_among_the_features(monkeypatch):
+    monkeypatch.setattr("mvba.model.enhancement._CACHED", 1)
     torch.manual_seed(0)
     features = (torch.randn(3, 20, 6) * (torch.rand(3, 20, 6) > 0.2)).requires_grad_()
     alpha, gain, weights = (

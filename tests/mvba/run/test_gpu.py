@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -19,7 +20,7 @@ pytestmark = [
 ON_GPU = ["--trainer.accelerator=cuda", "--trainer.precision=auto"]
 
 
-@pytest.mark.parametrize("compiled", ["false", "true"])
+@pytest.mark.parametrize("compiled", ["false", "true"], ids=["eager", "compiled"])
 def test_a_gpu_run_scores_alike_and_goes_on_on_the_cpu(compiled, cli):
     cli("train", *TINY, *ON_GPU, "--trainer.compile", compiled, "--out", "run").ok()
     cli("evaluate", "run", "--device=cpu", "--out", "cpu").ok()
@@ -57,11 +58,26 @@ def test_a_step_never_waits_for_the_gpu(recipe):
 def test_a_replayed_run_equals_an_ordinary_one_across_a_resume(recipe, cli):
     """With a rising rate, a ramp, new scenes and noise: each would show if it were frozen."""
     run = ["train", "--config", recipe, *TINY, "--trainer.accelerator=cuda", *LEVEL, "--seed=3"]
-    cli(*run, "--trainer.max_steps=16", "--out=ordinary").ok()
-    run += ["--trainer.cuda_graph=true"]
-    cli(*run, "--trainer.max_steps=8", "--data.workers=2", "--out=replayed").ok()
-    cli("train", "--resume=replayed", "--trainer.max_steps=16").ok()
+    cli(*run, "--trainer.max_steps=16", "--trainer.cuda_graph=false", "--out=ordinary").ok()
+    said = cli(*run, "--trainer.max_steps=8", "--data.workers=2", "--out=replayed").ok().err
+    said += cli("train", "--resume=replayed", "--trainer.max_steps=16", "--data.workers=0").ok().err
+    assert "CUDA graph" not in said
     assert_same_course("ordinary", "replayed", tolerance=5e-3)
+
+
+@pytest.mark.parametrize("recipe", ["fast", "release"])
+def test_the_graph_passes_its_check_at_full_size_in_bf16(recipe, cli):
+    brief = ["--trainer.max_steps=5", "--data.test_scenes=20", "--data.train_scenes=100"]
+    assert "CUDA graph" not in cli("train", "--config", recipe, *brief, "--out=run").ok().err
+
+
+def test_training_goes_on_after_a_real_capture_fails(cli):
+    Path("idea.py").write_text(
+        "import torch\nclass Waits(torch.nn.Module):\n    replayable = True\n"
+        "    def forward(self, x, alpha):\n        return x * alpha * (x.sum().item() != 0.5)\n"
+    )
+    done = cli("train", *TINY, *ON_GPU, "--model.enhancement=idea.py:Waits", "--out=run").ok()
+    assert "could not be recorded" in done.err
 
 
 def test_probing_agrees_with_the_cpu(trained):

@@ -1,37 +1,139 @@
-"""What of the graphed step can be checked without a GPU. test_gpu.py checks the replay itself."""
+"""The CUDA graph's logic, with stand-ins for the recording. test_gpu.py checks a real one."""
+
+from pathlib import Path
 
 import pytest
+import torch
+from lightning import Callback
+from lightning.pytorch.callbacks import EarlyStopping
 
+from mvba.checkpoint import build_model
 from mvba.config.reading import build
-from mvba.run import graphed
-from tests.support import LEVEL, TINY, assert_same_course
+from mvba.module import Built
+from mvba.run import graphed, replay
+from tests.support import LEVEL, TINY, assert_same_course, assert_same_run
+
+RUN = ["train", *TINY, *LEVEL, "--optimizer.clip=0.5", "--experimental.dropout=0.2"]
 
 
-def test_the_whole_step_equals_lightnings_across_a_resume(cli, monkeypatch):
-    run = ["train", *TINY, *LEVEL, "--optimizer.clip=0.5"]
-    cli(*run, "--trainer.max_steps=12", "--out=ordinary").ok()
-    recorded = []
-    monkeypatch.setattr(graphed, "can_replay", lambda *_: True)
-    monkeypatch.setattr(graphed, "Replay", lambda step: recorded.append(step) or step)
-    cli(*run, "--trainer.max_steps=6", "--out=whole").ok()
-    cli("train", "--resume=whole", "--trainer.max_steps=12").ok()
-    assert len(recorded) == 2
-    assert_same_course("ordinary", "whole", tolerance=1e-4)
+@pytest.fixture(scope="module")
+def ordinary(tmp_path_factory):
+    from mvba.cli import main
+
+    folder = tmp_path_factory.mktemp("ordinary") / "run"
+    assert main([*RUN, "--trainer.max_steps=12", f"--out={folder}"]) == 0
+    return folder
+
+
+@pytest.fixture
+def train_with(cli, monkeypatch):
+    """Six steps and six more, recorded by `wrap`. As on a GPU, recording changes the model."""
+
+    def train(wrap, *options):
+        def record(step, example):
+            step(*example)
+            return wrap(step, example)
+
+        monkeypatch.setattr(graphed, "has_graphs", lambda _: True)
+        monkeypatch.setattr(replay, "record", record)
+        first = cli(*RUN, *options, "--trainer.max_steps=6", "--out=run").ok()
+        return first.err, cli("train", "--resume=run", "--trainer.max_steps=12").ok().err
+
+    return train
+
+
+def test_a_true_replay_is_used_and_equals_lightnings_step(train_with, ordinary):
+    calls = []
+    said = train_with(lambda step, _: lambda *given: calls.append(1) or step(*given))
+    assert said == ("", "") and len(calls) == 2 * (3 + 6)
+    assert_same_course(ordinary, "run", tolerance=1e-4)
+
+
+def fails_to_capture(step, example):
+    raise RuntimeError("operation not permitted when stream is capturing\nand more lines")
+
+
+def fails_to_launch(step, example):
+    return lambda *_: 1 / 0
+
+
+def freezes(place):
+    return lambda step, example: lambda *x: step(*x[:place], example[place], *x[place + 1 :])
+
+
+def freezes_noise(step, example):
+    return lambda *given: torch.manual_seed(0) and step(*given)
+
+
+def forgets_the_update(step, example):
+    return lambda *given: step(*given[:3], *(0 * rate for rate in given[3:]))
+
+
+def gives_nan(step, example):
+    return lambda inputs, *rest: step(inputs * torch.nan, *rest)
+
+
+FAULTS = [fails_to_capture, fails_to_launch, freezes_noise, forgets_the_update, gives_nan]
+NAMES = ["scenes", "jitter", "ramp", "adam", "muon"]
+FROZEN = [pytest.param(freezes(at), id=n) for at, n in enumerate(NAMES)]
+
+
+@pytest.mark.parametrize("fault", [*FAULTS, *FROZEN])
+def test_a_faulty_replay_leaves_no_trace(fault, train_with, ordinary):
+    for said in train_with(fault):
+        assert said.count("\n") == 1 and "without the CUDA graph" in said
+    a, b = (torch.load(Path(r, "checkpoints/last.ckpt"))["state_dict"] for r in (ordinary, "run"))
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def test_a_stage_that_counts_in_python_is_caught_and_its_count_put_back(train_with, cli):
+    Path("idea.py").write_text(
+        "import torch\nclass Annealed(torch.nn.Module):\n    replayable = True\n"
+        "    def __init__(self):\n        super().__init__()\n        self.calls = 0\n"
+        "    def forward(self, rendering):\n        self.calls += self.training\n"
+        "        return self.calls * rendering.slots.square().mean()\n"
+    )
+
+    def record(step, example):
+        stage, recorded = step.args[0].loss, step.args[0].loss.calls
+        return lambda *given: setattr(stage, "calls", recorded) or step(*given)
+
+    own = "--model.loss=idea.py:Annealed"
+    assert "differs" in train_with(record, own)[0]
+    cli(*RUN, own, "--trainer.cuda_graph=false", "--trainer.max_steps=6", "--out=plain").ok()
+    cli("train", "--resume=plain", "--trainer.max_steps=12").ok()
+    assert_same_run("plain", "run")
+
+
+class Stage(torch.nn.Module):
+    def forward(self, x, alpha):
+        return x * alpha
+
+
+class FitStage(Stage):
+    replayable = True
 
 
 @pytest.mark.parametrize(
-    "setting",
+    ("settings", "callbacks", "is_replayed", "words"),
     [
-        {"trainer.cuda_graph": False},
-        {"trainer.compile": True},
-        {"trainer.accumulate": 2},
-        {"trainer.devices": 2},
-        {"trainer.num_nodes": 2},
-        {"model.what.class_path": "mine.What"},
+        ({}, [], True, ""),
+        ({"model.enhancement.class_path": f"{__file__}:FitStage"}, [], True, ""),
+        ({}, [EarlyStopping("val/loss")], True, ""),
+        ({"trainer.cuda_graph": False}, [], False, ""),
+        ({"trainer.compile": True}, [], False, ""),
+        ({"trainer.accumulate": 2}, [], False, "trainer.compile"),
+        ({"trainer.devices": 2}, [], False, "trainer.compile"),
+        ({"model.enhancement.class_path": f"{__file__}:Stage"}, [], False, "Stage does not set"),
+        ({}, [Callback()], False, "Callback does not set"),
     ],
 )
-def test_only_whole_steps_of_our_own_code_are_replayed(setting):
-    asked = {"trainer.cuda_graph": True}
-    assert graphed.can_replay(build(asked), "cuda")
-    assert not graphed.can_replay(build(asked), "cpu")
-    assert not graphed.can_replay(build(asked, setting), "cuda")
+def test_when_a_step_is_replayed(settings, callbacks, is_replayed, words, capsys):
+    config = build(settings)
+    built = Built(config, build_model(config))
+    assert type(graphed.module_for(built, "cpu", callbacks)) is not graphed.GraphedModule
+    assert (
+        type(graphed.module_for(built, "cuda", callbacks)) is graphed.GraphedModule
+    ) == is_replayed
+    said = capsys.readouterr().out
+    assert words in said and bool(said) == bool(words)

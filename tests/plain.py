@@ -1,6 +1,6 @@
 """The `paper` recipe as its equations read: a loop over slots, keys and values projected in
 every iteration, the power law applied to the whole product. It uses the weights of an `MVBA`,
-so it serves as the tests' oracle and as the benchmark's yardstick.
+so it serves as an oracle.
 """
 
 from typing import Any

@@ -1,0 +1,101 @@
+"""Callbacks that measure a real `mvba train` from inside. Each writes its figures to `out`."""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Callback, Trainer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+GOALS = {"paper_mse": (-1, 0.335), "fg_ari": (1, 0.85)}
+
+
+class Gauge(Callback):
+    replayable = True
+
+    def __init__(self, out: str) -> None:
+        self.out, self.figures = Path(out), dict[str, Any]()
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.out.write_text(json.dumps(self.figures))
+
+
+def _now(module: Any) -> float:
+    if module.device.type != "cpu":
+        getattr(torch, module.device.type).synchronize()
+    return time.perf_counter()
+
+
+class Clock(Gauge):
+    """The mean step after the first `skip`, with all that lies between steps, and peak memory."""
+
+    def __init__(self, out: str, skip: int) -> None:
+        super().__init__(out)
+        self.skip, self.marks = skip, list[float]()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:  # type: ignore[override]
+        if trainer.global_step in (self.skip, trainer.max_steps):
+            self.marks.append(_now(pl_module))
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak *= 1 if sys.platform == "darwin" else 2**10
+        peak = torch.cuda.max_memory_allocated() if pl_module.device.type == "cuda" else peak
+        self.figures["ms"] = 1000 * np.ptp(self.marks) / (trainer.max_steps - self.skip)
+        self.figures |= {"MB": peak / 2**20, "graph": bool(getattr(pl_module, "replay", None))}
+        super().on_train_end(trainer, pl_module)
+
+
+class HostClock(Clock):
+    """With the model's work taken out, as a CUDA graph takes it from the host."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        names = ("loss", "error", "alpha_where", "alpha_what")
+        figures = dict.fromkeys(names, torch.ones((), device=pl_module.device))
+        pl_module.model.prepare = lambda images: images
+        pl_module.step_on = lambda *_: figures
+        pl_module.backward = pl_module.optimizer_zero_grad = lambda *_: None
+        pl_module.optimizer_step = lambda *given: given[3]()
+
+
+class _Counting(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not func.is_view
+        return func(*args, **kwargs or {})
+
+
+class Operations(Gauge):
+    """What the last step asks of torch, views aside: forward, backward, clipping and update."""
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        self.mode = _Counting().__enter__()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        self.mode.__exit__(None, None, None)
+        self.figures["operations"] = self.mode.count
+
+
+class Race(Gauge):
+    """Seconds of training until validation meets each goal. Validating is off the clock."""
+
+    seconds = 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.since = _now(pl_module)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.seconds += _now(pl_module) - self.since
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        for name, (sign, goal) in GOALS.items():
+            if sign * trainer.callback_metrics[f"val/{name}"] >= sign * goal:
+                self.figures.setdefault(f"{name} {goal}: s", self.seconds)
+        trainer.should_stop |= len(self.figures) == len(GOALS)
+        self.since = _now(pl_module)

@@ -47,11 +47,12 @@ class Numbered(Dataset[tuple[int, Scene]]):
 class Shelf:
     """A split's batches. A split that is small enough is read once, and kept in one block."""
 
-    def __init__(self, scenes: SceneSet, side: int) -> None:
-        self.scenes, self.fits = scenes, len(scenes) * side * side * 5 <= _KEPT_BYTES
+    def __init__(self, scenes: SceneSet, side: int, mask_side: int) -> None:
+        self.scenes = scenes
+        self.fits = len(scenes) * (3 * side**2 + 2 * mask_side**2) <= _KEPT_BYTES
         count = len(scenes) * self.fits
         self._pixels = np.empty((count, side, side, 3), np.uint8)
-        self._masks = np.empty((count, side, side), np.int16)
+        self._masks = np.empty((count, mask_side, mask_side), np.int16)
         self._is_read, self._has_masks = np.zeros(count, bool), False
         self._resident: Tensor | None = None
 

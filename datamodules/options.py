@@ -1,10 +1,21 @@
 """The `data` section of the config."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args, get_origin, get_type_hints
 
 from datamodules.support.errors import require
 from datamodules.vocabulary import COLOURS, SHAPES, parse_colour
+
+LayoutName = Literal[
+    "auto", "folder", "voc", "clevrtex", "movi", "coco", "panoptic", "clevr", "yolo", "hdf5",
+    "published",
+]  # fmt: skip
+_LISTS = ("images", "masks", "background", "ignore", "train", "val", "test", "unlabelled")
+STORED_ONLY = (
+    *_LISTS,
+    *("fit", "crop", "mask_size", "layout", "masks_on", "overlaps", "crowds", "group_by", "rules"),
+)
 
 
 @dataclass
@@ -15,6 +26,22 @@ class DataOptions:
         root: Read this folder or HDF5 file, and draw nothing.
         image_size: Side of the square images, in pixels.
         fit: How a stored image of another shape becomes square.
+        crop: The share of the short side that `fit: crop` keeps, about the centre.
+        mask_size: Side of the stored true masks, at which segments are scored; null for image_size.
+        layout: How `root` is laid out.
+        images: The images' folders, or patterns such as `*_rgb.png`, below `root`.
+        masks: The masks' folders, patterns or annotation files; `none` for no masks.
+        background: The masks' values, '#rrggbb' colours or HDF5 layers that are no object.
+        ignore: Those that no score counts; `none` to count all.
+        masks_on: Whether masks were drawn on a photograph turned by its EXIF tag, or as stored.
+        overlaps: Who gets a pixel that two outlines share: the smaller object, or no score.
+        crowds: A crowd annotation counts in no score, or as one object.
+        train: The folders, patterns, list files, annotation files or HDF5 groups to train on.
+        val: The same, to validate on.
+        test: The same, to test on.
+        group_by: What stays together when a split is held out: a folder is a video.
+        unlabelled: Further folders of images to train on, beside `root`.
+        rules: The rules by which files are listed and split: 1 for runs that began under mvba 0.1.
         kind: The family of drawn scenes.
         min_objects: Fewest objects in a drawn scene.
         max_objects: Most objects in a drawn scene.
@@ -46,8 +73,46 @@ class DataOptions:
     test_scenes: int = 2000
     batch_size: int = 16
     workers: int | None = None
+    crop: float = 1.0
+    mask_size: int | None = None
+    layout: LayoutName = "auto"
+    images: list[str] | None = None
+    masks: list[str] | None = None
+    background: list[str] | None = None
+    ignore: list[str] | None = None
+    masks_on: Literal["auto", "upright", "stored"] = "auto"
+    overlaps: Literal["smaller", "ignore"] = "smaller"
+    crowds: Literal["ignore", "object"] = "ignore"
+    train: list[str] | None = None
+    val: list[str] | None = None
+    test: list[str] | None = None
+    group_by: Literal["auto", "image", "folder"] = "auto"
+    unlabelled: list[str] | None = None
+    rules: int = 2
 
     def __post_init__(self) -> None:
+        for name in _LISTS:  # from Python, one value may stand for a list of it
+            if (value := getattr(self, name)) is not None:
+                texts = list(
+                    map(str, value if isinstance(value, list | tuple | range) else [value])
+                )
+                setattr(self, name, [] if [t.lower() for t in texts] == ["none"] else texts)
+        for name in ("background", "ignore"):
+            for text in getattr(self, name) or []:
+                require(
+                    re.fullmatch(r"-?\d{1,9}|#[0-9a-fA-F]{6}", text),
+                    f"data.{name}: {text!r} is not a whole number or '#rrggbb'",
+                )
+        for name, hint in get_type_hints(DataOptions).items():
+            if get_origin(hint) is Literal:
+                known = get_args(hint)
+                require(getattr(self, name) in known, f"data.{name}: not one of {', '.join(known)}")
+        require(self.rules in (1, 2), "data.rules must be 1 or 2")
+        require(0.1 <= self.crop <= 1, "data.crop must be from 0.1 to 1")
+        require(
+            self.mask_size is None or 16 <= self.mask_size <= 2048,
+            "data.mask_size must be from 16 to 2048",
+        )
         require(16 <= self.image_size <= 1024, "data.image_size must be from 16 to 1024")
         require(
             0 <= self.min_objects <= self.max_objects and 1 <= self.max_objects <= 64,
@@ -64,3 +129,7 @@ class DataOptions:
             require(value is None or 1 <= value <= 10**7, f"data.{name} must be from 1 to 10^7")
         require(self.seed >= 0, "data.seed cannot be negative")
         require((self.workers or 0) >= 0, "data.workers cannot be negative")
+
+    @property
+    def mask_side(self) -> int:
+        return (self.root is not None and self.mask_size) or self.image_size

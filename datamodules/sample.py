@@ -30,6 +30,7 @@ class Scene:
     image: NDArray[np.uint8]  # H x W x 3
     mask: NDArray[np.int16] | None  # H x W: 0 is background, i is objects[i - 1]; or IGNORE
     objects: tuple[SceneObject, ...] = ()  # back to front; empty where attributes are unknown
+    classes: tuple[str, ...] = ()  # the class of each object; empty where the data names none
 
 
 class SceneSet(Protocol):

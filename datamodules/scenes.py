@@ -1,6 +1,8 @@
 """The LightningDataModule for scenes, drawn or stored."""
 
 import signal
+import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from datamodules.drawn.generated import GeneratedScenes
 from datamodules.options import DataOptions
 from datamodules.order import EpochBatches, Order, RankBatches, ScoringBatches, StepBatches
 from datamodules.readers import StoredData, open_data
+from datamodules.readers.survey import survey
 from datamodules.sample import SPLITS, SceneSet, Split
 from datamodules.support.errors import require
 
@@ -35,6 +38,7 @@ class SceneDataModule(LightningDataModule):
         super().__init__()
         self.options, self.seed = options or DataOptions(), seed
         self.workers = self.options.workers or 0
+        self._is_inspected = False
         self.stored: StoredData | None = None
         if self.options.root is not None:
             self.stored = open_data(Path(self.options.root).expanduser(), self.options)
@@ -42,6 +46,7 @@ class SceneDataModule(LightningDataModule):
             split: Shelf(
                 self.stored.splits[split] if self.stored else GeneratedScenes(self.options, split),
                 self.options.image_size,
+                self.options.mask_side,
             )
             for split in SPLITS
         }
@@ -58,8 +63,33 @@ class SceneDataModule(LightningDataModule):
         sizes = {split: f"{len(self.scenes(split)):,}" for split in SPLITS}
         if not self.stored and self.options.train_scenes is None:
             sizes["train"] = "endless"
-        source = self.stored.description if self.stored else f"drawn {self.options.kind} scenes"
+        source = (
+            self.stored.layout.description if self.stored else f"drawn {self.options.kind} scenes"
+        )
         return f"{source}: " + ", ".join(f"{size} {split}" for split, size in sizes.items())
+
+    def inspect(self, splits: Iterable[Split] = SPLITS, is_whole: bool = True) -> Any:
+        """Read stored scenes, all or a sample. Print each guess about them and what looks wrong.
+
+        Returns a DataFrame of what was measured in the sample, or None for drawn scenes.
+        """
+        self._is_inspected = True
+        if self.stored is None:
+            return None
+        sample, found = survey(self.stored, splits, is_whole), self.stored.found
+        for option, text in found.guesses.items():
+            print(f"  guessed data.{option}: {text}")
+        for why, count in Counter(found.left_out.values()).items():
+            example = next(name for name, own in found.left_out.items() if own == why)
+            print(f"  left out {count:,} files, such as {example}: {why}")
+        sys.stdout.flush()
+        for text in found.warnings.values():
+            print(f"warning: {text}", file=sys.stderr, flush=True)
+        return sample
+
+    def prepare_data(self) -> None:
+        if not self._is_inspected:
+            self.inspect(is_whole=False)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         trainer, scenes, size = self.trainer, self._count("train"), self.options.batch_size

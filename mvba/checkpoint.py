@@ -9,7 +9,7 @@ import torch
 
 from datamodules.support.errors import InputError, first_line, require, require_known_version
 from datamodules.support.files import write_file
-from mvba.config.options import Config, from_dict
+from mvba.config.options import Config, config_from
 from mvba.console import warn
 from mvba.model.frozen import FrozenBackbone
 from mvba.model.network import MVBA
@@ -103,7 +103,7 @@ def check_origin(now: Checkpoint, checkpoint: Checkpoint, quiet: bool = False) -
 
 def stored_config(checkpoint: Checkpoint, source: object, allow_imports: bool) -> Config:
     try:
-        config = from_dict(Config, checkpoint["config"])
+        config = config_from(checkpoint["config"])
     except (InputError, KeyError, TypeError) as error:
         raise InputError(f"{source}: its config cannot be used ({error})") from error
     for stage in config.model.own_stages().values():

@@ -52,8 +52,9 @@ def probe_activations(
     path: Path, labels: Path, options: ProbeOptions, progress: Progress
 ) -> tuple[Result, list[str]]:
     """The result, and the concepts' names."""
-    layers, values = _Layers(path, options.layers), read_feature_labels(labels, options.concepts)
+    layers = _Layers(path, options.layers)
+    values, notes = read_feature_labels(labels, options.concepts)
     design = balanced_design(values, options.seed, source=labels)
     rows = layer_rows(path.name, layers, design, options, progress)
     note = "These activations came without images, so there are no floors and no pair probe."
-    return Result.of(rows, [], [note]), list(values)
+    return Result.of(rows, [], [*notes, note]), list(values)

@@ -37,5 +37,7 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        if modes[0][1]:
+            module.train()  # a part may do more in it than set a flag, as LoRA's do
         for part, was_training in modes:
             part.training = was_training

@@ -27,6 +27,7 @@ def probe(
     backbone: str | Path | nn.Module,
     *,
     weights: str | Path | None = None,
+    weights_key: str | None = None,
     labels: str | Path | None = None,
     pairs: str | Path | None = None,
     images: str | Path | None = None,
@@ -42,12 +43,15 @@ def probe(
     options = ProbeOptions(**settings)
     files = [None if path is None else Path(path) for path in (labels, pairs, images)]
     tasks = own_tasks(options, *files) if labels or pairs else drawn_tasks(options)
-    opened = open_backbone(backbone, options.layers, weights)
-    if (
-        not isinstance(backbone, nn.Module) or options.device != "auto"
-    ):  # a module stays where it is
+    opened = open_backbone(backbone, options.layers, weights, weights_key)
+    if isinstance(backbone, nn.Module) and options.device == "auto":  # it stays where it is
+        return probe_all([opened], tasks, options)
+    home = opened.device
+    try:
         opened.module.to(pick_device(options.device))
-    return probe_all([opened], tasks, options)
+        return probe_all([opened], tasks, options)
+    finally:
+        opened.module.to(home)
 
 
 def probe_all(

@@ -142,3 +142,11 @@ def crash_at(cli, monkeypatch):
             cli("train", *TINY, "--out", "run", *options)
 
     return train
+
+
+@pytest.fixture(scope="session")
+def coco_sample(shared_data, tmp_path_factory) -> Path:
+    folder = tmp_path_factory.mktemp("coco")
+    with tarfile.open(shared_data / "coco_sample.tar") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "coco_sample"

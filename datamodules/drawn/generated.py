@@ -1,6 +1,7 @@
 """Scenes drawn on the fly, each a pure function of (seed, split, index)."""
 
 import zlib
+from dataclasses import replace
 
 from datamodules.drawn.shapes import draw_mask, flat_image
 from datamodules.drawn.tetrominoes import tetromino_scene
@@ -40,7 +41,7 @@ class GeneratedScenes:
         for _ in range(_ATTEMPTS):
             scene = self._draw(draws, count)
             if scene and (exempt or _owner(scene) == self.split):
-                return scene
+                return replace(scene, classes=tuple(item.shape for item in scene.objects))
         raise InputError(
             f"data.max_objects: cannot fit {count} separate objects into "
             f"{self.options.image_size} pixels; ask for fewer"

@@ -1,35 +1,89 @@
-"""Recognises what `data.root` holds, and opens it."""
+"""Recognises what `data.root` holds, and opens it. A new layout is a class, and a row here."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from datamodules.options import DataOptions
-from datamodules.readers import coco, folder, hdf5, published
-from datamodules.readers.images import is_image, list_files
-from datamodules.readers.stored import StoredData, split_up
+from datamodules.readers import release1
+from datamodules.readers.clevr import Clevr
+from datamodules.readers.clevrtex import ClevrTex
+from datamodules.readers.coco import Coco
+from datamodules.readers.folder import Folder
+from datamodules.readers.hdf5 import SUFFIXES, Hdf5
+from datamodules.readers.images import list_files
+from datamodules.readers.layout import Layout, Source
+from datamodules.readers.movi import Movi
+from datamodules.readers.panoptic import Panoptic
+from datamodules.readers.published import Published
+from datamodules.readers.splits import split_up
+from datamodules.readers.stored import StoredData, StoredScenes
+from datamodules.readers.voc import Voc
+from datamodules.readers.yolo import Yolo
+from datamodules.sample import SPLITS
 from datamodules.support.errors import require
 
 __all__ = ["StoredData", "open_data"]
 
+LAYOUTS: dict[str, type[Layout]] = {  # the first that recognises the data reads it
+    "hdf5": Hdf5,
+    "published": Published,
+    "clevrtex": ClevrTex,
+    "coco": Coco,
+    "panoptic": Panoptic,
+    "clevr": Clevr,
+    "movi": Movi,
+    "voc": Voc,
+    "yolo": Yolo,
+    "folder": Folder,
+}
+_OF_SOME_LAYOUTS = ("images", "masks", "background", "ignore", "masks_on", "overlaps", "crowds")
+
 
 def open_data(root: Path, options: DataOptions) -> StoredData:
-    require(root.exists(), f"data.root: {root} does not exist")
-    if root.is_file():
-        require(
-            root.suffix.lower() in (*hdf5.SUFFIXES, ".json"),
-            f"data.root: {root} is not a folder, an HDF5 file or a COCO JSON file; "
-            "unpack an archive first",
+    source, is_current = _source(root, options), options.rules > 1
+    table, name = LAYOUTS if is_current else release1.LAYOUTS, str(options.layout)
+    if name == "auto":
+        name = next(name for name, kind in table.items() if kind.recognises(source))
+    require(name in table, f"data.layout: {name} needs data.rules 2")
+    require(source.images or name == "hdf5", f"data.root: {root} holds no images")
+    source.guess("layout", name)
+    layout = table[name](source)
+    require(layout.names, f"data.root: {root} holds no images")
+    for option in set(_OF_SOME_LAYOUTS) - set(layout.takes.split()):
+        if getattr(options, option) != getattr(DataOptions(), option):
+            source.warn(option, f"data.{option} has no effect on {layout.description}")
+    chosen = split_up(layout) if is_current else release1.split_up(layout)
+    members = {split: [(layout, at) for at in chosen[split]] for split in SPLITS}
+    for folder in map(Path, options.unlabelled or []):
+        require(folder.expanduser().is_dir(), f"data.unlabelled: {folder} is not a folder")
+        extra = Source(folder.expanduser(), list_files(folder.expanduser()), DataOptions(masks=[]))
+        require(extra.images, f"data.unlabelled: {folder} holds no images")
+        members["train"] += [
+            (more, at) for more in [Folder(extra)] for at in range(len(more.names))
+        ]
+    if not is_current:
+        source.warn(
+            "rules",
+            "this run began under mvba 0.1, and keeps the files and splits that it had then; "
+            f"`mvba data --data.root {root}` shows how they are read today",
         )
-        if root.suffix.lower() in hdf5.SUFFIXES:
-            return split_up(hdf5.Hdf5([root]), options)
-        return split_up(coco.Coco.beside(root), options)
-    files = list_files(root)
-    images = [name for name in files if is_image(name)]
-    archives = [root / name for name in files if name.lower().endswith(hdf5.SUFFIXES)]
-    if archives and not images:
-        return split_up(hdf5.Hdf5(archives), options)
-    require(images, f"data.root: {root} holds no images")
-    if published.matches(files):
-        return split_up(published.Published(root, files), options)
-    if annotations := coco.annotation_files(root, files):
-        return split_up(coco.Coco(root, annotations, images), options)
-    return split_up(folder.Folder(root, images, files), options)
+    return StoredData(
+        layout, {s: StoredScenes(members[s], options, layout.has_masks) for s in SPLITS}
+    )
+
+
+def _source(root: Path, options: DataOptions) -> Source:
+    require(root.exists(), f"data.root: {root} does not exist")
+    if root.is_dir():
+        return Source(root, list_files(root), options)
+    if root.suffix.lower() in SUFFIXES:
+        return Source(root.parent, [root.name], options)
+    require(
+        root.suffix.lower() == ".json",
+        f"data.root: {root} is not a folder, an HDF5 file or a COCO JSON file; unpack an archive "
+        "first",
+    )
+    # One annotation file, with the images in or next to its folder.
+    folder = root.absolute().parent
+    folder = folder.parent if folder.name.lower() in ("annotations", "scenes") else folder
+    return _source(folder, replace(options, masks=[root.absolute().relative_to(folder).as_posix()]))

@@ -1,159 +1,173 @@
 """COCO instance annotations: polygons and both kinds of run-length encoding."""
 
 import re
-import warnings
-from collections import defaultdict
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps
-from pycocotools import mask as rle
-
-from datamodules.readers.images import MAX_OBJECTS, is_image, list_files, opened, to_rgb
-from datamodules.readers.stored import Item, named_split
-from datamodules.sample import IGNORE, Split
+from datamodules.readers.finder import Finder
+from datamodules.readers.images import natural_key, read_under_mask
+from datamodules.readers.layout import Item, Layout, Source
+from datamodules.readers.names import brief, folder_of, named_split, places, stem
+from datamodules.readers.outlines import Outline, box_outline, lay_out, polygons
+from datamodules.sample import Split
 from datamodules.support.errors import InputError, require
 from datamodules.support.files import read_json
 
 MAX_BYTES = 2**30
-_OTHER_TASKS = re.compile("captions|keypoints|panoptic|stuff|image_info")
-
-# pycocotools trips this in NumPy 2 on every mask, to no effect.
-warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)
+_SIDECARS = 200  # more JSON files than this in a folder describe one image each
 
 
-def annotation_files(root: Path, files: list[str]) -> list[Path]:
-    """The JSON files near the top that have a COCO file's keys at their start or end."""
+class Entry(NamedTuple):
+    file: str  # as the annotation file gives it
+    size: tuple[int, int] | None  # width, height
+    content: Any
+    video: str | None = None
+
+
+def json_files(source: Source, mark: bytes, unless: str) -> list[str]:
+    """The JSON files that `data.masks` names, or else those near the top, that have this mark at
+    their start or end, and none of the words `unless` in their name.
+    """
+    files = [name for name in source.files if name.lower().endswith(".json")]
+    if (stated := source.options.masks) is not None:
+        is_stated = stated and all(name.lower().endswith(".json") for name in stated)
+        files = source.chosen("masks", files) or [] if is_stated else []
+    else:
+        counts = Counter(map(folder_of, files))
+        files = [n for n in files if n.count("/") <= 3 and counts[folder_of(n)] <= _SIDECARS]
+        files = [name for name in files if not re.search(unless, name.lower())]
     found = []
     for name in files:
-        lower = name.lower()
-        if lower.endswith(".json") and name.count("/") <= 2 and not _OTHER_TASKS.search(lower):
-            with (root / name).open("rb") as file:
-                ends = file.read(2**16)
-                file.seek(max(0, file.seek(0, 2) - 2**16))
-                ends = (ends + file.read()).replace(b"\0", b"")
-            if re.search(rb'"(images|annotations|categories)"\s*:\s*\[\s*{', ends):
-                found.append(root / name)
+        with (source.root / name).open("rb") as file:
+            ends = file.read(2**16)
+            file.seek(max(0, file.seek(0, 2) - 2**16))
+            if re.search(mark, (ends + file.read()).replace(b"\0", b"")):
+                found.append(name)
     return found
 
 
-class _Entry(NamedTuple):
-    source: Path
-    size: tuple[int, int]  # width, height
-    shapes: list[tuple[Any, bool]]  # each segmentation, and whether it is a crowd
+class Annotated(Layout):
+    """Images that JSON files list. A subclass says which files, and what is in them."""
 
-
-class Coco:
-    description = "COCO instance annotations"
-
-    def __init__(self, root: Path, annotations: list[Path], images: list[str]) -> None:
-        self.root = root
-        self.names: list[str] = []
-        self.given_splits: list[Split | None] = []
-        self._entries: list[_Entry] = []
-        self._by_file_name = defaultdict(list)
-        for name in images:
-            self._by_file_name[name.rpartition("/")[2]].append(name)
-        seen: dict[str, Path] = {}
-        for path in annotations:
-            first = len(self.names)
-            try:
-                self._add(path)
-            except (KeyError, TypeError, AttributeError) as error:
-                raise InputError(f"{path}: not COCO instance JSON ({error!r})") from error
-            for name in self.names[first:]:
-                require(name not in seen, f"{path}: lists {name}, and so does {seen.get(name)}")
-                seen[name] = path
+    takes = "images masks masks_on overlaps crowds"
 
     @classmethod
-    def beside(cls, path: Path) -> "Coco":
-        """One annotation file, with the images in or next to its folder."""
-        folder = path.absolute().parent
-        root = folder.parent if folder.name.lower() == "annotations" else folder
-        return cls(root, [path.absolute()], list(filter(is_image, list_files(root))))
+    def listings(cls, source: Source) -> list[str]:
+        raise NotImplementedError
 
-    def _add(self, path: Path) -> None:
-        content = read_json(path, MAX_BYTES)
-        split = named_split([path.stem, *path.relative_to(self.root).parts[-2::-1]])
-        shapes: dict[str, list[tuple[Any, bool]]] = {
-            str(image["id"]): [] for image in content["images"]
-        }
-        require(len(shapes) == len(content["images"]), f"{path}: two images share an id")
-        for annotation in content["annotations"]:
-            where, owner = f"{path}: annotation {annotation.get('id')}", annotation["image_id"]
-            require(str(owner) in shapes, f"{where} is for image {owner}, which is not listed")
-            require(annotation.get("segmentation"), f"{where} has no segmentation, only a box")
-            crowd = annotation.get("iscrowd") in (1, "1")
-            shapes[str(owner)].append((_compact(annotation["segmentation"], where), crowd))
-        for image in content["images"]:
-            self.names.append(self._locate(image["file_name"], path, split))
-            self.given_splits.append(split)
-            size = image["width"], image["height"]
-            self._entries.append(_Entry(path, size, shapes[str(image["id"])]))
+    def entries(self, listing: str, content: dict[str, Any]) -> Iterator[Entry]:
+        raise NotImplementedError
 
-    def _locate(self, file_name: str, source: Path, split: Split | None) -> str:
-        wanted = file_name.replace("\\", "/").removeprefix("./")
-        found = self._by_file_name.get(wanted.rpartition("/")[2], [])
-        found = [name for name in found if f"/{name}".endswith(f"/{wanted}")] or found
-        if len(found) > 1:
-            found = [name for name in found if named_split(name.split("/")[:-1]) == split] or found
-        if not found:
-            raise InputError(f"{source}: names {file_name}, which is not under {self.root}")
-        require(len(found) == 1, f"{source}: {file_name} could be {' or '.join(found[:2])}")
-        return found[0]
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        return bool(cls.listings(source))
 
-    def signature(self, index: int) -> object:
-        return (self.root / self.names[index]).stat().st_size
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._listings = self.listings(source)
+        require(self._listings, f"data.masks: no file of {self.description} is below {self.root}")
+        stated = source.chosen("images", source.images)
+        finder, rows = self.finder(stated or source.images), dict[str, tuple[str, Entry]]()
+        for listing in self._listings:
+            path = self.root / listing
+            try:
+                entries = list(self.entries(listing, read_json(path, MAX_BYTES)))
+                names = finder.find_all([e.file for e in entries], listing, self.split_of(listing))
+            except (KeyError, TypeError, AttributeError) as error:
+                raise InputError(f"{path}: not {self.description} ({error!r})") from error
+            for name, entry in zip(names, entries, strict=True):
+                if name in rows:
+                    raise InputError(
+                        f"{path}: lists {name}, and so does {rows[name][0]}; choose with data.masks"
+                    )
+                rows[name] = listing, entry
+        self.names = sorted(rows, key=natural_key) if source.options.rules > 1 else list(rows)
+        self.origins = [rows[name][0] for name in self.names]
+        self._entries = [rows[name][1] for name in self.names]
+        splits = {listing: self.split_of(listing) for listing in self._listings}
+        self.given_splits = [splits[listing] for listing in self.origins]
+        if all(entry.video is not None for entry in self._entries):
+            self.videos = [f"{rows[name][0]} {rows[name][1].video}" for name in self.names]
+        source.guess("images", places(self.names))
+        source.guess("masks", brief(self._listings))
+        unused = set(source.images) - rows.keys() - set(self.annotations())
+        source.leave_out(sorted(unused), "no annotation file lists it")
+
+    def finder(self, images: list[str]) -> Finder:
+        return Finder(images, self.root)
+
+    def split_of(self, listing: str) -> Split | None:
+        return named_split(stem(listing).split("/")[::-1])
+
+    def annotations(self) -> Iterable[str]:
+        return self._listings
+
+    def mask_of(self, index: int, size: tuple[int, int]) -> tuple[Any, dict[int, str]]:
+        return lay_out(self._entries[index].content, size, self.source.options)
 
     def read(self, index: int) -> Item:
-        name, (source, size, shapes) = self.names[index], self._entries[index]
-        with opened(self.root / name) as file:
-            image: Image.Image = ImageOps.exif_transpose(file)
-            # Labelling tools differ on EXIF rotation; the stated size shows which was meant.
-            image = to_rgb(image if image.size == size else file)
-        require(
-            image.size == size,
-            f"{source}: says {name} is {size[0]} x {size[1]}, but it is "
-            f"{image.width} x {image.height}",
+        name, size, options = self.names[index], self._entries[index].size, self.source.options
+        image, turn = read_under_mask(
+            self.root / name, size or (0, 0), options.masks_on, self.source.warn
         )
-        require(len(shapes) <= MAX_OBJECTS, f"{source}: {name} has over {MAX_OBJECTS} objects")
-        ids = np.zeros((image.height, image.width), np.int16)
-        try:
-            # Crowds first, so that an object labelled inside a crowd still counts.
-            for label, (shape, crowd) in enumerate(sorted(shapes, key=lambda s: not s[1]), 1):
-                ids[_decode(shape, image.height, image.width)] = IGNORE if crowd else label
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise InputError(f"{source}: a segmentation of {name} is invalid ({error})") from error
-        return Item(image, ids)
+        size = size or image.size
+        problem = (
+            f"{self.root / self.origins[index]}: says {name} is {size[0]} x {size[1]}, but it is "
+            f"{image.width} x {image.height}"
+        )
+        require(sorted(size) == sorted(image.size), problem)
+        ids, classes = self.mask_of(index, size)
+        require((ids := turn(ids)).shape == image.size[::-1], problem)
+        return Item(image, ids, classes=classes)
 
 
-def _compact(segmentation: Any, where: str) -> Any:
-    """Polygons as arrays, which take a quarter of the memory of lists of floats."""
-    if isinstance(segmentation, dict):
-        return segmentation
-    try:
-        return [np.array(polygon, float).reshape(-1, 2) for polygon in segmentation]
-    except ValueError as error:
-        raise InputError(f"{where} has a polygon that is not a list of x, y pairs") from error
+def coco_entries(path: object, content: dict[str, Any], by_image: Any) -> Iterator[Entry]:
+    """`by_image` maps the ids, as text, to what each image has."""
+    ids = [str(image["id"]) for image in content["images"]]
+    require(len(set(ids)) == len(ids), f"{path}: two images share an id")
+    if unlisted := by_image.keys() - set(ids):
+        raise InputError(
+            f"{path}: has an annotation for image {min(unlisted)}, which is not listed"
+        )
+    for key, image in zip(ids, content["images"], strict=True):
+        has_size = image.get("width") and image.get("height")
+        size = (int(image["width"]), int(image["height"])) if has_size else None
+        yield Entry(image["file_name"], size, by_image.get(key, []), image.get("video_id"))
 
 
-def _decode(shape: Any, height: int, width: int) -> NDArray[np.bool_]:
-    """pycocotools trusts its input, so sizes are checked before it allocates or writes."""
-    if isinstance(shape, list):
-        polygons = [polygon for polygon in shape if len(polygon) >= 3]
-        if not polygons:
-            return np.zeros((height, width), bool)
-        if not all(np.abs(polygon).max() <= 4 * max(height, width) for polygon in polygons):
-            raise ValueError("a polygon lies far outside the image")
-        if sum(np.abs(np.diff(polygon, axis=0)).sum() for polygon in polygons) > 10**7:
-            raise ValueError("its outline is over the limit of 10,000,000 pixels")
-        shape = rle.merge(rle.frPyObjects([p.ravel().tolist() for p in polygons], height, width))
-    elif list(shape["size"]) != [height, width]:
-        raise ValueError(f"its size is {shape['size']}, not [{height}, {width}]")
-    elif isinstance(shape["counts"], list):
-        if sum(shape["counts"]) != height * width or min(shape["counts"]) < 0:
-            raise ValueError("its runs do not add up to the image")
-        shape = rle.frPyObjects(shape, height, width)
-    return np.asarray(rle.decode(shape), bool)
+def is_crowd(annotation: dict[str, Any]) -> bool:
+    return annotation.get("iscrowd") in (1, "1")
+
+
+class Coco(Annotated):
+    description = "COCO instance annotations"
+
+    @classmethod
+    def listings(cls, source: Source) -> list[str]:
+        mark = rb'"(images|annotations|categories)"\s*:\s*\[\s*{'
+        found = json_files(source, mark, "captions|keypoints|panoptic|stuff|image_info")
+        panoptic = json_files(source, rb'"(segments_info|isthing)"', "(?!)")
+        return [name for name in found if name not in panoptic or source.options.layout == "coco"]
+
+    def entries(self, listing: str, content: dict[str, Any]) -> Iterator[Entry]:
+        path, by_image, boxes = self.root / listing, dict[str, list[Outline]](), 0
+        kinds = {str(c["id"]): str(c.get("name", c["id"])) for c in content.get("categories", [])}
+        for number, annotation in enumerate(content["annotations"]):
+            where = f"{path}: annotation {annotation.get('id', f'number {number + 1}')}"
+            own = by_image.setdefault(str(annotation["image_id"]), [])
+            if shape := annotation.get("segmentation"):
+                kind = annotation.get("category_id")
+                kind = kind if kind is None else kinds.get(str(kind), str(kind))
+                own.append(Outline(where, polygons(shape, where), kind, is_crowd(annotation)))
+                continue
+            boxes += 1
+            own += [box_outline(where, *annotation["bbox"])] if annotation.get("bbox") else []
+        require(
+            not boxes or boxes < len(content["annotations"]),
+            f"{path}: has no segmentation, only boxes; to use its images, set data.masks to none",
+        )
+        if boxes:
+            text = f"{path}: {boxes:,} annotations have no outline; their boxes count in no score"
+            self.source.warn(f"boxes {listing}", text)
+        return coco_entries(path, content, by_image)

@@ -1,113 +1,75 @@
 """A folder of images, with or without a mask file for each."""
 
-import re
-from collections import defaultdict
-from pathlib import Path
+from collections.abc import Iterable
+from functools import cached_property
 
-from datamodules.readers.images import read_image, read_mask
-from datamodules.readers.stored import Item, named_split
-from datamodules.sample import Split
-from datamodules.support.errors import InputError, require
-from datamodules.support.files import read_text
+import numpy as np
+from numpy.typing import NDArray
 
-_MASK_FOLDERS = {
-    *("mask", "masks", "annotations", "labels", "instances"),
-    *("segmentation", "segmentations", "segmentationobject"),
-}
-_IMAGE_FOLDERS = {"image", "images", "img", "imgs", "jpegimages", "rgb"}
-_MASK_SUFFIX = re.compile(r"[_.-](flat|mask|seg)$")
-_IMAGE_SUFFIX = re.compile(r"[_.-](image|img|rgb)$")
-_RENDER_PASS = re.compile(r"_(albedo|depth|normal|shadow)(_\d+)?$")  # CLEVRTex ships these too
+from datamodules.readers.images import read_image, read_under_mask
+from datamodules.readers.layout import Item, Layout, Source
+from datamodules.readers.masks import MaskCode, RawMask, mask_code, read_raw_mask, spread_over
+from datamodules.readers.pairing import Pairing, pair_up
+from datamodules.support.errors import require
 
 
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0].lower()
+class Folder(Layout):
+    takes = "images masks background ignore masks_on"
 
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        return True
 
-def _is_mask(name: str) -> bool:
-    *folders, stem = _stem(name).split("/")
-    return bool(_MASK_FOLDERS.intersection(folders) or _MASK_SUFFIX.search(stem))
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.names, self._masks, self._class_masks = self.pairing()
+        self.has_masks = bool(self._masks)
+        if not self.has_masks:
+            self.takes = "images masks"
+            return
+        sample = [self.raw_mask(name) for name in spread_over(self.names)]
+        self._are_classes = self._masks is self._class_masks
+        self._code: MaskCode = mask_code(source, sample, self._are_classes)
+        if self._are_classes:
+            source.warn("classes", "the masks are of classes, so a class counts as one object")
 
+    @cached_property
+    def description(self) -> str:  # type: ignore[override]
+        return "images with mask files" if self.has_masks else "images without masks"
 
-def _key(name: str) -> str:
-    """What an image's path and its mask's have in common."""
-    *folders, stem = _stem(name).split("/")
-    kept = [part for part in folders if part not in _MASK_FOLDERS | _IMAGE_FOLDERS]
-    return "/".join([*kept, _IMAGE_SUFFIX.sub("", _MASK_SUFFIX.sub("", stem))])
+    def pairing(self) -> Pairing:
+        return pair_up(self.source)
 
+    def annotations(self) -> Iterable[str]:
+        return dict.fromkeys([*self._masks.values(), *self._class_masks.values()])
 
-class Folder:
-    def __init__(self, root: Path, images: list[str], files: list[str]) -> None:
-        self.root = root
-        # VOC's class masks merge objects of a kind; its instance masks are the ones to score.
-        images = [name for name in images if "segmentationclass" not in name.lower()]
-        masks = [name for name in images if _is_mask(name)]
-        self.names = [name for name in images if not _is_mask(name)]
-        require(self.names, f"data.root: {root} holds masks, such as {images[0]}, but no images")
-        self._masks = self._pair(masks) if masks else {}
-        self.description = "images with mask files" if masks else "images without masks"
-        listed = self._listed_splits(files)
-        self.given_splits = [
-            listed.get(_stem(name).rpartition("/")[2]) or _folder_split(name) for name in self.names
-        ]
+    def raw_mask(self, name: str) -> RawMask:
+        return read_raw_mask(self.root / self._masks[name])
 
-    def _pair(self, masks: list[str]) -> dict[str, str]:
-        by_key = defaultdict(list)
-        for mask in masks:
-            by_key[_key(mask)].append(mask)
-        if any("segmentationobject" in mask.lower() for mask in masks):
-            # VOC has masks for a part of its images only.
-            self.names = [name for name in self.names if _key(name) in by_key]
-        if any(_stem(mask).endswith("_flat") for mask in masks):
-            self.names = [name for name in self.names if not _RENDER_PASS.search(_stem(name))]
-        keys = set(map(_key, self.names))
-        for key, found in by_key.items():
-            if key not in keys:
-                raise InputError(f"{self.root / found[0]}: this mask has no image")
-            if len(found) > 1:
-                raise InputError(f"{self.root / found[0]} and {found[1]}: two masks for one image")
-        for name in self.names:
-            if _key(name) not in by_key:
-                raise InputError(f"{self.root / name}: has no mask, though other images do")
-        return {name: by_key[_key(name)][0] for name in self.names}
+    def class_name(self, value: int, mask: RawMask) -> str:
+        return f"#{value:06x}" if mask.is_colour else str(value)
 
-    def _listed_splits(self, files: list[str]) -> dict[str, Split]:
-        """Stems from train.txt, val.txt and test.txt, at the top or where VOC keeps them."""
-        listed = {}
-        stems = {_stem(name).rpartition("/")[2] for name in self.names}
-        for name in files:
-            match = re.fullmatch(r"(.*imagesets/segmentation/)?(train|val|test)\.txt", name.lower())
-            if not match or not (split := named_split([match[2]])):
-                continue
-            for line in filter(
-                None, map(str.strip, read_text(self.root / name, 2**27).split("\n"))
-            ):
-                entry = line.replace("\\", "/").rpartition("/")[2].lower()
-                stem = entry if entry in stems else _stem(entry)
-                require(stem in stems, f"{self.root / name}: names {line}, which is missing")
-                listed[stem] = split
-        return listed
-
-    def signature(self, index: int) -> object:
-        return (self.root / self.names[index]).stat().st_size
+    def classes(self, name: str, ids: NDArray[np.integer]) -> dict[int, str]:
+        """Of each object: the class that most of its pixels have."""
+        if name not in self._class_masks:
+            return {}
+        mask = read_raw_mask(path := self.root / self._class_masks[name])
+        require(mask.values.shape == ids.shape, f"{path}: its size is not {self._masks[name]}'s")
+        pairs = ids[ids > 0].astype(np.int64) << 32 | mask.values[ids > 0]
+        found, counts = np.unique(pairs, return_counts=True)
+        ranked = found[np.argsort(counts, kind="stable")].tolist()
+        return {pair >> 32: self.class_name(pair & 2**32 - 1, mask) for pair in ranked}
 
     def read(self, index: int) -> Item:
         name = self.names[index]
-        image = read_image(self.root / name)
-        if not self._masks:
-            return Item(image)
-        path = self.root / self._masks[name]
-        ids = read_mask(path)
+        if not self.has_masks:
+            return Item(read_image(self.root / name))
+        ids, masks_on = self._code.ids(self.raw_mask(name)), self.source.options.masks_on
+        height, width = ids.shape
+        image, turn = read_under_mask(self.root / name, (width, height), masks_on, self.source.warn)
         require(
-            ids.shape == (image.height, image.width),
-            f"{path}: the mask is {ids.shape[1]} x {ids.shape[0]}, but {name} is "
+            turn(ids).shape == (image.height, image.width),
+            f"{self.root / self._masks[name]}: the mask is {width} x {height}, but {name} is "
             f"{image.width} x {image.height}",
         )
-        return Item(image, ids)
-
-
-def _folder_split(name: str) -> Split | None:
-    """From folders such as 'train' or 'val2017', but not a class called 'test_tube'."""
-    return named_split(
-        part for part in name.split("/")[:-1] if re.fullmatch(r"[A-Za-z]+[\d_-]*", part)
-    )
+        return Item(image, turn(ids), classes=self.classes(name, ids))

@@ -1,10 +1,10 @@
-"""HDF5 as object-centric benchmarks ship it: `image` and `mask`, or `<split>/imgs` and `masks`."""
+"""HDF5 as object-centric benchmarks ship it: `image` and `mask`, or `SPLIT/imgs` and `masks`."""
 
 import os
 import zlib
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
@@ -12,19 +12,20 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from datamodules.readers.images import MAX_PIXELS, to_rgb
-from datamodules.readers.stored import Item, named_split
-from datamodules.sample import IGNORE, Split
+from datamodules.readers.layers import layer_code
+from datamodules.readers.layout import Item, Layout, Source
+from datamodules.readers.masks import RawMask, mask_code, spread_over
+from datamodules.readers.names import brief, named_split, splits_in, stem
+from datamodules.sample import Split
 from datamodules.support.errors import InputError, first_line, require
 
 SUFFIXES = (".h5", ".hdf5", ".hdf")
 MAX_SCENES = 10**7
-_IMAGES, _MASKS = ("image", "images", "imgs"), ("mask", "masks")
-
-
-class _Table(NamedTuple):
-    path: Path
-    images: str
-    masks: str | None
+_ARRAYS = {
+    "images": ("image", "images", "imgs", "video"),
+    "masks": ("mask", "masks", "segmentations"),
+}
+Row = tuple[int, ...]  # of an image; or of a video, and its frame
 
 
 @lru_cache(maxsize=16)
@@ -40,79 +41,183 @@ def _file(path: Path) -> h5py.File:
         raise InputError(f"{path}: cannot read it as HDF5 ({first_line(error)})") from error
 
 
-class Hdf5:
-    def __init__(self, paths: list[Path]) -> None:
-        self.names: list[str] = []
-        self.given_splits: list[Split | None] = []
-        self._rows: list[tuple[_Table, int]] = []
-        tables = [table for path in paths for table in _tables(path)]
+class Hdf5Arrays:
+    """One array of images and its masks, which have one encoding: ids, colours or layers."""
+
+    def __init__(self, source: Source, file: str, images: Any, masks: Any) -> None:
+        self.file, self.path, self.images = file, source.root / file, images.name
+        self.masks = None if masks is None else masks.name
+        lead = images.shape[: 2 if images.ndim == 5 else 1]
+        for array in [images] if masks is None else [images, masks]:
+            where = f"{self.path}: {array.name} has shape {array.shape}"
+            require(
+                array.ndim >= 3 and array.shape[: len(lead)] == lead, f"{where}, not one per image"
+            )
+            require(
+                np.prod(lead, dtype=float) <= MAX_SCENES
+                and np.prod(array.shape[len(lead) :], dtype=float) <= 3 * MAX_PIXELS,
+                f"{where}, over the limit of {MAX_SCENES:,} images of {MAX_PIXELS:,} pixels",
+            )
+        self.rows: list[Row] = list(np.ndindex(lead))
+        shapes = images.parent.get("shape")
+        self.shapes = shapes.name if getattr(shapes, "shape", ())[:-1] == lead[:1] else None
+        if masks is None or not self.rows:
+            return
+        self.size = self.image(self.rows[0]).size[::-1]
+        sample = list(map(self._planes, spread_over(self.rows)))
+        self.is_layered = _are_layers(sample)
+        if self.is_layered:
+            is_room = "objects_room" in str(self.path).lower().replace("-", "_")
+            self._layers = layer_code(source, sample, range(4) if is_room else None)
+        else:
+            self._code = mask_code(source, list(map(self._raw, sample)))
+
+    def get(self, name: str, row: Row) -> NDArray[Any]:
+        try:
+            return np.asarray(_file(self.path)[name][row])
+        except (OSError, ValueError, TypeError) as error:
+            raise self._error(row, first_line(error)) from error
+
+    def _error(self, row: Row, problem: str) -> InputError:
+        return InputError(f"{self.path}: row {row[0]}: {problem}")
+
+    def image(self, row: Row) -> Image.Image:
+        array = self.get(self.images, row)
+        if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
+            array = array.transpose(1, 2, 0)  # channels came first
+        if array.ndim > 3 or (array.ndim == 3 and array.shape[2] not in (1, 3, 4)):
+            raise self._error(row, f"shape {array.shape} is not an image")
+        peak = 1 if array.dtype.kind in "fb" else 65535 if array.dtype == np.uint16 else 255
+        if array.dtype.kind not in "biuf" or not 0 <= array.min() <= array.max() <= peak:
+            raise self._error(row, f"{array.dtype} pixels must be from 0 to {peak}")
+        if array.dtype != np.uint8:
+            array = np.rint(array.astype(np.float32) * (255 / peak)).astype(np.uint8)
+        return to_rgb(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
+
+    def _planes(self, row: Row) -> NDArray[Any]:
+        """K x H x W."""
+        array = self.get(str(self.masks), row).squeeze()
+        if array.ndim in (2, 3) and array.dtype.kind in "biuf":
+            if array.shape[-2:] == self.size:
+                return array.reshape(-1, *self.size)
+            if array.shape[:2] == self.size:
+                return array.transpose(2, 0, 1)
+        raise self._error(row, f"the mask has shape {array.shape}, but the image is {self.size}")
+
+    def _raw(self, planes: NDArray[Any]) -> RawMask:
+        if len(planes) > 1:
+            scale = 255 if planes.dtype.kind in "fb" and planes.max() <= 1 else 1
+            return RawMask.of_pixels(np.rint(scale * planes[:3].astype(float)).transpose(1, 2, 0))
+        if (planes != planes.astype(np.int32)).any():
+            raise InputError(f"{self.path}: {self.masks} holds fractions, not object ids")
+        return RawMask(planes[0].astype(np.int32))
+
+    def read(self, row: Row) -> Item:
+        if self.masks is None:
+            return Item(self.image(row))
+        planes = self._planes(row)
+        ids = self._layers.ids(planes) if self.is_layered else self._code.ids(self._raw(planes))
+        # The multi-object sets give each entity's shape in the order of its layer, or by its id.
+        is_numbered = self.shapes and (self.is_layered or len(planes) == 1)
+        shapes = self.get(str(self.shapes), row[:1]).tolist() if is_numbered else []
+        return Item(self.image(row), ids, classes={n: str(x) for n, x in enumerate(shapes, 1)})
+
+
+def _are_layers(sample: list[NDArray[Any]]) -> bool:
+    """Three or four planes are colours, unless each pixel is in one alone, or shared out."""
+    if len(sample[0]) not in (3, 4):
+        return len(sample[0]) > 1
+    planes = np.concatenate([x.reshape(len(x), -1) for x in sample], 1).astype(float)
+    totals = planes.sum(0)
+    return bool(
+        np.isclose(totals[totals > 0], planes.max(), rtol=0.02).mean() >= 0.999
+        if totals.any()
+        else True
+    )
+
+
+class Hdf5(Layout):
+    takes = "images masks background ignore"
+
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        """Beside image files, an HDF5 file is something else, such as their features."""
+        previews = [name for name in source.images if "/" not in name][:3]
+        return previews == source.images and any(n.lower().endswith(SUFFIXES) for n in source.files)
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        files = [name for name in source.files if name.lower().endswith(SUFFIXES)]
+        require(files, f"data.layout: no HDF5 file is below {self.root}")
+        tables = [table for name in files for table in self._tables(name)]
         masked = {table.masks is not None for table in tables}
-        require(len(masked) == 1, f"{paths[0]}: some splits have masks and others do not")
-        self.description = f"HDF5 {'with' if True in masked else 'without'} masks"
-        for table in tables:
-            rows = range(len(_file(table.path)[table.images]))
-            split = named_split([table.images, *([table.path.stem] if len(paths) > 1 else [])])
-            self._rows += [(table, row) for row in rows]
-            self.names += [f"{table.path.name}:{table.images}[{row}]" for row in rows]
-            self.given_splits += [split] * len(rows)
+        require(len(masked) == 1, f"{tables[0].path}: some splits have masks and others do not")
+        self.has_masks = True in masked
+        self.description = f"HDF5 {'with' if self.has_masks else 'without'} masks"
+        self._rows = [(table, row) for table in tables for row in table.rows]
+        groups = {table: table.file + table.images.rpartition("/")[0] for table in tables}
+        splits = dict(zip(tables, self.splits_of(tables), strict=True))
+        self.names = [f"{table.file}:{table.images}{list(row)}" for table, row in self._rows]
+        self.origins = [groups[table] for table, _ in self._rows]
+        self.given_splits = [splits[table] for table, _ in self._rows]
+        self.lots = [f"{table.path.name}:{table.images}[{row[0]}]" for table, row in self._rows]
+        source.guess("images", brief(table.images for table in tables))
+        source.guess("masks", brief(table.masks or "none" for table in tables))
+        source.leave_out(source.images, "the scenes are in HDF5")
+
+    def splits_of(self, tables: list[Hdf5Arrays]) -> list[Split | None]:
+        """By group, folder or file. The name of a lone file says nothing: all is in it."""
+        by_path = splits_in([f"{stem(table.file)}/data.h5" for table in tables])
+        is_alone = len({table.file for table in tables}) == 1
+        return [
+            named_split(table.images.split("/"))
+            or (None if is_alone else split or named_split([table.path.stem]))
+            for table, split in zip(tables, by_path, strict=True)
+        ]
+
+    def _tables(self, name: str) -> list[Hdf5Arrays]:
+        file, options, tables = _file(self.root / name), self.source.options, []
+        groups = [file]
+        file.visititems(
+            lambda _, item: groups.append(item) if isinstance(item, h5py.Group) else None
+        )
+        wanted = {
+            option: usual
+            if (stated := getattr(options, option)) is None
+            else [s.lower().rpartition("/")[2] for s in stated]
+            for option, usual in _ARRAYS.items()
+        }
+        for group in groups:
+            arrays = {key.lower(): item for key, item in group.items() if hasattr(item, "shape")}
+            images, masks = (
+                next((arrays[k] for k in keys if k in arrays), None) for keys in wanted.values()
+            )
+            if images is not None:
+                require(
+                    masks is not None or not options.masks,
+                    f"data.masks: {self.root / name} has no such array in {group.name}",
+                )
+                tables.append(Hdf5Arrays(self.source, name, images, masks))
+        require(
+            tables,
+            f"{self.root / name}: has no array of images such as 'image' or 'SPLIT/imgs', only "
+            f"{list(file)[:8]}; name it with data.images",
+        )
+        return tables
 
     def signature(self, index: int) -> object:
-        return zlib.crc32(self.read(index).image.tobytes()) if index % 256 == 0 else None
+        table, row = self._rows[index]
+        return zlib.crc32(table.image(row).tobytes()) if index % 256 == 0 else None
+
+    def mask_digest(self) -> int:
+        """Of a sample: a pass over all would take minutes at every start."""
+        rows = self._rows[:: max(1, len(self._rows) // 1000)] if self.has_masks else []
+        return zlib.crc32(
+            b"".join(
+                str(zlib.crc32(t.get(str(t.masks), row).tobytes())).encode() for t, row in rows
+            )
+        )
 
     def read(self, index: int) -> Item:
         table, row = self._rows[index]
-        file = _file(table.path)
-        try:
-            image = _image(file[table.images][row])
-            return Item(image, _ids(file[table.masks][row], image) if table.masks else None)
-        except (OSError, ValueError, TypeError) as error:
-            raise InputError(f"{table.path}: row {row}: {first_line(error)}") from error
-
-
-def _tables(path: Path) -> list[_Table]:
-    file, tables = _file(path), []
-    for group in [file, *(item for item in file.values() if isinstance(item, h5py.Group))]:
-        arrays = {key.lower(): item for key, item in group.items() if hasattr(item, "shape")}
-        images = next((arrays[key] for key in _IMAGES if key in arrays), None)
-        masks = next((arrays[key] for key in _MASKS if key in arrays), None)
-        if images is None:
-            continue
-        for array in [images] if masks is None else [images, masks]:
-            where = f"{path}: {array.name} has shape {array.shape}"
-            require(array.ndim >= 3 and len(array) == len(images), f"{where}, not one per image")
-            require(
-                len(array) <= MAX_SCENES
-                and np.prod(array.shape[1:], dtype=float) <= 3 * MAX_PIXELS,
-                f"{where}, over the limit of {MAX_SCENES:,} images of {MAX_PIXELS:,} pixels",
-            )
-        tables.append(_Table(path, images.name, None if masks is None else masks.name))
-    require(tables, f"{path}: has no 'image' or '<split>/imgs' array, only {list(file)[:8]}")
-    return tables
-
-
-def _image(array: NDArray[Any]) -> Image.Image:
-    if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
-        array = array.transpose(1, 2, 0)  # channels came first
-    if array.ndim > 3 or (array.ndim == 3 and array.shape[2] not in (1, 3, 4)):
-        raise ValueError(f"shape {array.shape} is not an image")
-    peak = 1 if array.dtype.kind in "fb" else 65535 if array.dtype == np.uint16 else 255
-    if not 0 <= array.min() <= array.max() <= peak:
-        raise ValueError(f"{array.dtype} pixels must be from 0 to {peak}")
-    if array.dtype != np.uint8:
-        array = np.rint(array.astype(np.float32) * (255 / peak)).astype(np.uint8)
-    return to_rgb(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
-
-
-def _ids(array: NDArray[Any], image: Image.Image) -> NDArray[np.integer]:
-    """From one id for each pixel, or from one layer for each entity, background first."""
-    size, array = (image.height, image.width), array.squeeze()
-    if array.shape == size:
-        if (array != array.astype(np.int32)).any():
-            raise ValueError("the mask holds fractions, not object ids")
-        return np.where(array < 0, IGNORE, array.astype(np.int32))
-    if array.ndim == 3 and size in (array.shape[1:], array.shape[:2]):
-        layers = array if array.shape[1:] == size else array.transpose(2, 0, 1)
-        if not layers.any(0).all():  # uncovered pixels: there is no background layer
-            layers = np.concatenate([np.zeros_like(layers[:1]), layers])
-        return np.asarray(layers.argmax(0))
-    raise ValueError(f"the mask has shape {array.shape}, but the image is {size}")
+        return table.read(row)

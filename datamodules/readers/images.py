@@ -3,22 +3,30 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from datamodules.sample import IGNORE
 from datamodules.support.errors import InputError, first_line
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm")
 MAX_PIXELS = 64_000_000
 MAX_OBJECTS = 1000
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
-_VOC_VOID = (224, 224, 192)
+_TURNS: dict[int, Callable[[NDArray[Any]], NDArray[Any]]] = {  # by EXIF orientation
+    2: np.fliplr,
+    3: lambda x: np.rot90(x, 2),
+    4: np.flipud,
+    5: np.transpose,
+    6: lambda x: np.rot90(x, -1),
+    7: lambda x: np.rot90(x, 2).T,
+    8: np.rot90,
+}
 
 
 def natural_key(name: str) -> list[str]:
@@ -86,47 +94,56 @@ def read_image(path: Path) -> Image.Image:
         return to_rgb(ImageOps.exif_transpose(image))
 
 
-def read_mask(path: Path) -> NDArray[np.int32]:
-    """One id for each pixel: 0 (or black) is background, 255 in an indexed mask is IGNORE."""
+def read_under_mask(
+    path: Path, size: tuple[int, int], masks_on: str, warn: Callable[[str, str], None]
+) -> tuple[Image.Image, Callable[[NDArray[Any]], NDArray[Any]]]:
+    """The image upright, and what turns its mask to match. `size` is the mask's width and height.
+
+    Labelling tools differ on EXIF rotation. The size shows which was meant, if the turn changes it.
+    """
     with opened(path) as file:
-        if file.format == "JPEG":
-            raise InputError(f"{path}: JPEG blurs the labels of a mask; save it as PNG")
-        image = ImageOps.exif_transpose(file)
-        if image.mode == "LA":
-            image = image.convert("L")
-        if len(image.getbands()) > 1:
-            rgb = np.asarray(image.convert("RGB")).astype(np.int32)
-            if np.ptp(rgb, axis=2).any():
-                ids = rgb[..., 0] << 16 | rgb[..., 1] << 8 | rgb[..., 2]
-                return np.where((rgb == _VOC_VOID).all(2), IGNORE, ids)
-            image = image.convert("L")
-        ids = np.asarray(image).astype(np.int32)
-        # A grey mask of only 0 and 255 is one white object, not a void with no object.
-        if image.mode == "P" or (image.mode == "L" and ((ids > 0) & (ids < 255)).any()):
-            ids[ids == 255] = IGNORE
-        return ids
+        turn, stored_size = file.getexif().get(ExifTags.Base.Orientation, 1), file.size
+        image = to_rgb(ImageOps.exif_transpose(file))
+    if turn not in _TURNS:
+        return image, lambda ids: ids
+    if masks_on == "auto" and image.size == stored_size:
+        warn(
+            "exif",
+            f"{path} has an EXIF rotation, and its mask is taken as drawn on the upright image; "
+            "if it was drawn on the stored pixels, set data.masks_on to stored",
+        )
+    if masks_on == "stored" or (masks_on == "auto" and size == stored_size != image.size):
+        return image, _TURNS[turn]
+    return image, lambda ids: ids
 
 
-def _box(width: int, height: int, fit: str) -> tuple[int, int, int, int]:
+def _box(width: int, height: int, fit: str, crop: float) -> tuple[int, int, int, int]:
     if fit == "stretch":
         return 0, 0, width, height
-    side = min(width, height)
+    side = max(1, int(crop * min(width, height)))
     left, top = (width - side) // 2, (height - side) // 2
     return left, top, left + side, top + side
 
 
-def fit_image(image: Image.Image, side: int, fit: str = "stretch") -> NDArray[np.uint8]:
-    box = _box(*image.size, fit)
+def fit_image(
+    image: Image.Image, side: int, fit: str = "stretch", crop: float = 1.0
+) -> NDArray[np.uint8]:
+    box = _box(*image.size, fit, crop)
     return np.array(image.resize((side, side), Image.Resampling.BILINEAR, box, reducing_gap=3))
 
 
-def fit_mask(ids: NDArray[np.integer], side: int, fit: str, source: object) -> NDArray[np.int16]:
-    """Sampled at the centres of `fit_image`'s pixels, with the objects renumbered from 1."""
-    left, top, right, bottom = _box(ids.shape[1], ids.shape[0], fit)
+def fit_mask(
+    ids: NDArray[np.integer], side: int, fit: str, crop: float, source: object
+) -> tuple[NDArray[np.int16], list[int]]:
+    """Sampled at the centres of `fit_image`'s pixels, with the objects renumbered from 1; and the
+    id that each had.
+    """
+    left, top, right, bottom = _box(ids.shape[1], ids.shape[0], fit, crop)
     centres = (np.arange(side) + 0.5) / side
     rows, columns = top + centres * (bottom - top), left + centres * (right - left)
     small = ids[rows.astype(int)][:, columns.astype(int)]
     objects = np.unique(small[small > 0])
     if len(objects) > MAX_OBJECTS:
         raise InputError(f"{source}: over the limit of {MAX_OBJECTS} objects; is it a mask?")
-    return np.where(small > 0, np.searchsorted(objects, small) + 1, small).astype(np.int16)
+    mask = np.where(small > 0, np.searchsorted(objects, small) + 1, small).astype(np.int16)
+    return mask, objects.tolist()

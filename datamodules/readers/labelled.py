@@ -11,6 +11,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from datamodules.readers.images import fit_image, list_files, read_image
+from datamodules.readers.names import is_plain
 from datamodules.sample import Pairs
 from datamodules.support.draws import Draws, stable_hash
 from datamodules.support.errors import InputError, require
@@ -48,12 +49,18 @@ def _locate(names: Iterable[str], folder: Path, source: Path) -> list[Path]:
         if "\0" in name or not path.is_file():
             for file in [] if by_name else list_files(folder):
                 by_name.setdefault(column_key(file.rpartition("/")[2]), []).append(file)
-            found = by_name.get(column_key(path.name), [])
+            # cat/5.png may be images/5.png or photos/cat/5.png, but never dog/5.png.
+            found = [f for f in by_name.get(column_key(path.name), []) if _agree(name, f)]
             require(found, f"{source}: names {name!r}, which is not under {folder}")
             require(len(found) == 1, f"{source}: {name} could be {' or '.join(found[:2])}")
             path = folder / found[0]
         paths.append(path.resolve())
     return paths
+
+
+def _agree(given: str, found: str) -> bool:
+    folders = (column_key(x).replace("\\", "/").split("/")[-2::-1] for x in (given, found))
+    return all(a in (b, ".") or is_plain(b) for a, b in zip(*folders, strict=False))
 
 
 def _concept_labels(table: Table, concepts: Sequence[str] | None) -> Labels:
@@ -66,20 +73,28 @@ def _concept_labels(table: Table, concepts: Sequence[str] | None) -> Labels:
     return {name: table.labels(name) for name in names}
 
 
-def read_feature_labels(path: Path, concepts: Sequence[str] | None) -> Labels:
+def read_feature_labels(path: Path, concepts: Sequence[str] | None) -> tuple[Labels, list[str]]:
     """A row for each row of the features: in order, or as an `index` column numbers them."""
     table = read_table(path)
     labels = _concept_labels(table, concepts)
     if not table.find("index"):
-        return labels
+        return labels, table.notes
+    if table.unnamed == "index" and not all(map(str.isdecimal, table.columns["index"])):
+        return labels, table.notes  # names of rows
     index = np.array(table.whole_numbers("index"))
     order = np.argsort(index)
     in_order = (np.diff(index) > 0).all()
     require(
+        in_order or table.unnamed != "index",
+        f"{path}: its first column has no name, and its numbers are out of order; if they are the "
+        "rows of the features, name that column `index`; if the features are in this file's order, "
+        "remove it",
+    )
+    require(
         in_order or (index.min() in (0, 1) and (np.diff(index[order]) == 1).all()),
         f"{path}: its index is out of order, and does not number each row of the features once",
     )
-    return {name: [values[row] for row in order] for name, values in labels.items()}
+    return {name: [values[row] for row in order] for name, values in labels.items()}, table.notes
 
 
 def read_labelled_images(
@@ -97,7 +112,7 @@ def read_labelled_images(
     paths = _locate(table.columns[table.need(*_FILE_COLUMNS)], folder, path)
     repeated, times = Counter(paths).most_common(1)[0]
     require(times == 1, f"{path}: lists {repeated.name} {times} times")
-    return paths, _concept_labels(table, concepts), notes
+    return paths, _concept_labels(table, concepts), notes + table.notes
 
 
 def _clevr_table(path: Path) -> tuple[Table, int]:

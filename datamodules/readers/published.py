@@ -1,13 +1,13 @@
 """The MVBA paper's SimpleObjects set. It has no masks: they are drawn again from its metadata."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 
 from datamodules.drawn.shapes import draw_mask, flat_image
 from datamodules.readers.images import read_image
-from datamodules.readers.stored import Item, named_split
+from datamodules.readers.layout import Item, Layout, Source
+from datamodules.readers.names import named_split
 from datamodules.sample import SceneObject
 from datamodules.support.errors import InputError, require
 from datamodules.support.files import read_json
@@ -16,15 +16,18 @@ _METADATA = re.compile(r"(.*)metadata/metadata_(\d+)\.json")
 _IMAGE = re.compile(r"(.*)images/image_(\d+)\.png")
 
 
-def matches(files: list[str]) -> bool:
-    return any(map(_METADATA.fullmatch, files)) and any(map(_IMAGE.fullmatch, files))
-
-
-class Published:
+class Published(Layout):
     description = "SimpleObjects with masks recovered from its metadata"
+    takes = ""
 
-    def __init__(self, root: Path, files: list[str]) -> None:
-        self.root = root
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        has_both = all(any(map(form.fullmatch, source.files)) for form in (_METADATA, _IMAGE))
+        return has_both and source.options.masks is None and source.options.images is None
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        root, files = source.root, source.files
         self._paths = [name for name in files if _IMAGE.fullmatch(name)]
         present = set(self._paths)
         for name in filter(_METADATA.fullmatch, files):
@@ -33,6 +36,7 @@ class Published:
         # The folder above the splits is left out, so that either can be given as the root.
         self.names = ["/".join(name.split("/")[-3:]) for name in self._paths]
         self.given_splits = [named_split(name.split("/")[:-2]) for name in self.names]
+        self.lots = self.names
 
     def signature(self, index: int) -> object:
         return (self.root / self._paths[index]).stat().st_size
@@ -57,4 +61,4 @@ class Published:
             np.array_equal(drawn[mask > 0], np.asarray(image)[mask > 0]),
             f"{path}: its objects do not match {self._paths[index]}, so the masks would be wrong",
         )
-        return Item(image, mask, tuple(objects))
+        return Item(image, mask, tuple(objects), {n: x.shape for n, x in enumerate(objects, 1)})

@@ -5,8 +5,8 @@ import io
 import math
 import re
 import unicodedata
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
@@ -40,6 +40,8 @@ class Table:
     lines: list[int]
     columns: dict[str, list[str]]
     unit: str = "line"
+    unnamed: str | None = None  # the column of row numbers that pandas or R wrote without a name
+    notes: list[str] = field(default_factory=list)
 
     def find(self, *names: str) -> str | None:
         return next((name for name in names if name in self.columns), None)
@@ -58,13 +60,21 @@ class Table:
         return InputError(f"{where}: {column} {value!r} {problem}")
 
     def labels(self, column: str) -> list[str]:
-        """Class names. 'Red' and 'red.' are one class, and so are 1 and 1.0."""
+        """Class names. 'Red' and 'red.' are one class, and so are 1 and 1.0; `notes` say so."""
         found = []
         for row, cell in enumerate(self.columns[column]):
             label = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
             if label in _MISSING - {"none"}:
                 raise self.error(row, column, "is no label; fill it in or remove the row")
             found.append(re.sub(r"(?<=\d)\.0+$|\.$", "", label))
+        spellings = defaultdict(set)
+        for label, cell in zip(found, self.columns[column], strict=True):
+            spellings[label].add(cell)
+        if merged := [" and ".join(map(repr, sorted(x))) for x in spellings.values() if len(x) > 1]:
+            self.notes.append(
+                f"{self.path}: in {column}, these labels are merged into one class each: "
+                + "; ".join(merged[:10])
+            )
         return found
 
     def whole_numbers(self, column: str) -> list[int]:
@@ -130,20 +140,24 @@ def read_table(path: Path) -> Table:
     require(body, f"{path}: has no rows of data below a header")
     width = max(len(cells) for _, cells in [*body, (0, header)])
     require(width <= MAX_COLUMNS, f"{path}: over the limit of {MAX_COLUMNS} columns")
-    columns: dict[str, list[str]] = {}
+    columns, unnamed = dict[str, list[str]](), None
     for at in range(width):
         values = [cells[at] if at < len(cells) else "" for _, cells in body]
         name = column_key(header[at]) if at < len(header) else ""
+        if at and re.fullmatch(r"unnamed:_0(\.\d+)?", name):  # row numbers from an earlier save
+            continue
+        name = "" if re.fullmatch(r"unnamed:_0(\.\d+)?", name) else name
         if not any(values):
             continue
         if not name and columns:
             line = body[next(row for row, value in enumerate(values) if value)][0]
             raise InputError(f"{path}, line {line}: cell {at + 1} is under no heading")
         # pandas and R leave their row numbers unnamed.
-        name = name or ("row" if "index" in map(column_key, header) else "index")
+        if not name:
+            name = unnamed = "row" if "index" in map(column_key, header) else "index"
         require(name not in columns, f"{path}: two columns are called {name!r}")
         columns[name] = values
-    return Table(path, [line for line, _ in body], columns)
+    return Table(path, [line for line, _ in body], columns, unnamed=unnamed)
 
 
 def _rows(text: str) -> list[Row]:
@@ -167,7 +181,8 @@ def _content(rows: list[Row]) -> list[Row]:
 
 def _is_content(cells: list[str]) -> bool:
     filled = list(filter(None, cells))
-    if not filled or re.match(r"```|sep=|# |//", filled[0]):
+    is_comment = filled and re.match(r"```|sep=|# |// |//[^/]*$", filled[0])  # not //host/file
+    if not filled or is_comment:
         return False
     return not all(re.fullmatch(r"[-=_*:]{3,}", cell) for cell in filled)
 

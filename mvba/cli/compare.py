@@ -45,9 +45,16 @@ def main(argv: list[str]) -> None:
 
     from mvba.study.analysis import analyse
     from mvba.study.results import save_comparison
-    from mvba.study.scores import map_columns, name_arms, read_scores, require_same_images
+    from mvba.study.scores import (
+        map_columns,
+        name_arms,
+        pair_by_one_key,
+        read_scores,
+        require_same_images,
+    )
 
     inputs = [read_scores(source, {*known, *mapping}) for source in given.inputs]
+    pair_by_one_key(inputs, {*known, *mapping})
     map_columns(inputs, mapping)
     require_same_images(inputs)
     name_arms(inputs)

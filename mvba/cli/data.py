@@ -40,10 +40,9 @@ def main(argv: list[str]) -> None:
 
     data = SceneDataModule(options)
     say(f"Data: {data.describe()}")
-    if data.stored:
-        data.stored.check()
+    sample = data.inspect()
     with locked(given.out):
-        save_data_report(given.out, data)
+        save_data_report(given.out, data, sample)
         for kind in given.export:
             {"scenes": export_scenes, "pairs": export_pairs}[kind](data, given.out / kind)
             say(f"Wrote {given.out / kind}")

@@ -41,10 +41,13 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
         ("out", "DIR", "default: runs/probe"),
     ):
         parser.add_argument(f"--{name}", type=path, metavar=kind, help=about)
+    about = "which model of a training checkpoint to take, such as teacher, student or ema"
+    parser.add_argument("--weights_key", "--weights-key", metavar="KEY", help=about)
     parser.add_config()
     parser.add_allow_imports()
     given, overrides = parser.parse(argv)
     require(bool(given.backbone) != bool(given.features), "give either --backbone or --features")
+    require(given.weights or not given.weights_key, "--weights_key needs --weights")
     if given.features:
         require(given.labels, "--features needs --labels")
         for name in ("weights", "pairs", "images"):
@@ -99,8 +102,10 @@ def _backbones(given: Namespace, config: ProbeConfig) -> list["Backbone"]:
         place = locate(name)
         is_run = place.is_file() or (place / "run.json").exists()
         source = Stages(name, load(place, allow_imports=given.allow_imports)) if is_run else name
-        found.append(open_backbone(source, config.layers, weights))
+        found.append(open_backbone(source, config.layers, weights, weights and given.weights_key))
         found[-1].module.to(device)
         if weights:
-            found[-1].name += f" + {weights.name}"
+            found[-1].name += f" + {weights.name}" + f" ({given.weights_key})" * bool(
+                given.weights_key
+            )
     return found

@@ -62,7 +62,8 @@ def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig, list[C
     if folder.exists() and not layers:
         layers = config_layers(folder.config_file, StudyConfig)
     overrides |= {} if given.seeds is None else {"study.seeds": given.seeds}
-    config: StudyConfig = build(*(values for _, values in layers), overrides, kind=StudyConfig)
+    values = [folder.kept_settings(), *(settings for _, settings in layers), overrides]
+    config: StudyConfig = build(*values, kind=StudyConfig)
     with_absolute_paths(config)
     arms = arm_overrides(config.study.arms).values()
     for key in overrides:
@@ -80,7 +81,7 @@ def _idle_as_stored(folder: StudyFolder) -> list[str]:
     if not folder.exists():
         return []
     ((_, settings),) = config_layers(folder.config_file, StudyConfig)
-    config = build(settings, kind=StudyConfig)
+    config = build(folder.kept_settings(), settings, kind=StudyConfig)
     return list(idle_in_study(config, *expand(config), settings, []))
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import fields
 
+from datamodules.options import STORED_ONLY
 from mvba.config.options import Config, settings_of
 from mvba.model.options import STAGES, VARIANTS, Recipe, choose_parts
 from mvba.model.parts import ON_PATCHES, PARTS, WHAT, WHERE
@@ -16,9 +17,11 @@ def idle_keys(config: Config) -> dict[str, str]:
     if config.optimizer.name != "muon":
         idle["optimizer.muon_factor"] = f"optimizer.name is {config.optimizer.name}"
     if data.root is not None:
+        idle |= {"data.crop": "data.fit is stretch"} if data.fit == "stretch" else {}
         drawn = [*(f"data.{name}" for name in _DRAWING.split()), *SIZES]
         return idle | dict.fromkeys(drawn, "it is for drawn scenes, and data.root is set")
-    idle["data.fit"] = "it is for stored images, and data.root is not set"
+    for name in STORED_ONLY:
+        idle[f"data.{name}"] = "it is for stored images, and data.root is not set"
     if data.kind == "tetrominoes":
         idle |= dict.fromkeys(("data.shapes", "data.overlap"), "data.kind is tetrominoes")
     return idle
@@ -76,6 +79,8 @@ def experiment_changes(old: Config, new: Config) -> dict[str, str]:
     idle = idle_keys(old).keys() & idle_keys(new).keys()
     keys = [key for key in before if before[key] != after[key] and key not in idle]
     keys = list(filter(_alters_experiment, keys))
+    if old.data.unlabelled and new.data.unlabelled and "data.unlabelled" in keys:
+        keys.remove("data.unlabelled")  # they may move too
     if (old.data.root is None) != (new.data.root is None):
         keys.append("data.root")
     return {key: f"{key} was {before[key]!r} and is now {after[key]!r}" for key in keys}

@@ -11,6 +11,8 @@ from mvba.model.options import ModelOptions, Recipe, choose_parts
 T = TypeVar("T")
 Settings = dict[str, Any]
 """Dotted keys and checked values: one layer of a config."""
+KEPT_KEYS = ("data.rules",)
+"""Their defaults have changed. The command that began a run or study goes on with its values."""
 
 
 @dataclass
@@ -165,6 +167,28 @@ def from_dict(kind: type[T], values: Mapping[str, Any]) -> T:
             for key, value in values.items()
         }
     )
+
+
+def as_stored(settings: Settings) -> Settings:
+    """A key that an earlier release did not store takes the value that gives its behaviour."""
+    return {"data.rules": 1 if settings.get("data.root") else 2} | settings
+
+
+def config_from(stored: Mapping[str, Any]) -> Config:
+    """Of a checkpoint or an evaluation."""
+    return from_dict(Config, nested(as_stored(dict(flatten(stored)))))
+
+
+def nested(*layers: Settings) -> dict[str, Any]:
+    """The inverse of `flatten`. Later layers win."""
+    found: dict[str, Any] = {}
+    for key, value in (item for layer in layers for item in layer.items()):
+        *sections, name = key.split(".")
+        node = found
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = value
+    return found
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -16,7 +16,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from datamodules.support.errors import InputError, require
 from datamodules.support.files import read_text
-from mvba.config.options import Config, Settings, flatten, from_dict, settings_of
+from mvba.config.options import Config, Settings, flatten, from_dict, nested, settings_of
 from mvba.model.options import STAGES
 
 _MAX_VALUES = 100_000
@@ -197,7 +197,7 @@ def _typed(hint: Any, value: Any) -> Any:
             value = [part.strip() for part in value.split(",")]
         if isinstance(value, list):
             return [_typed(get_args(listed[0])[0], item) for item in value]
-        return [value] if type(value) is int else value
+        return [_typed(get_args(listed[0])[0], value)] if type(value) is int else value
     if int in options and isinstance(value, float | str):  # 2000.0, 1e4, 25_000
         with suppress(ValueError, OverflowError):
             return int(float(value)) if float(value) == int(float(value)) < 2**53 else value
@@ -230,21 +230,15 @@ def _expected(hint: Any) -> str:
 
 def build(*layers: Settings, kind: Any = Config) -> Any:
     """The defaults, overridden by each layer in turn."""
-    nested: dict[str, Any] = {}
-    for layer in layers:
-        for key, value in layer.items():
-            *sections, name = key.split(".")
-            node = nested
-            for section in sections:
-                node = node.setdefault(section, {})
-            node[name] = value
-    return from_dict(kind, nested)
+    return from_dict(kind, nested(*layers))
 
 
 def with_absolute_paths(config: Config) -> Config:
     """So that a run finds its data from any working folder."""
     if config.data.root is not None:
         config.data.root = os.path.abspath(Path(config.data.root).expanduser())
+    if folders := config.data.unlabelled:
+        config.data.unlabelled = [os.path.abspath(Path(x).expanduser()) for x in folders]
     return config
 
 

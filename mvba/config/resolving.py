@@ -6,7 +6,7 @@ from pathlib import Path
 
 from datamodules.support.errors import InputError
 from mvba.config.effects import SIZES, idle_keys
-from mvba.config.options import Config, Settings, settings_of
+from mvba.config.options import KEPT_KEYS, Config, Settings, settings_of
 from mvba.config.reading import SHIPPED, build, find_config, read_settings, with_absolute_paths
 from mvba.console import note
 from mvba.model.options import VARIANTS
@@ -28,7 +28,8 @@ def resolve(
     What a `stored` run already has is never refused, or that run could not go on.
     """
     layers = config_layers(files)
-    below = [settings_of(start or Config()), *(settings for _, settings in layers)]
+    kept = {key: settings_of(stored)[key] for key in KEPT_KEYS} if stored else {}
+    below = [settings_of(start or Config()), kept, *(settings for _, settings in layers)]
     config: Config = with_absolute_paths(build(*below, given))
     refuse(idle_options([config], given, layers, start, stored))
     return config

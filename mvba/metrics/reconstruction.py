@@ -19,6 +19,7 @@ def reconstruction_scores(rebuilt: Tensor, images: Tensor) -> dict[str, Tensor]:
     squares, sizes = error.square().mean((2, 3)), error.abs().mean((2, 3))  # B x 3
     mse, paper_mse = squares.mean(1), (squares / std.square()).mean(1)
     luma = x.new_tensor(_LUMA) / std
+    a, b = (luma @ z.flatten(2) - luma @ mean for z in (x, y))
     return {
         "mse": mse,
         "l1": sizes.mean(1),
@@ -28,7 +29,7 @@ def reconstruction_scores(rebuilt: Tensor, images: Tensor) -> dict[str, Tensor]:
         "paper_l1": (sizes / std).mean(1),
         "paper_psnr": -10 * (paper_mse + 1e-8).log10(),
         # The paper's SSIM has one window, over the whole standardised luma image.
-        "paper_ssim": _similarity(*(luma @ z.flatten(2) - luma @ mean for z in (x, y)), _mean),
+        "paper_ssim": _similarity(a, b, _mean),
     }
 
 

@@ -12,7 +12,7 @@ from mvba.model.layers import MLP, full_precision
 
 _TINY = 1e-12  # stands in for |x| at 0, where log|x| and the gradient in α do not exist
 _EPS = 1e-8
-_CACHED = 2**20  # floats
+_CACHED = 3 * 2**19  # floats
 _START = 1 + 2 / (1 + math.exp(0.85))  # the paper's first α, from a last bias of -0.85
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from datamodules.readers.layout import Findings
 from datamodules.sample import SPLITS
 from datamodules.scenes import SceneDataModule
 from datamodules.support.files import write_file
@@ -19,7 +20,8 @@ from probing.report.panels import panels
 _SAMPLED, _SHOWN = 1000, 10
 
 
-def save_data_report(out: Path, data: SceneDataModule) -> None:
+def save_data_report(out: Path, data: SceneDataModule, sample: pd.DataFrame | None) -> None:
+    """`sample` is what `inspect` measured in stored scenes."""
     rows, counts, areas = [], list[int](), list[float]()
     sheet: list[tuple[Image.Image, ...]] = []
     shown: dict[str, list[tuple[str, list[Image.Image]]]] = {}
@@ -49,6 +51,8 @@ def save_data_report(out: Path, data: SceneDataModule) -> None:
         if found:
             row |= {"mean_objects": np.mean(found), "most_objects": max(found)}
             row |= {"no_object": found.count(0), "ignored_share": np.mean(ignored)}
+        if sample is not None and "objects_before" in sample:
+            row |= sample[sample["split"] == split].filter(like="objects_").mean().to_dict()
         rows.append(row)
         counts += found
         sheet += zip(*(pictures for _, pictures in shown[split]), strict=True)
@@ -63,5 +67,13 @@ def save_data_report(out: Path, data: SceneDataModule) -> None:
     summary = pd.DataFrame(rows)
     write_table(out / "summary.csv", summary)
     write_file(out / "contact_sheet.png", png(contact_sheet(sheet)))
-    write_page(out / "report.html", "data", data=data, summary=summary, figure=figure, shown=shown)
+    findings = data.stored.found if data.stored else Findings()
+    tables = {
+        "guesses": pd.DataFrame(findings.guesses.items(), columns=["option", "guess"]),
+        "left_out": pd.DataFrame(findings.left_out.items(), columns=["file", "why"]),
+    }
+    for name, table in tables.items() if data.stored else ():
+        write_table(out / f"{name}.csv", table)
+    parts = {"summary": summary, "figure": figure, "shown": shown, **tables}
+    write_page(out / "report.html", "data", data=data, warnings=findings.warnings.values(), **parts)
     say(summary.to_string(index=False, float_format="{:.3g}".format))

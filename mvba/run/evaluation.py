@@ -19,7 +19,7 @@ from mvba.console import say
 from mvba.module import MVBAModule
 from mvba.report.evaluation import write_evaluation_report
 from mvba.report.pictures import picture_arrays
-from mvba.run.floors import floors_and_hash
+from mvba.run.floors import floor_means, test_set_hash
 from mvba.run.folder import EVALUATION_VERSION
 
 _SHOWN = 3
@@ -44,13 +44,15 @@ class Evaluation:
     def write(self, checkpoint: Checkpoint, source: Path, out: Path) -> pd.DataFrame:
         """Returns the mean scores of the model and the floors."""
         table, data = self.table, self.data
-        floors, test_hash = floors_and_hash(data, "mse" in table, self.module.device)
+        floors = floor_means(data, "mse" in table, self.module.device)
         summary = pd.DataFrame({"model": table.mean()}).rename_axis("metric").assign(**floors)
         history = checkpoint.get("callbacks", {}).get("History", {})
         meta = {
             "format_version": EVALUATION_VERSION,
-            "test_set_hash": test_hash,
+            "test_set_hash": test_set_hash(data),
             "data": data.describe(),
+            "data_guesses": data.stored.found.guesses if data.stored else {},
+            "data_warnings": list(data.stored.found.warnings.values()) if data.stored else [],
             "images": len(table),
             "skipped": {key: int(count) for key, count in table.isna().sum().items() if count},
             "checkpoint": source.name,

@@ -15,18 +15,23 @@ from mvba.metrics.segmentation import segmentation_scores
 _MEAN_IMAGE_SCENES = 8000
 
 
-def floors_and_hash(
-    data: SceneDataModule, pixels: bool, device: torch.device
-) -> tuple[dict[str, pd.Series], str]:
-    """Each floor's mean scores on the test set, and a hash of its images and masks."""
+def test_set_hash(data: SceneDataModule) -> str:
+    """Of its images and masks."""
+    digest = hashlib.sha256()
+    for batch in data.in_order("test"):
+        for row, image in enumerate(batch.pixels):
+            digest.update(image.numpy().tobytes())
+            digest.update(b"" if batch.masks is None else batch.masks[row].numpy().tobytes())
+    return digest.hexdigest()
+
+
+def floor_means(data: SceneDataModule, pixels: bool, device: torch.device) -> dict[str, pd.Series]:
+    """Each floor's mean scores on the test set."""
     device = torch.device("cpu") if device.type == "mps" else device  # it has no float64
-    mean, digest = _mean_image(data) if pixels else None, hashlib.sha256()
+    mean = _mean_image(data) if pixels else None
     found: dict[str, list[dict[str, Tensor]]] = {}
     for batch in data.in_order("test"):
         images, truth = batch.images, batch.masks
-        for row, image in enumerate(batch.pixels):
-            digest.update(image.numpy().tobytes())
-            digest.update(b"" if truth is None else truth[row].numpy().tobytes())
         if mean is not None:
             rebuilt = mean.expand_as(images)
             scores = reconstruction_scores(mean.to(device).expand_as(images), images.to(device))
@@ -35,11 +40,10 @@ def floors_and_hash(
         if truth is not None:
             scores = segmentation_scores(colour_components(batch.pixels), truth)
             found.setdefault("colour components", []).append(scores)
-    means = {
+    return {
         name: pd.Series({k: float(torch.cat([p[k] for p in parts]).nanmean()) for k in parts[0]})
         for name, parts in found.items()
     }
-    return means, digest.hexdigest()
 
 
 def _mean_image(data: SceneDataModule) -> Tensor | None:

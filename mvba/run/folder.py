@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from datamodules.support.errors import InputError, first_line, require, require_known_version
 from datamodules.support.files import read_json, write_file, write_json
-from mvba.config.options import Config
+from mvba.config.options import Config, as_stored
 from mvba.config.reading import build, read_settings, to_yaml
 
 RUN_VERSION = 1
@@ -114,7 +114,7 @@ class RunFolder:
 
     def config(self) -> Config:
         self.info()
-        config: Config = build(read_settings(self.path / "config.yaml"))
+        config: Config = build(as_stored(read_settings(self.path / "config.yaml")))
         return config
 
     def write(self, config: Config, info: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from mvba.callbacks.checkpoints import Checkpointer
 from mvba.callbacks.own import OwnCode, build_callbacks
 from mvba.callbacks.panels import ScenePanels
 from mvba.callbacks.progress import ProgressReport
-from mvba.config.options import Config, from_dict
+from mvba.config.options import Config, config_from
 from mvba.console import say, warn
 from mvba.module import Built
 from mvba.run import hardware
@@ -82,15 +82,16 @@ class TrainingRun:
                 f"data.root: {options.root} leaves no {split} images; training needs three splits",
             )
         self.data.scenes("train")[0]  # options that nothing can be drawn from fail here
-        if self.data.stored and self.leader and not existing:
-            self.data.stored.check()
+        if self.leader:
+            self.data.inspect(is_whole=not existing)
+        self.data.prepare_data_per_node = False
 
     def _open_model(self, existing: RunFolder | None) -> None:
         config, self.stopped = self.config, False
         home = existing.info().get("home") if existing else None
         if existing and (found := newest_checkpoint(existing, quiet=not self.leader)):
             self.checkpoint_path, self.checkpoint = found
-            trained = from_dict(Config, self.checkpoint["config"])
+            trained = config_from(self.checkpoint["config"])
             require_same_experiment(trained, config, self.checkpoint_path, may_extend=True)
             if self.leader and trained.trainer.callbacks != config.trainer.callbacks:
                 warn("trainer.callbacks are not those that this run was saved with")
@@ -117,6 +118,9 @@ class TrainingRun:
             info.setdefault("home", str(Path.cwd()))
         start = {"step": self.start, "max_steps": self.config.trainer.max_steps, **now}
         info |= {**now, "data_fingerprint": self.fingerprint, "starts": [*info["starts"], start]}
+        if self.data.stored:
+            found = self.data.stored.found
+            info["data"] = {"guesses": found.guesses, "warnings": list(found.warnings.values())}
         folder.write(self.config, info)
         folder.sweep_up()
         if self.checkpoint and self.checkpoint_path != folder.checkpoint("last"):

@@ -185,6 +185,8 @@ def _notes(
                 f"{scores.source}: {count:,} {kind} values of {name} are left out."
                 for name, count in found[found > 0].items()
             ]
+    if keys := sorted({scores.key for scores in inputs} - {"index"}):
+        notes.append(f"Rows are paired by {' and '.join(keys)}.")
     if unread := sorted({name for scores in inputs for name in scores.unread}):
         notes.append(
             f"Not compared: {', '.join(unread)}. Name a metric of your own with --lower_is_better "

@@ -7,7 +7,8 @@ from typing import Any
 from datamodules.support.errors import InputError, require, require_known_version
 from datamodules.support.files import read_json, read_text, write_file, write_json
 from mvba.config.effects import experiment_changes
-from mvba.config.reading import to_yaml
+from mvba.config.options import KEPT_KEYS, Settings, as_stored
+from mvba.config.reading import read_settings, to_yaml
 from mvba.run.folder import RunFolder, is_locked
 from mvba.run.tracking import random_id
 from mvba.study.design import Cell
@@ -45,6 +46,14 @@ class StudyFolder:
         info = read_json(self.path / "study.json")
         require_known_version(info.get("format_version"), STUDY_VERSION, self.path / "study.json")
         return info
+
+    def kept_settings(self) -> Settings:
+        """What this study began with, where a default has changed since."""
+        if not self.exists():
+            return {}
+        stored = read_settings(self.config_file, StudyConfig)
+        stored = as_stored({"data.rules": 1} | stored)  # an arm may have a data.root of its own
+        return {key: stored[key] for key in KEPT_KEYS}
 
     def number(self, cells: list[Cell]) -> list[str]:
         """A cell keeps its number for ever; new ones follow. Returns all names, by number."""

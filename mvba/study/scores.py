@@ -11,9 +11,22 @@ import pandas as pd
 from datamodules.support.errors import InputError, require
 from datamodules.support.tables import read_table
 from mvba.config.effects import experiment_changes
-from mvba.config.options import Config, from_dict
+from mvba.config.options import config_from
 from mvba.model.options import VARIANTS
 from mvba.run.folder import RunFolder, read_evaluation_meta
+
+_KEYS: tuple[str, ...] = (
+    "index",
+    "image_index",
+    "image_id",
+    "idx",
+    "id",
+    "img_id",
+    "image",
+    "file",
+    "file_name",
+)
+_KEYS += ("filename", "path", "name")
 
 
 @dataclass
@@ -26,6 +39,8 @@ class RunScores:
     folder: Path | None = None  # its evaluation folder; None for a bare CSV
     meta: dict[str, Any] = field(default_factory=dict)
     unread: Sequence[str] = ()  # columns that are no known metric
+    has_index: bool = False  # under that name
+    key: str = "index"  # the column by which its rows are paired
 
     @property
     def seed(self) -> int | None:
@@ -36,10 +51,26 @@ class RunScores:
         return self.meta.get("test_set_hash")
 
 
-def _read_csv(path: Path, metrics: Collection[str]) -> RunScores:
+def _read_csv(path: Path, metrics: Collection[str], by: str | None = None) -> RunScores:
     table = read_table(path)
-    key = table.need("index", "image_index", "image_id", "idx", "id")
-    index = pd.Index(table.whole_numbers(key), name="index")
+    named = [name for name in _KEYS if name in table.columns and name != table.unnamed]
+    key = named[0] if named else table.need("index")
+    if (
+        key == "index"
+        and len(named) > 1
+        and table.columns[key] == list(map(str, range(len(table.lines))))
+    ):
+        key = named[1]  # reset_index() numbers the rows in whatever order they are
+    key = by or key
+    try:
+        index = pd.Index(table.whole_numbers(key), name="index")
+    except InputError:
+        if (
+            key == "index" != table.unnamed
+            or sum(map(str.isdecimal, table.columns[key])) > len(table.lines) / 2
+        ):
+            raise
+        index = pd.Index(table.columns[key], name="index")  # names of files
     if index.has_duplicates:
         raise table.error(int(index.duplicated().argmax()), key, "is listed twice")
     columns = {name: table.numbers(name) for name in table.columns if name in metrics}
@@ -48,8 +79,14 @@ def _read_csv(path: Path, metrics: Collection[str]) -> RunScores:
         f"{path}: none of its columns ({', '.join(table.columns)}) is a known metric; name one "
         "with --lower_is_better or --higher_is_better",
     )
-    unread = [name for name in table.columns if name not in (*columns, key, "row")]
-    return RunScores(path, pd.DataFrame(columns, index).sort_index(), unread=unread)
+    unread = [name for name in table.columns if name not in (*columns, *_KEYS, "row")]
+    return RunScores(
+        path,
+        pd.DataFrame(columns, index).sort_index(),
+        unread=unread,
+        has_index="index" in named,
+        key=key,
+    )
 
 
 def read_scores(path: Path, metrics: Collection[str]) -> RunScores:
@@ -115,7 +152,7 @@ def _same_arm(members: list[RunScores], scores: RunScores) -> bool:
     first = members[0].meta
     if not (first and scores.meta) or scores.seed in [member.seed for member in members]:
         return False
-    changes = experiment_changes(*(from_dict(Config, m["config"]) for m in (first, scores.meta)))
+    changes = experiment_changes(*(config_from(m["config"]) for m in (first, scores.meta)))
     return set(changes) <= {"seed"} and first["checkpoint"] == scores.meta["checkpoint"]
 
 
@@ -135,6 +172,14 @@ def map_columns(inputs: Sequence[RunScores], mapping: Mapping[str, str]) -> None
         scores.table = scores.table[list(mapping)].rename(columns=mapping)
 
 
+def pair_by_one_key(inputs: Sequence[RunScores], metrics: Collection[str]) -> None:
+    """A file with both `index` and an id pairs by `index` with those that have no id."""
+    if len({scores.key for scores in inputs}) > 1:
+        for scores in inputs:
+            if scores.has_index and scores.key != "index":
+                scores.table, scores.key = _read_csv(scores.source, metrics, "index").table, "index"
+
+
 def require_same_images(inputs: Sequence[RunScores]) -> None:
     runs = [scores for scores in inputs if scores.meta]
     for other in runs[1:]:
@@ -144,8 +189,8 @@ def require_same_images(inputs: Sequence[RunScores]) -> None:
             "on one with `mvba evaluate`",
         )
     for other in inputs[1:]:
-        if len(odd := other.table.index.symmetric_difference(inputs[0].table.index)):
+        if len(odd := other.table.index.symmetric_difference(inputs[0].table.index, sort=False)):
             raise InputError(
                 f"{inputs[0].source} and {other.source} score different images: {len(odd):,} "
-                f"indices, such as {odd[0]}, are in only one"
+                f"values of {inputs[0].key} and {other.key}, such as {odd[0]}, are in only one"
             )

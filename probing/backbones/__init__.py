@@ -1,5 +1,6 @@
 """Opens a model by name, folder or object, as a `Backbone`."""
 
+import copy
 import logging
 import sys
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from datamodules.support.errors import InputError, first_line, require
 from datamodules.support.files import read_json
 from probing.backbones.base import Backbone
 from probing.backbones.hooked import Hooked
-from probing.backbones.weights import load_strictly, read_weights
+from probing.backbones.weights import Weights, load_strictly
 
 __all__ = ["Backbone", "open_backbone"]
 
@@ -20,18 +21,28 @@ def open_backbone(
     source: str | Path | nn.Module | Backbone,
     layers: Sequence[str] | None = None,
     weights: str | Path | None = None,
+    weights_key: str | None = None,
 ) -> Backbone:
-    """timm and transformers are imported only for a model of theirs: each takes seconds."""
+    """A module is never changed: `weights` go into a copy of it."""
+    require(weights is not None or weights_key is None, "weights_key needs weights")
     if isinstance(source, Backbone):
         require(weights is None, f"weights: {source.name} brings its own")
         return source
-    if isinstance(source, nn.Module):
-        if weights is not None:
-            load_strictly(source, read_weights(Path(weights)), weights)
-        return _adapt(source, layers)
+    tuned = None if weights is None else Weights(Path(weights), weights_key)
+    if isinstance(source, nn.Module) and tuned:
+        source = copy.deepcopy(source)
+        load_strictly(source, tuned.state(source.state_dict()), tuned)
+    found = (
+        _adapt(source, layers) if isinstance(source, nn.Module) else _open(source, layers, tuned)
+    )
+    found.notes = [*found.notes, *(tuned.notes if tuned else ())]
+    return found
+
+
+def _open(source: str | Path, layers: Sequence[str] | None, weights: Weights | None) -> Backbone:
+    """timm and transformers are imported only for a model of theirs: each takes seconds."""
     require(isinstance(source, str | Path), "the backbone must be a name, a folder or an nn.Module")
     name, path = str(source), Path(source).expanduser()
-    state = None if weights is None else read_weights(Path(weights))
     if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         require(path.exists(), f"backbone {name}: no such folder")
         require(
@@ -49,10 +60,10 @@ def open_backbone(
         if is_timm:
             from probing.backbones.timm_models import open_timm
 
-            return open_timm(name, address, state, weights)
+            return open_timm(name, address, layers, weights)
         from probing.backbones.transformers_models import open_transformers
 
-        return open_transformers(name, address, state, weights)
+        return open_transformers(name, address, weights)
     except InputError:
         raise
     except Exception as error:  # hubs and loaders raise many kinds
@@ -67,11 +78,10 @@ def _adapt(module: nn.Module, layers: Sequence[str] | None) -> Backbone:
     if hasattr(module, "as_backbone"):
         backbone: Backbone = module.as_backbone()  # type: ignore[operator]
         return backbone
-    by_hooks = bool(layers) and set(layers or []) <= dict(module.named_modules()).keys()
     if hasattr(module, "pretrained_cfg"):
         from probing.backbones.timm_models import adapt_timm
 
-        return adapt_timm(name, module, layers if by_hooks else None)
+        return adapt_timm(name, module, layers)
     library = sys.modules.get("transformers")
     if library and isinstance(module, library.PreTrainedModel):
         from probing.backbones.transformers_models import Transformers

@@ -29,6 +29,7 @@ class Backbone:
 
     mean: Sequence[float] = (0.0, 0.0, 0.0)
     std: Sequence[float] = (1.0, 1.0, 1.0)
+    order: Sequence[int] = (0, 1, 2)  # of the colour channels that it takes
     patch = 1  # images are enlarged to a multiple of it, or their edge would be cut off
     fixed_side: int | None = None
     has_slots = False
@@ -57,6 +58,8 @@ class Backbone:
             images = F.interpolate(images, side, mode="bilinear", antialias=not images.is_mps)
         mean, std = (images.new_tensor(v).view(-1, 1, 1) for v in (self.mean, self.std))
         like = next(self.module.parameters(), images)
+        images = images if sorted(self.order) == list(self.order) else images[:, list(self.order)]
+        buffers = [(x, x.clone()) for x in self.module.buffers()]  # some change in eval mode too
         try:
             with torch.no_grad(), exact_float32(), evaluating(self.module):
                 return self.activations(((images - mean) / std).to(like.dtype))
@@ -66,11 +69,15 @@ class Backbone:
             raise InputError(
                 f"backbone {self.name}: fails on {side} x {side} images ({first_line(error)})"
             ) from error
+        finally:
+            for now, before in buffers:
+                if now.shape == before.shape and not torch.equal(now, before):
+                    now.copy_(before)
 
     def embed(self, images: Tensor, readout: str) -> dict[str, Tensor]:
         """A float32 vector for each image and layer, on the CPU."""
         layers = self.run(images)
-        has_cls = all(layer.cls is not None for layer in layers.values())
+        has_cls = (any if readout == "auto" else all)(x.cls is not None for x in layers.values())
         offered = ["slots"] * self.has_slots + ["cls"] * has_cls + ["mean"]
         require(
             readout in ("auto", *offered),
@@ -105,6 +112,7 @@ class Backbone:
     def identity(self) -> str:
         """Changes with anything that changes the features of given pixels."""
         found = [self.weights_digest(), self.code(), self.settings(), self.device.type]
+        found += [self.order] * (sorted(self.order) != list(self.order))
         return repr([type(self).__name__, self.mean, self.std, self.patch, self.fixed_side, *found])
 
 

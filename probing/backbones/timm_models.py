@@ -11,34 +11,48 @@ from torch import Tensor, nn
 from datamodules.support.errors import InputError
 from probing.backbones.base import Activation, Backbone, from_map
 from probing.backbones.hooked import Hooked
-from probing.backbones.weights import State, load_strictly, unwrapped
+from probing.backbones.weights import Weights, load_strictly
 
 
-def open_timm(name: str, address: str, state: State | None, source: object) -> Backbone:
+def open_timm(
+    name: str, address: str, layers: Sequence[str] | None, weights: Weights | None
+) -> Backbone:
     if ":" not in address and not timm.is_model(address):
         close = difflib.get_close_matches(address, timm.list_models(), 1)
         raise InputError(
             f"backbone {name}: not a folder, a timm model or an owner/name on the Hugging Face Hub"
             + (f"; did you mean {close[0]}?" if close else "")
         )
-    model = timm.create_model(address, pretrained=state is None)
-    if state is not None:
-        state, head = unwrapped(state), model.pretrained_cfg.get("classifier")
+    model = timm.create_model(address, pretrained=weights is None)
+    if weights is not None:
+        state, head = weights.state(model.state_dict()), model.pretrained_cfg.get("classifier")
         classes = len(state.get(f"{head if isinstance(head, str) else head[0]}.weight", ()))
         if classes != model.num_classes:  # a fine-tuned head has its own size, or is gone
             model = timm.create_model(address, num_classes=classes)
-        load_strictly(model, state, source)
+        load_strictly(model, state, weights)
     if hasattr(model, "dynamic_img_size") and not model.dynamic_img_size:
         # Built anew so that it resamples its position embedding to the image's size.
         flexible = timm.create_model(address, num_classes=model.num_classes, dynamic_img_size=True)
         flexible.load_state_dict(model.state_dict())
         model = flexible
-    return adapt_timm(name, model, None)
+    return adapt_timm(name, model, layers)
 
 
-def adapt_timm(name: str, model: Any, hooks: Sequence[str] | None) -> Backbone:
-    by_hooks = hooks or not hasattr(model, "forward_intermediates")
-    backbone = Hooked(name, model, hooks) if by_hooks else Timm(name, model)
+def _stages(model: Any) -> list[str]:
+    info = getattr(model, "feature_info", [])
+    return [entry["module"] for entry in getattr(info, "info", info)]
+
+
+def adapt_timm(name: str, model: Any, layers: Sequence[str] | None) -> Backbone:
+    """Layers other than its own stages are read by hooks, with the same inputs and readout."""
+    named = set(layers or [])
+    is_inner = not named <= set(_stages(model)) and named <= dict(model.named_modules()).keys()
+    backbone: Backbone = Timm(name, model)
+    if is_inner or not hasattr(model, "forward_intermediates"):
+        backbone = hooked = Hooked(name, model, layers)
+        hooked.prefix = getattr(model, "num_prefix_tokens", 0)
+        hooked.has_cls = getattr(model, "cls_token", None) is not None
+        hooked.channels = 3 if getattr(model, "output_fmt", "") == "NHWC" else None
     config = model.pretrained_cfg
     backbone.mean, backbone.std = config["mean"], config["std"]
     if getattr(model, "dynamic_img_size", False):
@@ -64,8 +78,7 @@ class Timm(Backbone):
             extra["return_prefix_tokens"] = True
         found = forward(inputs, intermediates_only=True, **extra)
         layers = [from_map(x[0])._replace(cls=x[1][:, 0]) if extra else from_map(x) for x in found]
-        info = getattr(self.module, "feature_info", [])
-        names = [entry["module"] for entry in getattr(info, "info", info)]
+        names = _stages(self.module)
         if len(set(names)) != len(layers):
             names = [f"block{number}" for number in range(1, len(layers) + 1)]
         return dict(zip(names, layers, strict=True))

@@ -1,35 +1,44 @@
 """Vision models of the transformers library: ViT, DINO, DINOv2, CLIP, ResNet and their kin."""
 
+import copy
 import inspect
 import math
+from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 from transformers.utils import constants
 
 from datamodules.support.errors import require
-from probing.backbones.base import Activation, Backbone, from_map
+from probing.backbones.axes import as_tokens, channel_axes
+from probing.backbones.base import Activation, Backbone
 from probing.backbones.identity import describe
-from probing.backbones.weights import State, require_fit, unwrapped
+from probing.backbones.weights import Weights, is_head, require_fit
 
 _UNREAD = ("pooler", "classifier", "head", "fc", "text_model", "projection", "logit", "mask_token")
+# They borrow another family's processor, whose defaults are not those that they were trained with.
+_IMAGENET = ("dino", "vit_mae", "vit_msn", "resnet", "regnet", "swin", "convnext", "deit", "hiera")
 
 
-def open_transformers(name: str, address: str, state: State | None, source: object) -> Backbone:
+def open_transformers(name: str, address: str, weights: Weights | None) -> Backbone:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = _fetch(AutoConfig, address)
     settings = {"config": config, "dtype": torch.float32, "output_loading_info": True}
-    if state is None:
+    if weights is None:
         model, info = _fetch(AutoModel, address, **settings)
         info["unexpected_keys"] = []  # the head or decoder that it was trained with
     else:
         kind = transformers.MODEL_MAPPING[type(config)]
+        with torch.device("meta"):
+            state = weights.state(kind(config).state_dict())
         model, info = kind.from_pretrained(
-            None, state_dict=unwrapped(state), ignore_mismatched_sizes=True, **settings
+            None, state_dict=state, ignore_mismatched_sizes=True, **settings
         )
 
     def read(keys: Any) -> list[str]:
@@ -41,12 +50,12 @@ def open_transformers(name: str, address: str, state: State | None, source: obje
 
     # transformers fills what is missing with random numbers, and only warns.
     require_fit(
-        source or f"backbone {name}",
+        weights or f"backbone {name}",
         missing=read(info["missing_keys"]),
-        unexpected=read(info["unexpected_keys"]),
+        unexpected=read(key for key in info["unexpected_keys"] if not is_head(key)),
         misshapen=read(entry[0] for entry in info["mismatched_keys"]),
     )
-    return Transformers(name, model, address)
+    return Transformers(name, model, address, is_users=False)
 
 
 def _fetch(kind: Any, address: str, **settings: Any) -> Any:
@@ -63,6 +72,29 @@ def _arguments(module: nn.Module) -> list[str]:
     return list(inspect.signature(module.forward).parameters)
 
 
+def _input_units(name: str, processor: Any) -> tuple[Any, Any, list[int]]:
+    """Mean, spread and channel order, read off what the processor makes of plain colours.
+
+    Its attributes do not tell: EfficientNet's divides twice, and MobileViT's flips to BGR.
+    """
+    colours = np.array([(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255), (51, 102, 204)])
+    images = [Image.new("RGB", (64, 64), tuple(colour)) for colour in colours.tolist()]
+    made = processor(images=images, return_tensors="pt").get("pixel_values", torch.empty(0))
+    unknown = f"backbone {name}: its image processor does more than scale each colour channel"
+    require(made.ndim == 4 and made.shape[:2] == (5, 3), unknown)
+    black, *rest, mixed = made[:, :, made.shape[2] // 2, made.shape[3] // 2].double().numpy()
+    gains = (np.array(rest) - black).T  # its channel x ours
+    order = np.abs(gains).argmax(1)
+    std = 1 / gains[range(3), order]
+    mean = -black * std
+    require(np.allclose((colours[4][order] / 255 - mean) / std, mixed, 1e-3, 1e-3), unknown)
+    stated: list[Any] = [getattr(processor, key, None) for key in ("image_mean", "image_std")]
+    is_as_stated = np.shape(stated[0]) == (3,) and np.allclose(stated, [mean, std], atol=1e-5)
+    return *(
+        stated if is_as_stated else (mean.round(6).tolist(), std.round(6).tolist())
+    ), order.tolist()
+
+
 class Transformers(Backbone):
     """Each block or stage, before the final norm. A ViT's input embedding is left out, since its
     [CLS] is the same for every image.
@@ -70,55 +102,89 @@ class Transformers(Backbone):
 
     module: Any
 
-    def __init__(self, name: str, model: Any, address: str) -> None:
+    def __init__(self, name: str, model: Any, address: str, is_users: bool = True) -> None:
         parts = [getattr(model, "vision_model", model.base_model), model]
         parts = [part for part in parts if "pixel_values" in _arguments(part)]
         require(parts, f"backbone {name}: not a vision model")
         super().__init__(name, parts[0])
-        config, self._takes = self.module.config, _arguments(self.module)
-        if hasattr(config, "mask_ratio"):
-            config.mask_ratio = 0.0  # MAE hides patches even in eval mode
+        config, self._takes, self._is_users = self.module.config, _arguments(self.module), is_users
+        self.whole, self.address, self._axes = model, address, dict[int, dict[str, int]]()
         patch = getattr(config, "patch_size", 1)
         self.patch = patch if isinstance(patch, int) else patch[0]
         try:
             processor = _fetch(AutoImageProcessor, address)
-            if getattr(processor, "do_normalize", False):
-                self.mean, self.std = processor.image_mean, processor.image_std
         except (OSError, ValueError):
-            family = config.model_type.split("_")[0]
-            usual = {
-                "clip": "OPENAI_CLIP",
-                "vit": "IMAGENET_STANDARD",
-                "siglip": "IMAGENET_STANDARD",
-            }
-            prefix = usual.get(family, "IMAGENET_DEFAULT")
-            self.mean, self.std = (getattr(constants, f"{prefix}_{x}") for x in ("MEAN", "STD"))
-            self.notes = [
-                f"{name} has no image processor, so it got its family's usual normalisation: "
-                f"mean {self.mean}, std {self.std}."
-            ]
+            self._take_usual_units(config.model_type.removesuffix("_vision_model"))
+        else:
+            self.mean, self.std, self.order = _input_units(name, processor)
+
+    def _take_usual_units(self, family: str) -> None:
+        try:
+            kinds = transformers.IMAGE_PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[family]]
+            kind = next(filter(None, kinds.values() if isinstance(kinds, dict) else kinds))
+        except KeyError:
+            kind = None
+        if kind is None or family.startswith(_IMAGENET):
+            self.mean, self.std = constants.IMAGENET_DEFAULT_MEAN, constants.IMAGENET_DEFAULT_STD
+        else:
+            self.mean, self.std, self.order = _input_units(self.name, kind())
+        self.notes = [
+            f"{self.name} has no image processor, so it got its family's usual normalisation: "
+            f"mean {self.mean}, std {self.std}."
+        ]
 
     def settings(self) -> object:
-        return self.module.config.to_json_string(), transformers.__version__
+        found = self.module.config.to_json_string(), transformers.__version__
+        return (*found, "detection tokens left out") if self._count("detection_tokens") else found
 
     def code(self) -> object:
         """The library's version stands for its code, whose attributes change as it runs."""
-        parts = self.module.modules()
-        return [describe(p) for p in parts if not type(p).__module__.startswith("transformers.")]
+        parts = list(self.module.modules())
+        own = [describe(p) for p in parts if not type(p).__module__.startswith("transformers.")]
+        numbers = [
+            (type(p).__name__, [x for x in vars(p).values() if type(x) is float]) for p in parts
+        ]
+        return own + [numbers] * self._is_users  # who may have exchanged or tuned a part
+
+    def _count(self, *kinds: str) -> int:
+        """Of the learned tokens with these names."""
+        found = [x for key, x in self.module.named_parameters() if key.endswith(kinds)]
+        return sum(x.numel() // x.shape[-1] for x in found)
+
+    def _states(self, inputs: Tensor) -> dict[str, Tensor]:
+        extra: dict[str, Any] = {k: True for k in ["interpolate_pos_encoding"] if k in self._takes}
+        config, count = self.module.config, math.prod(n // self.patch for n in inputs.shape[2:])
+        with ExitStack() as stack:
+            if config.model_type == "vit_mae":  # it hides and shuffles patches, in eval mode too
+                stack.callback(setattr, config, "mask_ratio", config.mask_ratio)
+                config.mask_ratio = 0.0
+                extra["noise"] = torch.arange(count, device=inputs.device).expand(len(inputs), -1)
+            out = self.module(pixel_values=inputs, output_hidden_states=True, **extra)
+        states = getattr(out, "reshaped_hidden_states", None) or getattr(out, "hidden_states", None)
+        require(states, f"backbone {self.name}: gives no hidden states, so its layout is unknown")
+        return {f"stage{at}": state for at, state in enumerate(states or ())}
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
-        extra = {key: True for key in ["interpolate_pos_encoding"] if key in self._takes}
-        out = self.module(pixel_values=inputs, output_hidden_states=True, **extra)
-        states = getattr(out, "reshaped_hidden_states", None) or out.hidden_states
-        if states[0].ndim == 4:
-            return {f"stage{at}": from_map(state) for at, state in enumerate(states)}
-        prefix = states[0].shape[1] - math.prod(side // self.patch for side in inputs.shape[2:])
-        require(prefix >= 0, f"backbone {self.name}: cannot tell its patches from its other tokens")
+        states, side = self._states(inputs), inputs.shape[2]
+        if all(state.ndim == 4 for state in states.values()):
+            if side not in self._axes:
+                self._axes[side] = channel_axes(states, self._states, inputs, self.name, None)
+            return {n: Activation(as_tokens(x, self._axes[side][n])) for n, x in states.items()}
+        has_cls, count = self._count("cls_token", "class_embedding"), (side // self.patch) ** 2
+        first = has_cls + self._count("distillation_token", "register_tokens")
+        total = first + count + self._count("detection_tokens")  # which follow the patches
+        require(
+            all(state.ndim == 3 and state.shape[1] == total for state in states.values()),
+            f"backbone {self.name}: its token layout is unknown, so its patches cannot be told "
+            "from its other tokens; wrap it in an nn.Module of your own, and name its layers",
+        )
         return {
-            f"block{at}": Activation(state[:, prefix:], state[:, 0] if prefix else None)
-            for at, state in enumerate(states[1:], 1)
+            f"block{at}": Activation(
+                state[:, first : first + count], state[:, 0] if has_cls else None
+            )
+            for at, state in enumerate(list(states.values())[1:], 1)
         }
 
     def fresh_module(self) -> nn.Module:
-        fresh: nn.Module = type(self.module)(self.module.config)
+        fresh: nn.Module = type(self.module)(copy.deepcopy(self.module.config))
         return fresh

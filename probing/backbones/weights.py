@@ -1,44 +1,98 @@
 """Fine-tuned weights: read without running any code in the file, and loaded strictly."""
 
-from collections.abc import Collection
-from pathlib import Path
+import argparse
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from pathlib import Path, PosixPath
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
+from lightning.fabric.utilities.data import AttributeDict
 from torch import Tensor, nn
 
 from datamodules.support.errors import InputError, first_line, require
 
 State = dict[str, Tensor]
-_WRAPPERS = ("module.", "model.", "backbone.", "net.", "_orig_mod.")
+# Plain containers and numbers that training scripts save beside their weights.
+_HARMLESS: list[Any] = [argparse.Namespace, SimpleNamespace, AttributeDict, PosixPath, defaultdict]
+_HARMLESS += [np.float64(0).__reduce__()[0], np.dtype, *(type(np.dtype(t)) for t in "fdil")]
+_HEAD = re.compile(r"(\w*head\w*|fc|classifier|decoder\w*|mask_token|projector|predictor)(\.|$)")
 
 
-def read_weights(path: Path) -> State:
-    require(path.is_file(), f"weights: {path} is not a file")
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # damage shows as many kinds of error
-        raise InputError(f"{path}: damaged, or not a state dict ({first_line(error)})") from error
-    for key in ("state_dict", "model"):
-        if isinstance(state, dict) and isinstance(state.get(key), dict):
-            state = state[key]
-    require(
-        isinstance(state, dict) and state and all(isinstance(v, Tensor) for v in state.values()),
-        f"{path}: not a state dict",
-    )
-    return dict(state)
+class Weights:
+    """A state dict, or a training script's checkpoint. `key` chooses among the models in it."""
+
+    def __init__(self, path: Path, key: str | None = None) -> None:
+        require(path.is_file(), f"weights: {path} is not a file")
+        self.path, self.key, self.notes = path, key, list[str]()
+        try:
+            if path.suffix.lower() == ".safetensors":
+                content = safetensors.torch.load_file(path)
+            else:
+                with torch.serialization.safe_globals(_HARMLESS):
+                    content = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # damage shows as many kinds of error
+            raise InputError(
+                f"{path}: damaged, or more than weights and settings ({first_line(error)}); save "
+                "the state dict alone, with torch.save or as safetensors"
+            ) from error
+        self._tensors = dict(_flat(content))
+        require(self._tensors, f"{path}: not a state dict")
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def state(self, wanted: Collection[str]) -> State:
+        """The part whose keys are those `wanted`, less whatever comes before each of them."""
+        known, hits = set(wanted), Counter[str]()
+        for key in self._tensors:
+            starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
+            hits.update(key[:at] for at in starts if key[at:] in known)
+        found = [p for p, count in hits.items() if count >= 0.9 * max(hits.values())] or [""]
+        choices = ", ".join(prefix.strip(".") or "the top level" for prefix in found)
+        if self.key is not None:
+            named = [p for p in found if f".{self.key.strip('.')}." in f".{p}"]
+            named = named or [p for p in found if self.key.lower() in re.split(r"[._]", p.lower())]
+            require(named, f"weights_key: {self} has no {self.key!r}; it has {choices}")
+            found = [p for p in named if p.strip(".") == self.key.strip(".")] or named
+        states = {prefix: self._below(prefix, found) for prefix in found}
+        first = states[found[0]]
+        if not all(_is_same(first, other, known) for other in states.values()):
+            usual = [p for p in found if re.match(r"(state_dict|model)\.", p)]
+            require(
+                len(usual) == 1 and self.key is None,
+                f"{self}: holds several models ({choices}); choose one with weights_key",
+            )
+            found = usual
+        if found[0]:
+            self.notes = [f"The weights are {found[0].strip('.')} of {self}, which has {choices}."]
+        return states[found[0]]
+
+    def _below(self, prefix: str, others: list[str]) -> State:
+        inner = tuple(other for other in others if other != prefix and other.startswith(prefix))
+        return {
+            key.removeprefix(prefix): value
+            for key, value in self._tensors.items()
+            if key.startswith(prefix) and not key.startswith(inner)
+        }
 
 
-def unwrapped(state: State, wanted: Collection[str] = ()) -> State:
-    """Without the prefixes that DDP, torch.compile or a LightningModule put before every key."""
-    while set(state) != set(wanted):
-        prefix = next((p for p in _WRAPPERS if all(key.startswith(p) for key in state)), None)
-        if prefix is None:
-            break
-        state = {key.removeprefix(prefix): value for key, value in state.items()}
-    return state
+def _flat(content: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for key, value in (
+        content.items() if isinstance(content, dict) and prefix.count(".") < 8 else ()
+    ):
+        if isinstance(value, Tensor):
+            yield f"{prefix}{key}", value
+        elif "optim" not in str(key):
+            yield from _flat(value, f"{prefix}{key}.")
+
+
+def _is_same(a: State, b: State, keys: set[str]) -> bool:
+    return all(key in b and torch.equal(a[key], b[key]) for key in keys & a.keys())
 
 
 def require_fit(source: object, **problems: Collection[object]) -> None:
@@ -50,13 +104,17 @@ def require_fit(source: object, **problems: Collection[object]) -> None:
     require(not found, f"{source}: the weights do not fit the model ({'; '.join(found)})")
 
 
+def is_head(key: str) -> bool:
+    """Of what a model was trained with, and no probe reads."""
+    return bool(_HEAD.match(key))
+
+
 def load_strictly(module: nn.Module, state: State, source: object) -> None:
     own = module.state_dict()
-    state = unwrapped(state, own)
     require_fit(
         source,
         missing=own.keys() - state.keys(),
-        unexpected=state.keys() - own.keys(),
+        unexpected=[key for key in state.keys() - own.keys() if not is_head(key)],
         misshapen=[key for key in own.keys() & state.keys() if own[key].shape != state[key].shape],
     )
-    module.load_state_dict(state)
+    module.load_state_dict({key: state[key] for key in own})

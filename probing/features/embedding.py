@@ -11,7 +11,7 @@ from datamodules.batches import as_floats
 from datamodules.drawn.stimuli import Images
 from datamodules.support.errors import require
 from probing.backbones import Backbone
-from probing.backbones.identity import digest, is_patched
+from probing.backbones.identity import digest, is_opaque
 from probing.features.cache import FeatureCache, Features
 
 _CHUNK_PIXELS = 48 * 112 * 112
@@ -26,7 +26,7 @@ def embedder(
     store = None
     if cache:
         identity = f"{backbone.identity()} {readout}"
-        if is_patched(backbone.module):  # known only by what it does
+        if is_opaque(backbone.module):  # known only by what it does
             noise = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0))
             identity += digest(list(backbone.embed(noise, readout).items()))
         store = FeatureCache(cache, identity)

@@ -1,6 +1,10 @@
+import argparse
+import operator
 import pickle
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -10,6 +14,7 @@ from torch import nn
 
 from datamodules import InputError
 from probing.backbones import open_backbone
+from probing.features.embedding import embedder
 
 IMAGES = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 SIZES = {
@@ -134,3 +139,162 @@ def test_weights_are_never_unpickled():
     with pytest.raises(InputError, match=r"w\.pt"):
         open_backbone(nn.Linear(1, 1), weights="w.pt")
     assert not Path("ran").exists()
+
+
+VIT = {**SIZES, "image_size": 32, "patch_size": 8}
+SWIN = {"image_size": 32, "embed_dim": 8, "depths": [1, 1], "num_heads": [2, 2], "window_size": 2}
+EFFICIENT = {"width_coefficient": 0.25, "depth_coefficient": 0.1, "hidden_dim": 320}
+MOBILE = {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 7, "num_attention_heads": 2}
+SAM = {**VIT, "output_channels": 8, "window_size": 2, "global_attn_indexes": [1], "mlp_dim": 16}
+FAMILIES = {  # config, image processor, and the patches B x N x C of the model's last state
+    "vit": (VIT, "ViT", lambda x: x[:, 1:]),
+    "deit": (VIT, "DeiT", lambda x: x[:, 2:]),
+    "beit": (VIT, "Beit", lambda x: x[:, 1:]),
+    "dinov2": (VIT, "Bit", lambda x: x[:, 1:]),
+    "dinov2_with_registers": (VIT, "Bit", lambda x: x[:, 5:]),
+    "clip_vision_model": (VIT, "CLIP", lambda x: x[:, 1:]),
+    "siglip_vision_model": (VIT, "Siglip", lambda x: x),
+    "yolos": (
+        VIT | {"image_size": [32, 32], "num_detection_tokens": 9},
+        "Yolos",
+        lambda x: x[:, 1:-9],
+    ),
+    "swin": (SWIN, "ViT", lambda x: x),
+    "sam_vision_model": (SAM, "ViT", lambda x: x.flatten(1, 2)),
+    "resnet": ({"embedding_size": 8, "hidden_sizes": [4, 4], "depths": [1, 1]}, "ConvNext", None),
+    "efficientnet": (EFFICIENT, "EfficientNet", None),
+    "mobilevit": (MOBILE, "MobileViT", None),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_equals_its_own_processor_and_forward_pass(family):
+    sizes, kind, patches = FAMILIES[family]
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    processor = getattr(transformers, f"{kind}ImageProcessor")()
+    model.eval().save_pretrained("model"), processor.save_pretrained("model")
+    pixels, seen = (255 * IMAGES).byte(), []
+    whole = {"do_resize": False, "do_center_crop": False, "return_tensors": "pt"}
+    inputs = processor(images=list(pixels), **whole)["pixel_values"]
+    state = model(pixel_values=inputs, output_hidden_states=True).hidden_states[-1]
+    backbone = open_backbone("model")
+    backbone.module.register_forward_pre_hook(lambda *call: seen.append(call[2]), with_kwargs=True)
+    *_, last = backbone.run(pixels / 255).values()
+    torch.testing.assert_close(seen[0]["pixel_values"], inputs, atol=1e-3, rtol=1e-4)
+    due = patches(state) if patches else state.flatten(2).mT
+    torch.testing.assert_close(last.patches, due, atol=1e-3 * due.abs().max().item(), rtol=1e-3)
+    assert last.cls is None or torch.allclose(last.cls, state[:, 0], atol=1e-4)
+
+
+def test_an_unknown_token_layout_is_refused():
+    model = transformers.ViTModel(transformers.ViTConfig(**VIT))
+    model.embeddings.register_forward_hook(lambda *call: torch.cat([call[2], call[2][:, :3]], 1))
+    with pytest.raises(InputError, match="layout is unknown"):
+        open_backbone(model).run(IMAGES)
+
+
+def test_a_users_mae_keeps_its_patches_in_place_and_its_mask_ratio():
+    mae = transformers.ViTMAEModel(transformers.ViTMAEConfig(**VIT))
+    vit = transformers.ViTModel(transformers.ViTConfig(**VIT))
+    vit.load_state_dict(mae.state_dict(), strict=False)
+    backbone, state = open_backbone(mae), torch.get_rng_state()
+    due = vit.eval()(normalised(backbone.mean, backbone.std), output_hidden_states=True)
+    torch.testing.assert_close(backbone.run(IMAGES)["block2"].patches, due.hidden_states[2][:, 1:])
+    assert mae.config.mask_ratio == 0.75 and torch.equal(state, torch.get_rng_state())
+
+
+class Turned(nn.Module):
+    def __init__(self, turn):
+        super().__init__()
+        self.turn = turn
+
+    def forward(self, x):
+        return self.turn(x)
+
+
+@pytest.mark.parametrize("channels", [4, 6, 16])  # as many as the map has rows, or cells
+@pytest.mark.parametrize(
+    "turn",
+    [
+        lambda x: x,
+        lambda x: x.permute(0, 2, 3, 1),
+        lambda x: x.flatten(2),
+        lambda x: x.flatten(2).mT,
+    ],
+)
+def test_channels_are_found_on_any_axis(turn, channels):
+    model = nn.Sequential(nn.Conv2d(3, channels, 8, 8), Turned(turn))
+    found = open_backbone(model).run(IMAGES)
+    torch.testing.assert_close(found["1"].patches, model[0](IMAGES).flatten(2).mT)
+
+
+def test_axes_that_cannot_be_told_apart_are_refused():
+    with pytest.raises(InputError, match="which axis"):
+        open_backbone(nn.Sequential(Turned(lambda x: x[:, :, :3, :3]))).run(IMAGES)
+
+
+def test_naming_a_timm_layer_changes_nothing_else():
+    vit = timm.create_model("test_vit", img_size=32, patch_size=8)
+    for readout in ("auto", "mean"):
+        due = open_backbone(vit).embed(IMAGES, readout)["blocks.2"]
+        for layers in (["blocks.2"], ["patch_embed", "blocks.2", "blocks.3.mlp"]):
+            torch.testing.assert_close(
+                open_backbone(vit, layers).embed(IMAGES, readout)["blocks.2"], due
+            )
+    sizes = {"img_size": 32, "embed_dim": 8, "window_size": 4, "depths": [1], "num_heads": [2]}
+    swin = timm.create_model("swin_tiny_patch4_window7_224", **sizes)
+    due = open_backbone(swin).embed(IMAGES, "auto")["layers.0"]
+    inner = open_backbone(swin, ["layers.0.blocks.0"]).embed(IMAGES, "auto")
+    torch.testing.assert_close(inner["layers.0.blocks.0"], due)
+
+
+def test_weights_are_chosen_from_a_training_checkpoint():
+    own, models = nn.Sequential(nn.Conv2d(3, 2, 1)), {}
+    before = own[0].weight.clone()
+    for name in ("student", "teacher"):
+        models[name] = nn.Sequential(nn.Conv2d(3, 2, 1)).state_dict(prefix="module.backbone.")
+        models[name]["module.head.weight"] = torch.ones(3)
+    extras = {"args": argparse.Namespace(lr=1.0), "best": np.float64(0.5), "epoch": 3}
+    torch.save(models | extras, "dino.pth")
+    torch.save({"model": models["student"], "model_ema": models["teacher"]}, "timm.pth")
+    with pytest.raises(InputError, match=r"student.*teacher.*weights_key"):
+        open_backbone(own, weights="dino.pth")
+    with pytest.raises(InputError, match="no 'ema'"):
+        open_backbone(own, weights="dino.pth", weights_key="ema")
+    for file, key, name in [
+        ("dino.pth", "teacher", "teacher"),
+        ("dino.pth", "student", "student"),
+        ("timm.pth", "EMA", "teacher"),
+        ("timm.pth", None, "student"),
+    ]:
+        found = open_backbone(own, weights=file, weights_key=key)
+        assert torch.equal(found.module[0].weight, models[name]["module.backbone.0.weight"])
+        assert file in found.notes[0]
+    assert torch.equal(own[0].weight, before)
+
+
+class Tuned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act, self.cfg = torch.tanh, argparse.Namespace(inner=argparse.Namespace(gain=1.0))
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen += 1
+        return self.act(x) * self.cfg.inner.gain
+
+
+def scaled(gain):
+    return lambda x: gain * x
+
+
+def test_the_cache_follows_any_attribute(tmp_path):
+    model, pixels = Tuned(), (255 * IMAGES).byte().permute(0, 2, 3, 1)
+    acts = [torch.sin, partial(torch.pow, exponent=2), partial(torch.pow, exponent=3)]
+    acts += [scaled(2), scaled(3), operator.methodcaller("cos"), operator.methodcaller("exp")]
+    for act, gain in [(torch.tanh, 1.0), (torch.tanh, 2.0), *((act, 1.0) for act in acts)]:
+        model.act, model.cfg.inner.gain = act, gain
+        found = embedder(open_backbone(model), "mean", None, 32, tmp_path)(pixels)["output"]
+        torch.testing.assert_close(found, gain * act(pixels / 255).mean((1, 2)))
+    assert model.seen == 0

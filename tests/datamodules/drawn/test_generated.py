@@ -92,6 +92,6 @@ def test_each_epoch_has_every_scene_once_however_it_is_divided():
 
 def test_a_split_kept_on_a_device_gives_the_same_batches():
     scenes = GeneratedScenes(DataOptions(image_size=16, train_scenes=9), "train")
-    shelf, due = Shelf(scenes, 16), collate([(at, scenes[at]) for at in (7, 2, 7)])
+    shelf, due = Shelf(scenes, 16, 16), collate([(at, scenes[at]) for at in (7, 2, 7)])
     for device in (None, torch.device("cpu")):
         torch.testing.assert_close(shelf.take([7, 2, 7], device), due)

@@ -1,4 +1,4 @@
-"""Each layout is written by its format's own library, and must read back as the drawn scenes."""
+"""Images of every kind, and files that are damaged or too large."""
 
 import json
 import resource
@@ -7,125 +7,20 @@ import struct
 import zlib
 from pathlib import Path
 
-import h5py
 import numpy as np
-import pandas as pd
 import pytest
 from PIL import Image
-from pycocotools import mask as rle
 
-from datamodules import DataOptions, SceneDataModule
 from datamodules.readers.images import read_image
+from tests.datamodules.readers.writers import WRITERS, drawn, opened, save
 from tests.support import TINY
 
-SIZES = {"train": 20, "val": 4, "test": 7}
-DRAWN = SceneDataModule(DataOptions(image_size=16))
-SCENES = {split: [DRAWN.scenes(split)[i] for i in range(n)] for split, n in SIZES.items()}
-EACH = [(split, f"{split}{i}", s) for split, found in SCENES.items() for i, s in enumerate(found)]
-
-
-def save(content, path, **options):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    (content if isinstance(content, Image.Image) else Image.fromarray(content)).save(
-        path, **options
-    )
-
-
-def opened(root="data", **options):
-    return SceneDataModule(DataOptions(root=root, **{"image_size": 16, **options}))
-
-
-def index_masks():
-    for split, name, scene in EACH:
-        save(scene.image, f"data/{split}/images/{name}.PNG")
-        save(scene.mask.astype(np.uint8), f"data/{split}/masks/{name}.png")
-    Path("data/train/images/.DS_Store").write_bytes(b"\0")
-    Path("data/train/images/Thumbs.db").write_bytes(b"\0")
-
-
-def voc():
-    for _, name, scene in EACH:
-        mask = Image.fromarray(scene.mask.astype(np.uint8))
-        mask.putpalette(list(range(256)) * 3)
-        save(scene.image, f"data/VOC2012/JPEGImages/{name}.png")
-        save(mask, f"data/VOC2012/SegmentationObject/{name}.png")
-        save((scene.mask > 0).astype(np.uint8), f"data/VOC2012/SegmentationClass/{name}.png")
-    lists = Path("data/VOC2012/ImageSets/Segmentation")
-    lists.mkdir(parents=True)
-    for split, count in SIZES.items():
-        (lists / f"{split}.txt").write_text("".join(f"{split}{i}\r\n" for i in range(count)))
-
-
-def clevrtex():
-    colours = np.array([(0, 0, 0), (9, 0, 9), (9, 200, 0), (70, 3, 4), (255, 0, 0)], np.uint8)
-    for split, name, scene in EACH:
-        save(scene.image, f"data/{split}/0/{name}.png")
-        save(colours[scene.mask], f"data/{split}/0/{name}_flat.png")
-        save(scene.image // 2, f"data/{split}/0/{name}_albedo.png")
-
-
-def coco(encode=lambda m: {"size": [16, 16], "counts": rle.encode(m)["counts"].decode()}):
-    Path("data/annotations").mkdir(parents=True)
-    for split, found in SCENES.items():
-        images, annotations = [], []
-        for at, scene in enumerate(found):
-            save(scene.image, f"data/{split}2017/{at}.png")
-            images.append({"id": 100 - at, "file_name": f"{at}.png", "width": 16, "height": 16})
-            for label in np.unique(scene.mask[scene.mask > 0]):
-                shape = encode(np.asfortranarray(scene.mask == label, np.uint8))
-                annotations.append({"image_id": 100 - at, "segmentation": shape, "iscrowd": 0})
-        content = json.dumps({"images": images, "annotations": annotations})
-        Path(f"data/annotations/instances_{split}2017.json").write_text(content)
-
-
-def coco_plain_runs():
-    def runs(mask):
-        edges = np.flatnonzero(np.diff(np.r_[0, mask.ravel("F")].astype(int)))
-        return {"size": [16, 16], "counts": np.diff(np.r_[0, edges, mask.size]).tolist()}
-
-    coco(runs)
-
-
-def coco_polygons():
-    coco(lambda m: [[x, y, x + 1, y, x + 1, y + 1, x, y + 1] for y, x in np.argwhere(m).tolist()])
-
-
-def hdf5_groups():
-    Path("data").mkdir()
-    with h5py.File("data/scenes.hdf5", "w") as file:
-        for split, found in SCENES.items():
-            file[f"{split}/imgs"] = np.stack([scene.image for scene in found])
-            file[f"{split}/masks"] = np.stack([scene.mask[..., None] for scene in found])
-
-
-def hdf5_layers():
-    Path("data").mkdir()
-    for split, found in SCENES.items():
-        with h5py.File(f"data/{split}.h5", "w") as file:
-            file["image"] = np.stack([scene.image.transpose(2, 0, 1) / 255 for scene in found])
-            file["mask"] = np.stack([[255 * (s.mask == k) for k in range(5)] for s in found])
-
-
-@pytest.mark.parametrize(
-    "write",
-    [index_masks, voc, clevrtex, coco, coco_plain_runs, coco_polygons, hdf5_groups, hdf5_layers],
+EACH = drawn()
+SCENES = {split: [scene for own, _, scene in EACH if own == split] for split in ("train", "test")}
+index_masks, coco, voc, hdf5_groups = (
+    lambda name=name: WRITERS[name](EACH, list)
+    for name in ("index masks", "coco", "voc", "hdf5 groups")
 )
-def test_a_layout_gives_the_drawn_images_masks_and_scores(write, cli, trained):
-    write()
-    data = opened()
-    for split, found in SCENES.items():
-        assert len(data.scenes(split)) == len(found)
-        for at, scene in enumerate(found):
-            got = data.scenes(split)[at]
-            assert np.array_equal(got.image, scene.image)
-            assert np.array_equal(
-                got.mask.ravel(), np.unique(scene.mask.ravel(), return_inverse=True)[1]
-            )
-    cli("evaluate", trained, "--data.root", "data", "--out", "scores").ok()
-    ours, theirs = (
-        pd.read_csv(f / "per_image.csv") for f in (trained / "evaluation", Path("scores"))
-    )
-    pd.testing.assert_frame_equal(ours, theirs)
 
 
 def test_the_published_set_is_read_with_its_masks(published):
@@ -147,7 +42,7 @@ def test_void_pixels_and_crowds_are_ignored():
     assert np.array_equal(opened().scenes("test")[0].mask < 0, truth == truth[truth > 0].min())
     shutil.rmtree("data")
     index_masks()
-    save(np.where(truth == 0, 255, truth).astype(np.uint8), "data/test/masks/test0.png")
+    save(np.where(truth == 0, 255, truth).astype(np.uint8), "data/test/masks/0.png")
     assert np.array_equal(opened().scenes("test")[0].mask < 0, truth == 0)
 
 
@@ -187,31 +82,31 @@ def test_every_kind_of_image_reads_as_a_viewer_shows_it():
 
 
 def test_images_without_masks_train_and_get_no_segmentation_scores(cli):
-    for _, name, scene in EACH:
-        save(scene.image, f"data/{name}.JPG")
+    for number, (*_, scene) in enumerate(EACH):
+        save(scene.image, f"data/{number}.JPG")
     assert "without masks" in cli("train", *TINY, "--data.root", "data", "--out", "run").ok().out
     summary = json.loads(Path("run/evaluation/summary.json").read_text())
     assert "mse" in summary and "fg_ari" not in summary
 
 
 def truncate():
-    path = Path("data/train/images/train13.PNG")
+    path = Path("data/train/images/13.PNG")
     path.write_bytes(path.read_bytes()[:60])
 
 
 @pytest.mark.parametrize(
     ("write", "damage", "words"),
     [
-        (index_masks, truncate, ["train13.PNG"]),
+        (index_masks, truncate, ["13.PNG"]),
         (
             index_masks,
-            lambda: save(np.zeros((9, 9), np.uint8), "data/train/masks/train3.png"),
-            ["train3.png", "9 x 9"],
+            lambda: save(np.zeros((9, 9), np.uint8), "data/train/masks/3.png"),
+            ["3.png", "9 x 9"],
         ),
-        (index_masks, lambda: Path("data/test/masks/test2.png").unlink(), ["test2.PNG", "no mask"]),
+        (index_masks, lambda: Path("data/test/masks/2.png").unlink(), ["2.PNG", "no mask"]),
         (coco, lambda: Path("data/train2017/5.png").unlink(), ["5.png"]),
-        (voc, lambda: Path("data/VOC2012/JPEGImages/val1.png").unlink(), ["val1"]),
-        (hdf5_groups, lambda: Path("data/scenes.hdf5").write_bytes(b"no"), ["scenes.hdf5"]),
+        (voc, lambda: Path("data/VOC2012/JPEGImages/va1.png").unlink(), ["va1"]),
+        (hdf5_groups, lambda: Path("data/all.hdf5").write_bytes(b"no"), ["all.hdf5"]),
         (Path("data").mkdir, lambda: None, ["data", "no images"]),
     ],
 )

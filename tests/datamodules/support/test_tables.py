@@ -88,3 +88,8 @@ def test_a_semicolon_inside_a_label_is_no_separator():
 def test_text_in_no_documented_encoding_is_refused():
     with pytest.raises(InputError, match="save it as UTF-8"):
         table("色,形\n赤,、\n", "shift_jis")
+
+
+def test_a_path_on_a_network_share_is_no_comment():
+    found = table("// made by a script\nfile,x\na.png,1\n//host/share/b.png,2\n")
+    assert found.columns["file"] == ["a.png", "//host/share/b.png"]

@@ -98,3 +98,13 @@ def test_a_copy_of_a_run_is_not_another_seed(cli, trained):
     shutil.copytree(trained, "copy")
     cli("compare", trained, "copy", "--out", "c").ok()
     assert set(pd.read_csv("c/comparisons.csv")["unit"]) == {"image"}
+
+
+@pytest.mark.parametrize("ids", [range(100, 130), [f"{n}.png" for n in range(30)]])
+@pytest.mark.parametrize("numbered", [lambda x: x, pd.DataFrame.reset_index])
+def test_rows_pair_by_their_id_and_not_by_pandas_numbers(ids, numbered, cli):
+    table = write("a", 0, image_id=ids).drop(columns="index")
+    numbered(table).to_csv("a.csv")
+    numbered(table.sample(frac=1, random_state=0).reset_index(drop=True)).to_csv("b.csv")
+    assert "paired by image_id" in cli("compare", "a.csv", "b.csv", "--out", "c").ok().out
+    assert pd.read_csv("c/comparisons.csv")["note"].tolist() == ["identical scores"]

@@ -137,3 +137,14 @@ def test_own_pairs(cli, trained):
     cli("probe", "--backbone", trained, "--pairs=pairs.csv", *OPTIONS).refused(
         "line 3", "also in training"
     )
+
+
+def test_unnamed_row_numbers_never_reorder_labels_and_merges_are_reported(cli):
+    x, labels = planted(0, 1, 0)
+    table = pd.DataFrame(labels).replace({"shape": {0: "A", 1: "b", 2: "c"}})
+    np.savez("f.npz", layer=x)
+    table.sample(frac=1, random_state=0).to_csv("l.csv")
+    cli("probe", "--features=f.npz", "--labels=l.csv", *OPTIONS).refused("l.csv", "first column")
+    table.loc[0, "shape"] = "a"
+    table.to_csv("l.csv")
+    assert "'A' and 'a'" in cli("probe", "--features=f.npz", "--labels=l.csv", *OPTIONS).ok().out

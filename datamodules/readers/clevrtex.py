@@ -1,0 +1,75 @@
+"""CLEVRTex: CLEVRTEX_VARIANT_N.png, its _flat.png and its JSON, among other render passes."""
+
+import re
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.readers.folder import Folder
+from datamodules.readers.layout import Source
+from datamodules.readers.names import splits_in, stem
+from datamodules.readers.pairing import Pairing
+from datamodules.sample import Split
+from datamodules.support.errors import InputError, require
+from datamodules.support.files import read_json
+
+_IMAGE = re.compile(r"(?:.*/)?(clevrtex(?:v2)?_[a-z]+)_(\d{6})\.png", re.IGNORECASE)
+
+
+class ClevrTex(Folder):
+    """Its official split: of each variant, the first tenth is the test set and the second the
+    validation set. The variant `outd` is for testing alone.
+    """
+
+    takes = "images background ignore"
+
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        has_flat = any(name.lower().endswith("_flat.png") for name in source.images)
+        return (
+            source.options.masks is None and has_flat and any(map(_IMAGE.fullmatch, source.images))
+        )
+
+    def pairing(self) -> Pairing:
+        source, self.description = self.source, "CLEVRTex"
+        images = list(
+            filter(_IMAGE.fullmatch, source.chosen("images", source.images) or source.images)
+        )
+        require(images, f"data.layout: no file below {self.root} is named CLEVRTEX_VARIANT_N.png")
+        files = {name.lower(): name for name in source.files}
+        masks, self._scenes = {}, {}
+        for name in images:
+            if (mask := files.get(f"{stem(name).lower()}_flat.png")) is None:
+                raise InputError(f"{self.root / name}: has no _flat.png mask")
+            masks[name], self._scenes[name] = mask, files.get(f"{stem(name).lower()}.json")
+        unused = set(source.images) - masks.keys() - set(masks.values())
+        source.leave_out(sorted(unused), "a render pass, such as depth")
+        if not any(splits_in(images)):
+            self.given_splits = self._official_splits(images)
+        return Pairing(images, masks, {})
+
+    def _official_splits(self, images: list[str]) -> list[Split | None]:
+        variants, found = defaultdict(list), dict[str, Split]()
+        for match in filter(None, map(_IMAGE.fullmatch, images)):
+            variants[match[1].lower()].append((int(match[2]), match[0]))
+        for variant, members in variants.items():
+            if max(members)[0] != len(members) - 1:
+                self.source.warn(
+                    "gaps", f"{variant} lacks images, so its split is not the official one"
+                )
+            for place, (_, name) in enumerate(sorted(members)):
+                tenths = [place >= int(share * len(members)) for share in (0.1, 0.2)]
+                held: Split = "train" if tenths[1] else "val" if tenths[0] else "test"
+                found[name] = "test" if variant.endswith("outd") else held
+        return [found[name] for name in images]
+
+    def classes(self, name: str, ids: NDArray[np.integer]) -> dict[int, str]:
+        """An object's shape. Its `index`, or else its place from 1, is its value in the mask."""
+        if (scene := self._scenes[name]) is None:
+            return {}
+        try:
+            objects = read_json(self.root / scene, 2**20)["objects"]
+            return {int(x.get("index", n)) + 1: str(x["shape"]) for n, x in enumerate(objects, 1)}
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{self.root / scene}: not a CLEVRTex scene ({error!r})") from error

@@ -1,0 +1,109 @@
+"""Objects given one by one, as polygons or run lengths, laid into one mask."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pycocotools import mask as rle
+
+from datamodules.options import DataOptions
+from datamodules.readers.images import MAX_OBJECTS
+from datamodules.sample import IGNORE
+from datamodules.support.errors import InputError, require
+
+# pycocotools trips this in NumPy 2 on every mask, to no effect.
+warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)
+
+
+class Outline(NamedTuple):
+    where: str  # for messages
+    shape: Any  # a list of N x 2 polygons in pixels, or COCO's run lengths
+    kind: str | None = None  # its class
+    is_crowd: bool = False
+    is_box: bool = False  # all that is known is a box, in which no pixel counts as background
+
+
+def polygons(segmentation: Any, where: str) -> Any:
+    """As arrays, which take a quarter of the memory of lists of floats."""
+    if isinstance(segmentation, dict):
+        return segmentation
+    try:
+        parts = [segmentation] if np.isscalar(segmentation[0]) else segmentation
+        return [np.array(polygon, float).reshape(-1, 2) for polygon in parts]
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{where} has a polygon that is not a list of x, y pairs") from error
+
+
+def box_outline(where: str, left: float, top: float, width: float, height: float) -> Outline:
+    corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * (width, height) + (left, top)
+    return Outline(where, [corners.astype(float)], is_box=True)
+
+
+def lay_out(
+    outlines: Sequence[Outline], size: tuple[int, int], options: DataOptions
+) -> tuple[NDArray[np.int16], dict[int, str]]:
+    """Ids, and their classes. The order of the outlines has no effect: larger ones lie below."""
+    if len(outlines) > MAX_OBJECTS:
+        raise InputError(f"{outlines[0].where}: its image has over {MAX_OBJECTS} objects")
+    (width, height), ids = size, np.zeros(size[0] * size[1], np.int16)
+    layers = [(np.flatnonzero(_decode(each, height, width)), each) for each in outlines]
+    if options.rules > 1:
+        layers.sort(key=lambda x: (-len(x[0]), x[0].tobytes(), x[1].kind or ""))
+    is_void = [o.is_box or (o.is_crowd and options.crowds == "ignore") for _, o in layers]
+    layers = [
+        x for void in (True, False) for x, own in zip(layers, is_void, strict=True) if own == void
+    ]
+    shared, classes = np.zeros(len(ids), bool), dict[int, str]()
+    for label, (pixels, outline) in enumerate(layers, 1):
+        shared[pixels] |= ids[pixels] > 0
+        ids[pixels] = IGNORE if label <= sum(is_void) else label
+        classes |= {} if outline.kind is None else {label: outline.kind}
+    ids[shared & (options.overlaps == "ignore")] = IGNORE
+    return ids.reshape(height, width), classes
+
+
+def _decode(outline: Outline, height: int, width: int) -> NDArray[np.bool_]:
+    try:
+        if isinstance(outline.shape, list):
+            return _filled(outline.shape, height, width)
+        if list(outline.shape["size"]) != [height, width]:
+            raise ValueError(f"its size is {outline.shape['size']}, not [{height}, {width}]")
+        counts = outline.shape["counts"]
+        runs = counts if isinstance(counts, list) else _runs(counts)
+        if sum(runs) != height * width or min(runs) < 0:
+            raise ValueError("its runs do not add up to the image; is it cut short?")
+        return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{outline.where} is invalid ({error})") from error
+
+
+def _filled(shape: list[NDArray[np.floating]], height: int, width: int) -> NDArray[np.bool_]:
+    """pycocotools trusts its input, so sizes are checked before it allocates or writes."""
+    if not (parts := [polygon for polygon in shape if len(polygon) >= 3]):
+        return np.zeros((height, width), bool)
+    if not all(np.abs(polygon).max() <= 4 * max(height, width) for polygon in parts):
+        raise ValueError("a polygon lies far outside the image")
+    if sum(np.abs(np.diff(polygon, axis=0)).sum() for polygon in parts) > 10**7:
+        raise ValueError("its outline is over the limit of 10,000,000 pixels")
+    merged = rle.merge(rle.frPyObjects([p.ravel().tolist() for p in parts], height, width))
+    return np.asarray(rle.decode(merged), bool)
+
+
+def _runs(text: str) -> list[int]:
+    """COCO's compressed run lengths. pycocotools fills a short one with stale memory.
+
+    Each is 5 bits a letter, lowest first; from the fourth on, less the run two before it.
+    """
+    runs, value, shift = list[int](), 0, 0
+    for letter in text:
+        code = ord(letter) - 48
+        require(0 <= code < 64 and shift < 60, f"{letter!r} has no place in run lengths")
+        value, shift = value | (code & 31) << shift, shift + 5
+        if code < 32:
+            value -= (code >= 16) << shift
+            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            value = shift = 0
+    require(not shift, "its run lengths are cut short")
+    return runs

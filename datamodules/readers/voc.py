@@ -1,0 +1,32 @@
+"""PASCAL VOC: instance masks, class masks or both, for a part of its images."""
+
+import re
+
+from datamodules.readers.folder import Folder
+from datamodules.readers.layout import Source
+from datamodules.readers.masks import RawMask
+from datamodules.readers.pairing import Pairing, pair_up
+
+CLASSES = (
+    *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair"),
+    *("cow", "diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
+    *("train", "tvmonitor"),
+)
+
+
+class Voc(Folder):
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        return any(re.search("segmentation(object|class)\\w*/", n.lower()) for n in source.images)
+
+    def pairing(self) -> Pairing:
+        found = pair_up(self.source, is_partial=True)
+        kind = "class" if found.masks is found.class_masks else "instance"
+        self.description = f"VOC with {kind if found.masks else 'no'} masks"
+        # Other sets borrow the layout, with classes of their own.
+        self._is_pascal = all(re.search(r"/(20\d\d_)?\d{6}\.\w+$", name) for name in found.images)
+        return found
+
+    def class_name(self, value: int, mask: RawMask) -> str:
+        is_known = self._is_pascal and not mask.is_colour and value < len(CLASSES)
+        return CLASSES[value] if is_known else super().class_name(value, mask)

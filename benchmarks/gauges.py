@@ -55,8 +55,8 @@ class HostClock(Clock):
     """With the model's work taken out, as a CUDA graph takes it from the host."""
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        names = ("loss", "error", "alpha_where", "alpha_what")
-        figures = dict.fromkeys(names, torch.ones((), device=pl_module.device))
+        names = "loss error segment_cost blur_cost slots_used alpha_where alpha_what grad_norm"
+        figures = dict.fromkeys(names.split(), torch.ones((), device=pl_module.device))
         pl_module.model.prepare = lambda images: images
         pl_module.step_on = lambda *_: figures
         pl_module.backward = pl_module.optimizer_zero_grad = lambda *_: None

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pandas as pd
 import torch
 
 _SMALL = "--data.image_size=32 --data.batch_size=4 --data.test_scenes=50 --data.val_scenes=20"
@@ -55,9 +56,13 @@ def main() -> None:
         starts = [
             start["step"] for start in json.loads((runs[0] / "run.json").read_text())["starts"]
         ]
+        first, second = (
+            pd.read_csv(run / "metrics.csv", dtype=str).drop(columns="train/images_per_second")
+            for run in runs
+        )
         checks = {
             "same weights": all(torch.equal(a[key], b[key]) for key in a),
-            "same metrics.csv": len({(run / "metrics.csv").read_text() for run in runs}) == 1,
+            "same metrics.csv": first.equals(second),
             "every start further on": starts == sorted(set(starts)) and len(starts) == kills + 1,
         }
     print(f"{kills} kills, {cut} during a write: {checks}")

@@ -55,6 +55,7 @@ class Shelf:
         self._masks = np.empty((count, mask_side, mask_side), np.int16)
         self._is_read, self._has_masks = np.zeros(count, bool), False
         self._resident: Tensor | None = None
+        self._classes: dict[int, tuple[str, ...]] = {}
 
     def take(self, positions: Iterable[int], device: torch.device | None = None) -> Batch:
         """With a `device`, the whole block goes there once, and the pixels are taken from it."""
@@ -76,10 +77,16 @@ class Shelf:
         )
         return Batch(torch.from_numpy(given), self._resident.index_select(0, index), masks)
 
+    def classes(self, position: int) -> tuple[str, ...]:
+        if position not in self._classes:
+            self._classes[position] = self.scenes[position].classes
+        return self._classes[position]
+
     def _read(self, rows: NDArray[np.int64]) -> None:
         for row in rows[~self._is_read[rows]].tolist():
             scene = self.scenes[row]
-            self._pixels[row], self._is_read[row] = scene.image, True
+            self._pixels[row], self._classes[row] = scene.image, scene.classes
+            self._is_read[row] = True
             if scene.mask is not None:
                 self._masks[row], self._has_masks = scene.mask, True
 

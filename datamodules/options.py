@@ -41,6 +41,9 @@ class DataOptions:
         test: The same, to test on.
         group_by: What stays together when a split is held out: a folder is a video.
         unlabelled: Further folders of images to train on, beside `root`.
+        extra_scores: Also score mbo_class (over classes) or miou_all (with the background).
+        held_out: Combinations such as 'red circle' that are never drawn.
+        draw_held_out: Draw those combinations alone.
         rules: The rules by which files are listed and split: 1 for runs that began under mvba 0.1.
         kind: The family of drawn scenes.
         min_objects: Fewest objects in a drawn scene.
@@ -88,6 +91,9 @@ class DataOptions:
     test: list[str] | None = None
     group_by: Literal["auto", "image", "folder"] = "auto"
     unlabelled: list[str] | None = None
+    extra_scores: list[str] = field(default_factory=list)
+    held_out: list[str] = field(default_factory=list)
+    draw_held_out: bool = False
     rules: int = 2
 
     def __post_init__(self) -> None:
@@ -107,6 +113,9 @@ class DataOptions:
             if get_origin(hint) is Literal:
                 known = get_args(hint)
                 require(getattr(self, name) in known, f"data.{name}: not one of {', '.join(known)}")
+        for name in self.extra_scores:
+            known = "mbo_class", "miou_all"
+            require(name in known, f"data.extra_scores: {name!r} is not {' or '.join(known)}")
         require(self.rules in (1, 2), "data.rules must be 1 or 2")
         require(0.1 <= self.crop <= 1, "data.crop must be from 0.1 to 1")
         require(
@@ -124,11 +133,26 @@ class DataOptions:
             require(shape in SHAPES, f"data.shapes: {shape!r} is not one of {', '.join(SHAPES)}")
         for colour in self.colours:
             parse_colour(colour)
+        drawn = {f"{colour} {shape}".lower() for colour in self.colours for shape in self.shapes}
+        for text in self.held_out:
+            require(
+                text.lower() in drawn, f"data.held_out: {text!r} is not a drawn colour and shape"
+            )
+        require(self.looks(), "data.held_out: no combination is left to draw")
         for name in ("train_scenes", "val_scenes", "test_scenes", "batch_size"):
             value = getattr(self, name)
             require(value is None or 1 <= value <= 10**7, f"data.{name} must be from 1 to 10^7")
         require(self.seed >= 0, "data.seed cannot be negative")
         require((self.workers or 0) >= 0, "data.workers cannot be negative")
+
+    def looks(self) -> list[tuple[str, list[str]]]:
+        """Each colour that may be drawn, with its shapes."""
+        held = {text.lower() for text in self.held_out}
+        found = [
+            (c, [s for s in self.shapes if (f"{c} {s}".lower() in held) == self.draw_held_out])
+            for c in self.colours
+        ]
+        return [(colour, shapes) for colour, shapes in found if shapes]
 
     @property
     def mask_side(self) -> int:

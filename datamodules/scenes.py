@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning import LightningDataModule
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from datamodules.batches import Batch, Batched, Numbered, Shelf, collate
@@ -124,6 +125,10 @@ class SceneDataModule(LightningDataModule):
 
     def batch(self, split: Split, indices: Iterable[int]) -> Batch:
         return self._sets[split].take(indices)
+
+    def classes(self, split: Split, positions: Tensor) -> list[tuple[str, ...]]:
+        """Of the objects in these scenes."""
+        return [self._sets[split].classes(max(0, at)) for at in positions.tolist()]
 
     def _gpu(self) -> torch.device | None:
         device = self.trainer.strategy.root_device if self.trainer else None

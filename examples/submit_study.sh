@@ -1,6 +1,7 @@
 #!/bin/bash
 # examples/submit_study.sh OUT [options of mvba study]
 # Submits an array job for the unfinished cells, and a job for the report that waits for it.
+# A cell that nears the time limit saves, and queues itself again.
 # Set partition and account with SBATCH_PARTITION and SBATCH_ACCOUNT.
 set -euo pipefail
 study=$(printf '%q ' mvba study --out "$@")
@@ -9,9 +10,14 @@ cells=$(mvba study --out "$@" --dry_run |
 after=()
 if [ -n "$cells" ]; then
     array=$(sbatch --parsable --job-name=mvba-cell --array="$cells" --gpus=1 --cpus-per-task=8 \
-        --time=4:00:00 --requeue --open-mode=append <<SCRIPT
+        --time=4:00:00 --signal=USR1@120 --requeue --open-mode=append <<SCRIPT
 #!/bin/bash
-exec $study --cell "\$SLURM_ARRAY_TASK_ID"
+srun $study --cell "\$SLURM_ARRAY_TASK_ID"
+status=\$?
+if [ "\$status" -eq 138 ]; then # 128 + SIGUSR1: saved before the time limit, but not finished
+    scontrol requeue "\$SLURM_JOB_ID"
+fi
+exit "\$status"
 SCRIPT
     )
     # afterany: the report also lists the cells that failed.

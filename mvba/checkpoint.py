@@ -124,7 +124,13 @@ def restore(path: Path, allow_imports: bool) -> tuple[MVBA, Config, Checkpoint]:
     return model.eval(), config, checkpoint
 
 
+def load_choices(model: MVBA, checkpoint: Checkpoint) -> None:
+    if model.options.masks == "auto":
+        model.masks_from = checkpoint.get("masks_from", model.masks_from)
+
+
 def load_weights(model: MVBA, checkpoint: Checkpoint, source: object) -> None:
+    load_choices(model, checkpoint)
     try:
         model.load_state_dict(model_weights(checkpoint))
     except RuntimeError as error:

@@ -26,12 +26,13 @@ from mvba.console import progress, warn
 from mvba.counters import start_at
 from mvba.examples import Examples, as_examples
 from mvba.features import FeatureStore
+from mvba.metrics.segmentation import at_size, segmentation_scores
 from mvba.metrics.tally import Tally
 from mvba.model.frozen import FrozenBackbone
 from mvba.model.network import MVBA
 from mvba.model.objective import objective
 from mvba.model.outputs import Decomposition
-from mvba.optimizer import Optimizer, schedule
+from mvba.optimizer import Optimizer, clip_gradients, schedule
 from probing.backbones import Backbone
 from probing.device import exact_float32
 
@@ -62,6 +63,7 @@ class MVBAModule(LightningModule):
     """
 
     logs_each_step = True  # `mvba train` logs means over steps instead
+    grad_norm: Tensor | None = None  # of the last step, before clipping
 
     def __init__(
         self, settings: Mapping[str, Any] | Built | None = None, config: Files = "fast"
@@ -72,6 +74,7 @@ class MVBAModule(LightningModule):
         )
         self.save_hyperparameters({"settings": self._settings()})
         self._loss, self._total_steps = Tally(["loss"]), float(self.config.trainer.max_steps)
+        self._merits = Tally(["decoder", "attention"], nan_skips=True)
         self._features: FeatureStore | None = None
 
     @classmethod
@@ -121,7 +124,7 @@ class MVBAModule(LightningModule):
             jitter = torch.rand(whole, recipe.pixels, device=self.device).split(size)[part]
         self._reseed("noise", step, part)
         ramp = torch.full((), min(1.0, step / recipe.cost_ramp), device=self.device)
-        figures = self.step_on(self._inputs(examples), jitter, ramp)
+        figures = self.step_on(self.inputs_of(examples), jitter, ramp)
         detached = {name: x.detach() if x.requires_grad else x for name, x in figures.items()}
         for name, value in detached.items() if self.logs_each_step else ():
             self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=size)
@@ -138,7 +141,15 @@ class MVBAModule(LightningModule):
         The loss is the squared error alone, in the units of the inputs.
         """
         examples = as_examples(batch)
-        inputs, out = self.decompose_examples(examples)
+        inputs, out = self._decoded(examples)
+        if self.config.model.masks == "auto" and examples.masks is not None:
+            truth, merits = examples.masks.cpu(), {}
+            for source in self._merits.keys:
+                found = at_size(self.model.with_masks(out, source).masks, truth)
+                scores = segmentation_scores(found, truth)
+                merits[source] = scores["fg_ari"] + scores["mbo"]
+            self._merits.add(self, merits, examples.position, dataloader_idx)
+        out = self.model.with_masks(out)
         if out.reconstruction is None:
             error = out.features - inputs  # type: ignore[operator]
         else:
@@ -159,9 +170,13 @@ class MVBAModule(LightningModule):
 
     def decompose_examples(self, examples: Examples) -> tuple[Tensor, Decomposition]:
         """The model's inputs and what it makes of them, in float32 under any precision."""
+        inputs, out = self._decoded(examples)
+        return inputs, self.model.with_masks(out)
+
+    def _decoded(self, examples: Examples) -> tuple[Tensor, Decomposition]:
         size = examples.images.shape[2], examples.images.shape[3]
         with torch.no_grad(), exact_float32():
-            inputs = self._inputs(examples)
+            inputs = self.inputs_of(examples)
             return inputs, self.model.decompose_prepared(inputs, lambda ready: ready, size)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -175,7 +190,12 @@ class MVBAModule(LightningModule):
     ) -> None:
         """By `optimizer.clip`, unless the Trainer has a limit of its own."""
         limit = self.config.optimizer.clip if gradient_clip_val is None else gradient_clip_val
-        self.clip_gradients(optimizer, limit, gradient_clip_algorithm)
+        by_value = gradient_clip_algorithm == "value"
+        self.grad_norm = clip_gradients(optimizer, 0 if by_value else limit)
+        if by_value:
+            self.clip_gradients(optimizer, limit, gradient_clip_algorithm)
+        if self.logs_each_step:
+            self.log("train/grad_norm", self.grad_norm, batch_size=1)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -221,6 +241,9 @@ class MVBAModule(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self._loss.close(self)
+        self._merits.close(self, log=False)
+        if self.trainer.validating and self._merits.table.size:
+            self.model.masks_from = self._merits.table.mean().idxmax()
 
     on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
 
@@ -237,12 +260,14 @@ class MVBAModule(LightningModule):
         elif self._trainer and self.trainer.train_dataloader is not None:
             checkpoint["data"] = None
         checkpoint.get("hyper_parameters", {})["settings"] = self._settings()
+        checkpoint["masks_from"] = self.model.masks_from
         origin = stored.origin_of(self.model)
         checkpoint |= origin | {"code": checkpoint.get("code", {}) | origin.get("code", {})}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         is_fitting = self._trainer is not None and self.trainer.state.fn == "fit"
         stored.check_origin(stored.origin_of(self.model), checkpoint, quiet=self.global_rank > 0)
+        stored.load_choices(self.model, checkpoint)
         if is_fitting and "loops" not in checkpoint:
             start_at(self.trainer, checkpoint["global_step"])
 
@@ -259,7 +284,7 @@ class MVBAModule(LightningModule):
         data = getattr(self.trainer, "datamodule", None)
         return data if isinstance(data, SceneDataModule) else None
 
-    def _inputs(self, examples: Examples) -> Tensor:
+    def inputs_of(self, examples: Examples) -> Tensor:
         if examples.inputs is not None:
             return examples.inputs
         with torch.autocast(self.device.type, enabled=False):  # as stored features are made

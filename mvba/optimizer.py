@@ -21,6 +21,15 @@ def schedule(step: int, max_steps: float, options: OptimizerOptions) -> float:
     return min(up, 1.0) * min(max(down, 0.0), 1.0)
 
 
+def clip_gradients(optimizer: torch.optim.Optimizer, limit: float) -> Tensor:
+    """Returns their norm as it was before. A `limit` of 0 is none."""
+    params = [p for group in optimizer.param_groups for p in group["params"]]
+    norm = nn.utils.get_total_norm([p.grad for p in params if p.grad is not None])
+    if limit:
+        nn.utils.clip_grads_with_norm_(params, limit, norm)
+    return norm
+
+
 def orthogonalise(x: Tensor) -> Tensor:
     """Push every singular value of n x rows x columns towards 1 (Newton-Schulz, as in Muon).
 

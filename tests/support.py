@@ -43,7 +43,9 @@ def assert_same_run(first, second):
     assert a.keys() == b.keys()
     assert all(torch.equal(a[key], b[key]) for key in a)
     for name in ("metrics.csv", "evaluation/per_image.csv"):
-        assert Path(first, name).read_text() == Path(second, name).read_text()
+        a, b = (pd.read_csv(Path(run, name), dtype=str) for run in (first, second))
+        timed = {"columns": "train/images_per_second", "errors": "ignore"}
+        pd.testing.assert_frame_equal(a.drop(**timed), b.drop(**timed))
 
 
 def assert_same_course(first, second, tolerance):

@@ -25,7 +25,8 @@ class GeneratedScenes:
 
     def __init__(self, options: DataOptions, split: Split) -> None:
         self.options, self.split = options, split
-        self._colours = [parse_colour(name) for name in options.colours]
+        self._colours = [parse_colour(name) for name, _ in options.looks()]
+        self._shapes = {parse_colour(name): shapes for name, shapes in options.looks()}
 
     def __len__(self) -> int:
         return int(getattr(self.options, f"{self.split}_scenes") or ENDLESS)
@@ -64,7 +65,7 @@ class GeneratedScenes:
     def _place(self, draws: Draws, colours: list[Colour]) -> tuple[SceneObject, ...] | None:
         side, placed = self.options.image_size, list[SceneObject]()
         for colour in colours:
-            shape = draws.choice(self.options.shapes)
+            shape = draws.choice(self._shapes[colour])
             size = int(side * draws.uniform(0.15, 0.35))
             for _ in range(30):
                 x, y = draws.integer(0, side - size), draws.integer(0, side - size)

@@ -209,14 +209,14 @@ class Hdf5(Layout):
         table, row = self._rows[index]
         return zlib.crc32(table.image(row).tobytes()) if index % 256 == 0 else None
 
-    def mask_digest(self) -> int:
+    def mask_digests(self) -> dict[str, int]:
         """Of a sample: a pass over all would take minutes at every start."""
-        rows = self._rows[:: max(1, len(self._rows) // 1000)] if self.has_masks else []
-        return zlib.crc32(
-            b"".join(
-                str(zlib.crc32(t.get(str(t.masks), row).tobytes())).encode() for t, row in rows
-            )
-        )
+        sample = range(0, len(self._rows) * self.has_masks, max(1, len(self._rows) // 1000))
+        return {
+            f"mask of {self.names[at]}": zlib.crc32(table.get(str(table.masks), row).tobytes())
+            for at in sample
+            for table, row in [self._rows[at]]
+        }
 
     def read(self, index: int) -> Item:
         table, row = self._rows[index]

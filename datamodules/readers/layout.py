@@ -110,8 +110,5 @@ class Layout:
         """The files that the masks come from."""
         return ()
 
-    def mask_digest(self) -> int:
-        digest = 0
-        for name in self.annotations():
-            digest = zlib.crc32((self.root / name).read_bytes(), digest)
-        return digest
+    def mask_digests(self) -> dict[str, int]:
+        return {name: zlib.crc32((self.root / name).read_bytes()) for name in self.annotations()}

@@ -1,7 +1,9 @@
 """An opened data set: its splits as scenes of one size, and its fingerprint."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from datamodules.options import DataOptions
 from datamodules.readers.images import fit_image, fit_mask
 from datamodules.readers.layout import Findings, Item, Layout
 from datamodules.sample import IGNORE, Scene, Split
+from datamodules.support.errors import InputError, UnreadableScene
 
 
 @dataclass
@@ -21,7 +24,10 @@ class StoredScenes:
         return len(self.members)
 
     def __getitem__(self, index: int) -> Scene:
-        return self.sized(self.item(index), index)
+        try:
+            return self.sized(self.item(index), index)
+        except InputError as error:
+            raise UnreadableScene(str(error)) from error
 
     def item(self, index: int) -> Item:
         layout, at = self.members[index]
@@ -55,13 +61,32 @@ class StoredData:
     def found(self) -> Findings:
         return self.layout.source.found
 
-    def fingerprint(self) -> str:
-        """Changes when a scene or mask is added, removed, replaced or moved to another split."""
+    @cached_property
+    def signatures(self) -> dict[str, object]:
+        """Of each scene, as SPLIT/NAME, and of each mask's file, as they were when first asked."""
+        found = {
+            f"{split}/{layout.names[at]}": layout.signature(at)
+            for split, scenes in self.splits.items()
+            for layout, at in scenes.members
+        }
+        is_current = self.layout.source.options.rules > 1
+        return found | dict(sorted(self.layout.mask_digests().items()) if is_current else [])
+
+    def fingerprint(self, excused: Mapping[str, object] | None = None) -> str:
+        """Changes when a scene or mask is added, removed, replaced or moved to another split.
+
+        `excused` has the earlier signatures of files that may have changed.
+        """
         digest = hashlib.sha256()
+        for name, signature in self.signatures.items():
+            line = f"{name}/{(excused or {}).get(name, signature)}\n"
+            digest.update(line.encode(errors="replace"))
+        return digest.hexdigest()
+
+    def named_in(self, message: str) -> dict[str, object]:
+        """The signatures of the files that an error names."""
+        paths = {name: f"{self.layout.root / name}:" for name in self.signatures}
         for split, scenes in self.splits.items():
             for layout, at in scenes.members:
-                line = f"{split}/{layout.names[at]}/{layout.signature(at)}\n"
-                digest.update(line.encode(errors="replace"))
-        if self.layout.source.options.rules > 1:
-            digest.update(str(self.layout.mask_digest()).encode())
-        return digest.hexdigest()
+                paths[f"{split}/{layout.names[at]}"] = f"{layout.root / layout.names[at]}:"
+        return {name: self.signatures[name] for name, path in paths.items() if path in message}

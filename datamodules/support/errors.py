@@ -5,6 +5,13 @@ class InputError(ValueError):
     """Bad input. The message names the file or option and the cause, and is shown as it is."""
 
 
+class UnreadableScene(InputError):
+    """A loader's worker puts its own traceback before the message, which this takes off again."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message.strip().rpartition("UnreadableScene: ")[2])
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

@@ -11,7 +11,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from datamodules.support.errors import InputError
+from datamodules.support.errors import InputError, UnreadableScene
 from datamodules.support.files import write_file
 from mvba.callbacks.history import Diverged, due, is_logged
 from mvba.callbacks.ranks import gather, together
@@ -77,6 +77,14 @@ class Checkpointer(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.after_step(trainer, is_last=True)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        """A scene is read between steps, so the state is whole. Other ranks could not be asked."""
+        is_training = trainer.state.fn == "fit" and 0 < trainer.global_step < trainer.max_steps
+        if isinstance(exception, UnreadableScene) and trainer.world_size == 1 and is_training:
+            self._write(["last"], self._take(trainer), is_writer=True)
 
     def after_step(self, trainer: Trainer, is_last: bool) -> None:
         self._step, signal, late = trainer.global_step, 0, False

@@ -54,19 +54,25 @@ class History(StepCallback):
         self.every = every
         self._unsettled: list[tuple[int, dict[str, Tensor]]] = []
         self._window: list[dict[str, float]] = []
-        self._earlier_seconds, self._started = 0.0, time.monotonic()
+        self._earlier_seconds, self._started, self._since = 0.0, time.monotonic(), 0.0
+        self._step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._started = time.monotonic()
+        self._started = self._since = time.monotonic()
+        self._images = 0
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._unsettled.append((self._step + 1, outputs["figures"]))
+        self._unsettled.append((self._step + 1, dict(outputs["figures"])))
+        self._images += len(batch[0])
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     def on_step(self, trainer: Trainer, step: int) -> None:
+        if (norm := getattr(trainer.lightning_module, "grad_norm", None)) is not None:
+            for _, figures in self._unsettled[-trainer.accumulate_grad_batches :]:
+                figures["grad_norm"] = norm
         if not (due(trainer, self.every) or trainer.should_stop):
             return
         self.settle()
@@ -75,7 +81,11 @@ class History(StepCallback):
             for name in self._window[-1]
             for values in [[each[name] for each in self._window if name in each]]
         }
-        row["lr"], self._window = trainer.optimizers[0].param_groups[0]["lr"], []
+        groups = zip(("lr", "lr_muon"), trainer.optimizers[0].param_groups, strict=False)
+        row |= {name: group["lr"] for name, group in groups if group["params"]}
+        (since, self._since), self._window = (self._since, time.monotonic()), []
+        row["train/images_per_second"] = self._images * trainer.world_size / (self._since - since)
+        self._images = 0
         # For callbacks that monitor them. `log_dict` would cost as much as ten steps on a GPU.
         trainer.callback_metrics.update({name: torch.tensor(x) for name, x in row.items()})
         for logger in trainer.loggers:
@@ -83,13 +93,16 @@ class History(StepCallback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.settle()
+        self._paused = time.monotonic()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._since += time.monotonic() - self._paused
         if not math.isfinite(trainer.callback_metrics.get("val/loss", 0)):
             raise Diverged("the validation loss", trainer.global_step)
 
     def settle(self) -> None:
         """Fetch the figures of the latest steps from all ranks, and check them."""
+        self._unsettled = [each for each in self._unsettled if each[0] <= self._step]  # whole ones
         if not self._unsettled:
             return
         names, steps = list(self._unsettled[0][1]), torch.tensor([s for s, _ in self._unsettled])

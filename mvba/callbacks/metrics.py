@@ -7,15 +7,26 @@ with `reconstruction` (B x 3 x H x W in [0, 1]) or `masks` (B x K x H x W).
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Callback, LightningModule, Trainer
+from numpy.typing import NDArray
 from torch import Tensor
 
+from datamodules.sample import Split
+from datamodules.scenes import SceneDataModule
 from datamodules.support.errors import require
 from mvba.examples import Examples, as_examples
 from mvba.metrics.conjunctions import CONJUNCTION_KEYS, conjunction_scores
 from mvba.metrics.reconstruction import RECONSTRUCTION_KEYS, reconstruction_scores, slot_mse
-from mvba.metrics.segmentation import SEGMENTATION_KEYS, VISIBLE, segmentation_scores
+from mvba.metrics.segmentation import (
+    PROTOCOL_KEYS,
+    SEGMENTATION_KEYS,
+    VISIBLE,
+    at_size,
+    protocol_scores,
+    segmentation_scores,
+)
 from mvba.metrics.tally import Tally
 from mvba.model.outputs import Decomposition
 
@@ -46,6 +57,9 @@ class Scoring(Callback):
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.tally.reset()
+        data = getattr(trainer, "datamodule", None)
+        self.data = data if isinstance(data, SceneDataModule) else None
+        self.split: Split = "test" if trainer.testing else "val"
 
     def on_validation_batch_end(
         self,
@@ -91,17 +105,20 @@ class SegmentationMetrics(Scoring):
     """ari, fg_ari, miou, mbo, count_accuracy, conjunction_error and miss_rate, given true masks."""
 
     def __init__(self) -> None:
-        super().__init__([*SEGMENTATION_KEYS, *CONJUNCTION_KEYS], nan_skips=True)
+        super().__init__([*SEGMENTATION_KEYS, *CONJUNCTION_KEYS, *PROTOCOL_KEYS], nan_skips=True)
 
     def scores(self, out: Parts, batch: Examples) -> dict[str, Tensor]:
         if batch.masks is None:
             return {}
-        found, truth = dict[str, Tensor](), batch.masks.cpu()
+        found, truth, size = dict[str, Tensor](), batch.masks.cpu(), tuple(batch.images.shape[2:])
         if "masks" in out:
-            shape, size = tuple(out["masks"].shape), tuple(truth.shape[1:])
+            shape = tuple(out["masks"].shape)
             require(shape[2:] == size, f"masks must be B x K x {size[0]} x {size[1]}, not {shape}")
-            found |= segmentation_scores(out["masks"].max(1).indices.cpu(), truth)
-        if "reconstruction" in out:
+            found |= segmentation_scores(segments := at_size(out["masks"], truth), truth)
+            if self.data and (keys := self.data.options.extra_scores):
+                classes = self.data.classes(self.split, batch.position)
+                found |= protocol_scores(segments, truth, classes, keys)
+        if "reconstruction" in out and truth.shape[1:] == size:
             rebuilt = out["reconstruction"].float().cpu()
             found |= conjunction_scores(rebuilt, batch.images.cpu(), truth)
         return found
@@ -115,6 +132,11 @@ class Alphas(Scoring):
     def __init__(self, streams: Sequence[str], slots: int) -> None:
         self.streams = streams
         super().__init__([f"{s} {slot}" for s in streams for slot in range(slots)], nan_skips=True)
+
+    def values(self, stream: str) -> NDArray[np.float32]:
+        """Of the last loop."""
+        found = self.tally.table.filter(like=stream).to_numpy(np.float32)
+        return found[~np.isnan(found)]
 
     def scores(self, out: Parts, batch: Examples) -> dict[str, Tensor]:
         in_use = out["masks"].mean((2, 3)) >= VISIBLE

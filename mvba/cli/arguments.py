@@ -6,12 +6,23 @@ from pathlib import Path
 from typing import NoReturn
 
 from datamodules.support.errors import InputError, require
-from mvba.config.options import Config, Settings
-from mvba.config.reading import checked, documented_keys
+from mvba.config.options import Config, Settings, WandbOptions
+from mvba.config.reading import build, checked, documented_keys
 
 
 def path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def listed(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def wandb_options(settings: Settings) -> WandbOptions:
+    """For a command that logs only when it is given some `wandb` key."""
+    own = {key: value for key, value in settings.items() if key.startswith("wandb.")}
+    options: WandbOptions = build(own or {"wandb.mode": "disabled"}).wandb
+    return options
 
 
 def _slots(text: str) -> int:
@@ -24,7 +35,11 @@ class Parser(argparse.ArgumentParser):
     """A command's own options, plus the keys of a config class under `prefix`, if it has one."""
 
     def __init__(
-        self, command: str, description: str | None, keys: type | None = None, prefix: str = ""
+        self,
+        command: str,
+        description: str | None,
+        keys: type | None = None,
+        prefix: str | tuple[str, ...] = "",
     ) -> None:
         super().__init__(f"mvba {command}", description=description, allow_abbrev=False)
         self.keys, self.prefix = keys, prefix

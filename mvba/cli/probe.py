@@ -84,7 +84,7 @@ def main(argv: list[str]) -> None:
     with locked(out):
         for sentence in save_probe(out, result, tasks, asdict(config) | sources):
             say(sentence)
-        tracker = Tracker(config.wandb, out, new_run_id(), asdict(config) | sources)
+        tracker = Tracker(config.wandb, out, new_run_id(), asdict(config) | sources, "probe")
         log_result(RunLogger(None, tracker), result, 0, by_backbone=True)
         tracker.finish()
     say(f"Report: {out / 'report.html'}")

@@ -138,8 +138,10 @@ def _report(
     status: pd.DataFrame,
     published: PaperResults | None,
 ) -> None:
+    from mvba.run.showing import show_comparison
     from mvba.study.analysis import analyse
     from mvba.study.results import save_comparison  # matplotlib and scipy are slow to import
+    from mvba.study.shifts import by_arm, scored_shifts
 
     finished = set(status.loc[status["status"] == "finished", "cell"])
     inputs = [
@@ -160,9 +162,16 @@ def _report(
         analysis.notes.append("The metric, contrasts or margin changed after the first results.")
     if left_out := len(info["cells"]) - len(cells):
         analysis.notes.append(f"{left_out} cells of earlier plans are not in this one.")
+    if names := config.study.shifts:
+        done, device = (
+            [cell for cell in cells if cell.number in finished],
+            config.trainer.accelerator,
+        )
+        analysis.shifts = by_arm(
+            [(c.arm, scored_shifts(folder.run(c), names, c.config.data, device)) for c in done]
+        )
     save_comparison(folder.path, analysis, status, beside)
     wandb = replace(config.wandb, group=wandb_group(folder, config.wandb.group), name="comparison")
-    tracker = Tracker(wandb, folder.path, info["wandb_id"], {"arms": plan.arms})
-    for name in ("comparisons", "summary", "seeds"):
-        tracker.log_table(f"study/{name}", getattr(analysis, name), len(inputs))
+    tracker = Tracker(wandb, folder.path, info["wandb_id"], {"arms": plan.arms}, "compare")
+    show_comparison(tracker, folder.path, len(inputs))
     tracker.finish()

@@ -7,7 +7,7 @@ from mvba.cli.arguments import Parser, path
 from mvba.config.options import Config
 from mvba.config.reading import to_yaml
 from mvba.console import say
-from mvba.run.start import request, start
+from mvba.run.start import fork_run, request, start
 from mvba.signals import Stopped
 
 
@@ -18,8 +18,12 @@ def main(argv: list[str]) -> int:
         "--out", type=path, metavar="DIR", help="the run folder (default: runs/...)"
     )
     parser.add_argument("--resume", type=path, metavar="DIR", help="go on with this run")
+    about = "with --resume: go on as a new W&B run, in a copy at --out if that is given"
+    parser.add_argument("--fork", action="store_true", help=about)
     parser.add_argument("--print_config", action="store_true", help="show the config and stop")
     arguments, overrides = parser.parse(argv)
+    if arguments.fork and not arguments.print_config:
+        arguments.resume, arguments.out = fork_run(arguments.resume, arguments.out), None
     with redirect_stdout(sys.stderr if arguments.print_config else sys.stdout):
         config, folder = request(overrides, arguments.config, arguments.out, arguments.resume)
     if arguments.print_config:

@@ -7,7 +7,9 @@ from mvba.config.options import Config, settings_of
 from mvba.model.options import STAGES, VARIANTS, Recipe, choose_parts
 from mvba.model.parts import ON_PATCHES, PARTS, WHAT, WHERE
 
-_DRAWING = "kind min_objects max_objects shapes colours same_colour overlap seed"
+_DRAWING = (
+    "kind min_objects max_objects shapes colours same_colour overlap seed held_out draw_held_out"
+)
 SIZES = ("data.train_scenes", "data.test_scenes")
 
 
@@ -23,7 +25,9 @@ def idle_keys(config: Config) -> dict[str, str]:
     for name in STORED_ONLY:
         idle[f"data.{name}"] = "it is for stored images, and data.root is not set"
     if data.kind == "tetrominoes":
-        idle |= dict.fromkeys(("data.shapes", "data.overlap"), "data.kind is tetrominoes")
+        idle |= dict.fromkeys(
+            ("data.shapes", "data.overlap", "data.held_out"), "data.kind is tetrominoes"
+        )
     return idle
 
 

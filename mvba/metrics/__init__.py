@@ -6,6 +6,7 @@ LOWER_IS_BETTER = frozenset(
 )
 HIGHER_IS_BETTER = frozenset(
     {"psnr", "ssim", "paper_psnr", "paper_ssim", "ari", "fg_ari", "miou", "mbo", "count_accuracy"}
+    | {"mbo_class", "miou_all"}
 )
 
 __all__: list[str] = []

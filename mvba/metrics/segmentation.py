@@ -3,11 +3,13 @@
 `truth` is B x H x W: 0 for the background, 1 and up for objects, negative where nothing counts.
 """
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
@@ -15,6 +17,7 @@ from torch import Tensor
 from datamodules.support.errors import require
 
 SEGMENTATION_KEYS = ("ari", "fg_ari", "miou", "mbo", "count_accuracy")
+PROTOCOL_KEYS = ("mbo_class", "miou_all")
 VISIBLE = 0.0025  # the share of an image from which a segment or object is counted
 
 Table = NDArray[np.float64]
@@ -51,11 +54,42 @@ def segmentation_scores(segments: Tensor, truth: Tensor) -> dict[str, Tensor]:
     return dict(zip(SEGMENTATION_KEYS, torch.tensor(rows, dtype=torch.float64).T, strict=True))
 
 
+def at_size(found: Tensor, truth: Tensor) -> Tensor:
+    """Labels at the size of `truth`, from labels B x H x W or soft masks B x K x h x w."""
+    size = truth.shape[1:]
+    if found.ndim == 4:
+        found = found if found.shape[2:] == size else F.interpolate(found, size, mode="bilinear")
+        return found.max(1).indices.cpu()
+    if found.shape[1:] == size:
+        return found
+    return F.interpolate(found[:, None].float(), size, mode="nearest-exact")[:, 0].long()
+
+
+def protocol_scores(
+    segments: Tensor, truth: Tensor, classes: Sequence[Sequence[str]], keys: Collection[str]
+) -> dict[str, Tensor]:
+    """Those of `PROTOCOL_KEYS` that are asked for. `classes` has a name for each true object."""
+    found: dict[str, list[float]] = {key: [] for key in keys}
+    for at in range(len(truth) * bool(keys)):
+        table = _table(segments[at].numpy(), truth[at].numpy())
+        if "mbo_class" in keys:  # all objects of a class are one mask
+            names = np.array(classes[at][: len(table) - 1])
+            merged = [table[1:][names == name].sum(0) for name in np.unique(names)]
+            found["mbo_class"].append(_scores(np.stack([table[0], *merged]))[3])
+        if "miou_all" in keys:  # the background is a mask too, and a spare segment scores 0
+            table = table[table.any(1)][:, table.any(0)]
+            iou = table / (table.sum(1, keepdims=True) + table.sum(0) - table)
+            total = iou[linear_sum_assignment(iou, maximize=True)].sum()
+            found["miou_all"].append(total / max(table.shape) if table.size else np.nan)
+    return {key: torch.tensor(values, dtype=torch.float64) for key, values in found.items()}
+
+
 def _table(segments: NDArray[np.integer], truth: NDArray[np.integer]) -> Table:
     """Pixels that each true label (row; the background first) shares with each segment."""
     counted = truth >= 0
-    if segments.min() < 0 or max(segments.max(), truth.max()) > 255:  # such as colours as ids
+    if segments.min() < 0 or segments.max() >= segments.size:  # such as colours as ids
         segments = np.unique(segments, return_inverse=True)[1]
+    if truth.max() > 1000:
         truth = np.searchsorted(np.union1d(truth[counted], [0]), truth)
     rows, columns = max(int(truth.max()), 0) + 1, int(segments.max()) + 1
     cells = (truth.astype(np.int64) * columns + segments)[counted]

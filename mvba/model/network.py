@@ -58,6 +58,7 @@ class MVBA(nn.Module):
         super().__init__()
         self.options, self.recipe, self.image_size, self.seed = options, recipe, image_size, seed
         self.backbone, self.switches = backbone, VARIANTS[options.variant]
+        self.masks_from = "attention" if options.masks == "attention" else "decoder"
         self.channels, self.side = (
             (backbone.channels, backbone.side) if backbone else (3, image_size)
         )
@@ -135,13 +136,21 @@ class MVBA(nn.Module):
         """
         images = checked_images(images)
         model = self if slots is None else self.with_slots(slots)
-        return model.decompose_prepared(images, self.prepare, (images.shape[2], images.shape[3]))
+        size = images.shape[2], images.shape[3]
+        return self.with_masks(model.decompose_prepared(images, self.prepare, size))
+
+    def with_masks(self, out: Decomposition, source: str | None = None) -> Decomposition:
+        """From one with the decoder's masks. The attention's are the maps that the decoder gets."""
+        if (source or self.masks_from) == "decoder":
+            return out
+        maps = _resized(out.attention if out.where is None else out.where, out.masks.shape[2:])
+        return replace(out, masks=maps / maps.sum(1, keepdim=True).clamp(min=1e-12))
 
     @torch.no_grad()
     def decompose_prepared(
         self, batch: Tensor, prepare: Callable[[Tensor], Tensor], size: tuple[int, int]
     ) -> Decomposition:
-        """`decompose` with another first step, for callers that already hold the inputs."""
+        """`decompose` for callers that hold the inputs; decoder's masks."""
         parts = []
         with evaluating(self), full_precision(self.mean):
             for chunk in batch.split(self._chunk(self.options.slots)):
@@ -170,7 +179,7 @@ class MVBA(nn.Module):
                     for key, value in vars(out).items()
                 }
                 parts.append(self._decomposition(rows, size, out.slots.device))
-        return joined(parts)
+        return self.with_masks(joined(parts))
 
     def with_slots(self, count: int) -> "MVBA":
         """This model with another number of slots. It shares all stages but the attention."""
@@ -283,7 +292,7 @@ def checked_images(images: Any) -> Tensor:
     return torch.as_tensor(images)
 
 
-def _resized(images: Tensor, size: tuple[int, int]) -> Tensor:
+def _resized(images: Tensor, size: tuple[int, ...]) -> Tensor:
     if images.shape[2:] == size:
         return images
     return F.interpolate(images, size, mode="bilinear", antialias=images.device.type != "mps")

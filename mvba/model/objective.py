@@ -30,6 +30,7 @@ def objective(
 
     √a + √b > √(a + b), so one slot is cheaper than two on one object, and spare slots go empty.
     A term of the user's is added, and given as `loss_CLASS`. `alpha_*` are means over slots.
+    `slots_used` counts those that have more than half of some pixel.
     """
     recipe, target = model.recipe, inputs.flatten(2)
     pixels, weights = None, torch.ones_like(target[:, 0])
@@ -44,6 +45,8 @@ def objective(
         segments = ((out.masks * weights[:, None]).mean(2) + 1e-4).sqrt().sum(1).mean()
         blur = ((1 - out.masks.square().sum(1)) * weights).mean()
         figures["loss"] = error + ramp * (recipe.segment_cost * segments + recipe.blur_cost * blur)
+        figures |= {"segment_cost": segments, "blur_cost": blur}
+    figures["slots_used"] = (out.masks.detach().amax(2) > 0.5).sum() / len(inputs)
     if model.loss is not None:
 
         def paint_all() -> Painting:

@@ -53,6 +53,7 @@ class ModelOptions:
         slot_dim: Size of a slot.
         iterations: Rounds of Slot Attention.
         backbone: Rebuild this frozen backbone's patch features, not pixels.
+        masks: Where the masks come from; auto takes what scored better at the last validation.
     """
 
     variant: str = "full"
@@ -60,6 +61,7 @@ class ModelOptions:
     slot_dim: int = 64
     iterations: int = 3
     backbone: str | None = None
+    masks: Literal["decoder", "attention", "auto"] = "decoder"
     encoder: Stage = field(default_factory=Stage)
     attention: Stage = field(default_factory=Stage)
     enhancement: Stage = field(default_factory=Stage)

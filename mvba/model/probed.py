@@ -21,7 +21,8 @@ class Stages(Backbone):
 
     def settings(self) -> object:
         model = self.module
-        return asdict(model.options), asdict(model.recipe), model.backbone and model.backbone.digest
+        options = {key: value for key, value in asdict(model.options).items() if key != "masks"}
+        return options, asdict(model.recipe), model.backbone and model.backbone.digest
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         model = self.module

@@ -14,17 +14,33 @@ from mvba.report.page import write_page
 from mvba.report.pictures import Arrays, overview, picture, slot_pictures
 from probing.report.panels import panels
 
+_GROUPS = ("typical", "worst", "worst_masks")
 _CURVES = {
     "reconstruction error": ["train/error", "val/loss"],
     "segmentation (validation)": ["val/fg_ari", "val/miou", "val/count_accuracy"],
+    "slots in use, gradient norm": ["train/slots_used", "train/grad_norm"],
     "mean α": ["train/alpha_where", "train/alpha_what"],
 }
+
+
+def against_floors(summary: pd.DataFrame) -> list[tuple[str, bool]]:
+    """For each main score: a sentence on the model and the best floor, and whether it loses."""
+    found = []
+    for metric, row in summary.filter(["paper_mse", "fg_ari", "mbo"], axis=0).iterrows():
+        sign = -1 if metric in LOWER_IS_BETTER else 1
+        if len(floors := sign * row.drop("model").dropna()):
+            best, loses = floors.idxmax(), not sign * row["model"] > floors.max()
+            verb, figures = "does not beat" if loses else "beats", (row["model"], row[best])
+            text = f"On {metric}, the model {verb} the best floor, {best}: "
+            found.append((text + "{:.4f} against {:.4f}.".format(*figures), loses))
+    return found
 
 
 def write_evaluation_report(folder: Path, meta: dict[str, Any]) -> None:
     """Drawn from the folder's tables alone."""
     per_image = pd.read_csv(folder / "per_image.csv", index_col="index")
     summary = pd.read_csv(folder / "floors.csv")
+    verdicts = against_floors(summary.set_index("metric"))
     summary.insert(
         1, "better", ["lower" if key in LOWER_IS_BETTER else "higher" for key in summary["metric"]]
     )
@@ -44,8 +60,9 @@ def write_evaluation_report(folder: Path, meta: dict[str, Any]) -> None:
         "evaluation",
         meta=meta,
         summary=summary,
+        verdicts=verdicts,
         curves=_curves(pd.read_csv(folder / "history.csv", index_col="step")),
-        groups={name: list(map(card, meta["examples"][name])) for name in ("typical", "worst")},
+        groups={name: list(map(card, meta["examples"][name])) for name in _GROUPS},
         config=yaml.safe_dump(meta["config"], sort_keys=False, allow_unicode=True),
     )
 
@@ -79,7 +96,7 @@ def _curves(history: pd.DataFrame) -> Figure | None:
     groups = {title: keys for title, keys in groups.items() if keys}
     if not groups:
         return None
-    figure, axes = panels(len(groups))
+    figure, axes = panels(len(groups), columns=4, size=(3.2, 2.8))
     for axis, (title, keys) in zip(axes, groups.items(), strict=True):
         for key in keys:
             values = history[key].dropna()

@@ -6,7 +6,16 @@ from mvba.report.page import cell
 
 # What pandas leaves: [ and * would join the \\ before them, and OT1 fonts lack the rest.
 _REST = {"[": "{[}", "]": "{]}", "*": "{*}", "<": "$<$", ">": "$>$", "|": "$|$"}
-_REST |= {"±": r"$\pm$", "α": r"$\alpha$", "−": "$-$"}
+_REST |= {"±": r"$\pm$", "α": r"$\alpha$", "−": "$-$", "↑": r"$\uparrow$", "↓": r"$\downarrow$"}
+
+
+def escaped(text: str) -> str:
+    lines = (
+        pd.DataFrame([[" ".join(text.split())]]).style.format(escape="latex").hide().hide(axis=1)
+    )
+    return (
+        str(lines.to_latex()).splitlines()[1].removesuffix(r" \\").translate(str.maketrans(_REST))
+    )
 
 
 def to_latex(table: pd.DataFrame) -> str:

@@ -40,6 +40,18 @@ def overview(arrays: Arrays, row: int) -> dict[str, Image.Image]:
     return {name: draw(arrays[name][row]) for name, draw in drawers.items() if name in arrays}
 
 
+def overlays(arrays: Arrays, row: int) -> dict[str, Any]:
+    """The found and the true masks, at the image's size, as `wandb.Image` takes them."""
+    found, size = {}, arrays["image"].shape[:1:-1]
+    for name, key, word in (("found", "segments", "slot"), ("truth", "truth", "object")):
+        if key in arrays:
+            labels = np.asarray(label_image(arrays[key][row]).resize(size))
+            names = {n: f"{word} {n}" for n in np.unique(labels).tolist()}
+            names |= {0: "background", 255: "ignored"} if name == "truth" else {}
+            found[name] = {"mask_data": labels, "class_labels": names}
+    return found
+
+
 def slot_pictures(arrays: Arrays, row: int) -> list[Image.Image]:
     """What each slot paints (or covers, for a model of features), through its mask."""
     masks = arrays["masks"][row][:, None] / 255

@@ -1,18 +1,26 @@
-"""What needs no model: each floor's scores on the test set, and that set's hash."""
+"""What needs no training: each floor's scores on the test set, and that set's hash."""
 
 import hashlib
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from datamodules.batches import Batch
+from datamodules.sample import Split
 from datamodules.scenes import SceneDataModule
+from mvba.metrics import floors
 from mvba.metrics.conjunctions import conjunction_scores
-from mvba.metrics.floors import colour_components
 from mvba.metrics.reconstruction import reconstruction_scores
-from mvba.metrics.segmentation import segmentation_scores
+from mvba.metrics.segmentation import at_size, protocol_scores, segmentation_scores
+from mvba.module import MVBAModule
 
-_MEAN_IMAGE_SCENES = 8000
+_MEAN_IMAGE_SCENES, _TUNING_SCENES = 8000, 40
+Floor = Callable[[Batch], Tensor]
+"""Gives labels B x H x W, or soft masks B x K x h x w."""
 
 
 def test_set_hash(data: SceneDataModule) -> str:
@@ -25,31 +33,87 @@ def test_set_hash(data: SceneDataModule) -> str:
     return digest.hexdigest()
 
 
-def floor_means(data: SceneDataModule, pixels: bool, device: torch.device) -> dict[str, pd.Series]:
-    """Each floor's mean scores on the test set."""
+def floor_means(module: MVBAModule, data: SceneDataModule) -> tuple[pd.DataFrame, dict[str, str]]:
+    """Each floor's mean scores on the test set, and the setting that validation chose for it."""
+    found, settings = dict[str, pd.Series](), {}
+    if not module.model.backbone and len(data.scenes("train")):
+        found["mean image"] = _means(_of_mean_image(data, module.device))
+    if data.batch("test", [0]).masks is None:
+        return pd.DataFrame(found), {}
+    for name, candidates in _candidates(module, data).items():
+        settings[name] = _choose(candidates, data)
+        found[name] = _means(_scores(candidates[settings[name]], data, "test"))
+    return pd.DataFrame(found), settings
+
+
+def _candidates(module: MVBAModule, data: SceneDataModule) -> dict[str, dict[str, Floor]]:
+    """Each floor under each of its settings. The first is taken if there is no validation set."""
+    slots = module.config.model.slots
+
+    def on_pixels(method: Callable[..., Tensor], *settings: float) -> Floor:
+        return lambda batch: method(batch.pixels, *settings)
+
+    def features(batch: Batch) -> Tensor:
+        examples = module.transfer_batch_to_device(batch, module.device, 0)
+        return F.normalize(module.inputs_of(examples).cpu(), dim=1)
+
+    def on_features(mean: Tensor | float, power: float | None, batch: Batch) -> Tensor:
+        return floors.feature_clusters(F.normalize(features(batch) - mean, dim=1), slots, power)
+
+    found = {
+        "colour components": {"": on_pixels(floors.colour_components)},
+        "colour regions": {
+            f"tolerance {n}": on_pixels(floors.colour_components, n) for n in (32, 8, 16, 64, 120)
+        },
+        "colour k-means": {
+            f"place {x}": on_pixels(floors.colour_and_place, slots, x) for x in (0.2, 0.05, 0.5)
+        },
+    }
+    if module.model.backbone:
+        means: dict[str, Tensor | float] = {"as they are": 0.0}
+        if len(data.scenes("val")):
+            sample = torch.cat(list(map(features, data.in_order("val", _TUNING_SCENES))))
+            means["centred"] = sample.mean((0, 2, 3), keepdim=True)
+        found["feature k-means"] = {n: partial(on_features, x, None) for n, x in means.items()}
+        found["feature Ward"] = {
+            f"{name}, size to the power {power}": partial(on_features, mean, power)
+            for name, mean in means.items()
+            for power in (1.0, 0.5)
+        }
+    return found
+
+
+def _choose(candidates: dict[str, Floor], data: SceneDataModule) -> str:
+    if len(candidates) == 1 or not len(data.scenes("val")):
+        return next(iter(candidates))
+    means = {n: _means(_scores(f, data, "val", _TUNING_SCENES)) for n, f in candidates.items()}
+    return max(means, key=lambda name: means[name][["fg_ari", "mbo"]].sum())
+
+
+def _scores(
+    floor: Floor, data: SceneDataModule, split: Split, limit: int | None = None
+) -> Iterator[dict[str, Tensor]]:
+    for batch in data.in_order(split, limit):
+        assert batch.masks is not None
+        segments = at_size(floor(batch), batch.masks)
+        classes = data.classes(split, batch.position) if data.options.extra_scores else []
+        extra = protocol_scores(segments, batch.masks, classes, data.options.extra_scores)
+        yield segmentation_scores(segments, batch.masks) | extra
+
+
+def _means(scores: Iterator[dict[str, Tensor]]) -> pd.Series:
+    parts = list(scores)
+    return pd.Series({key: float(torch.cat([p[key] for p in parts]).nanmean()) for key in parts[0]})
+
+
+def _of_mean_image(data: SceneDataModule, device: torch.device) -> Iterator[dict[str, Tensor]]:
     device = torch.device("cpu") if device.type == "mps" else device  # it has no float64
-    mean = _mean_image(data) if pixels else None
-    found: dict[str, list[dict[str, Tensor]]] = {}
+    count = min(len(data.scenes("train")), _MEAN_IMAGE_SCENES)
+    sums = (batch.pixels.sum(0) for batch in data.in_order("train", limit=count))
+    mean = sum(sums, start=torch.zeros((), dtype=torch.long)).permute(2, 0, 1) / (255 * count)
     for batch in data.in_order("test"):
         images, truth = batch.images, batch.masks
-        if mean is not None:
-            rebuilt = mean.expand_as(images)
-            scores = reconstruction_scores(mean.to(device).expand_as(images), images.to(device))
-            scores |= {} if truth is None else conjunction_scores(rebuilt, images, truth)
-            found.setdefault("mean image", []).append(scores)
-        if truth is not None:
-            scores = segmentation_scores(colour_components(batch.pixels), truth)
-            found.setdefault("colour components", []).append(scores)
-    return {
-        name: pd.Series({k: float(torch.cat([p[k] for p in parts]).nanmean()) for k in parts[0]})
-        for name, parts in found.items()
-    }
-
-
-def _mean_image(data: SceneDataModule) -> Tensor | None:
-    count = min(len(data.scenes("train")), _MEAN_IMAGE_SCENES)
-    if not count:
-        return None
-    batches = data.in_order("train", limit=count)
-    total = sum((batch.pixels.sum(0) for batch in batches), start=torch.zeros((), dtype=torch.long))
-    return total.permute(2, 0, 1) / (255 * count)
+        scores = reconstruction_scores(mean.to(device).expand_as(images), images.to(device))
+        if truth is not None and truth.shape[1:] == images.shape[2:]:
+            scores |= conjunction_scores(mean.expand_as(images), images, truth)
+        yield scores

@@ -14,6 +14,7 @@ from datamodules.support.errors import InputError, first_line, require, require_
 from datamodules.support.files import read_json, write_file, write_json
 from mvba.config.options import Config, as_stored
 from mvba.config.reading import build, read_settings, to_yaml
+from mvba.run.tracking import random_id
 
 RUN_VERSION = 1
 EVALUATION_VERSION = 1
@@ -27,13 +28,25 @@ def locked(folder: Path, patience: float = 0.5) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=patience)
     except Timeout:
-        raise InputError(f"{folder}: another process is writing to this folder") from None
+        raise InputError(f"{folder}: {lock_holder(folder)}") from None
     except OSError as error:
         raise InputError(f"{folder}: cannot write there ({first_line(error)})") from error
     try:
         yield
     finally:
         lock.release()
+
+
+def lock_holder(folder: Path) -> str:
+    """Where a file system has no flock, the lock is a marker, which outlives another host's job."""
+    try:
+        process, host, *_ = (folder / ".lock").read_text(errors="replace").split()
+    except (OSError, ValueError):
+        return "another process is writing to this folder"
+    return (
+        f"another process ({process} on {host}) holds this folder; if it has ended, delete "
+        f"{folder / '.lock'}"
+    )
 
 
 def is_locked(folder: Path) -> bool:
@@ -120,6 +133,29 @@ class RunFolder:
     def write(self, config: Config, info: dict[str, Any]) -> None:
         write_json(self.path / "run.json", {**info, "format_version": RUN_VERSION})
         write_file(self.path / "config.yaml", to_yaml(config))
+
+    def note(self, facts: dict[str, Any]) -> None:
+        write_json(self.path / "run.json", self.info() | facts)
+
+    def holds(self, stored: Any) -> bool:
+        """Whether `stored` is the data that it began with. What it found damaged may differ."""
+        info = self.info()
+        return bool(
+            info["data_fingerprint"] == (stored and stored.fingerprint(info.get("damaged")))
+        )
+
+    def fork(self) -> None:
+        """Its history so far goes to a W&B run of its own."""
+        info = self.info()
+        about = {"forked_from": info["wandb_id"], "folder": str(self.path.resolve())}
+        self.note(about | {"wandb_id": random_id(), "wandb_sent": 0})
+
+    def original(self) -> Path | None:
+        """The folder that this is a copy of, if that still is the same W&B run."""
+        info = self.info()
+        other = RunFolder(Path(info.get("folder", self.path)))
+        is_other = other.exists() and not other.path.samefile(self.path)
+        return other.path if is_other and other.info()["wandb_id"] == info["wandb_id"] else None
 
     def finished(self) -> bool:
         """A run is finished once the evaluation of its last step is written."""

@@ -17,7 +17,7 @@ from mvba.model.layers import full_precision
 from mvba.model.network import MVBA
 from mvba.model.objective import objective
 from mvba.module import Built, MVBAModule
-from mvba.optimizer import Optimizer
+from mvba.optimizer import Optimizer, clip_gradients
 from mvba.run.replay import Arguments, NotReplayable, Step, checked_replay
 
 _ONLOOKERS = (stock.EarlyStopping, stock.ModelCheckpoint, stock.LearningRateMonitor, stock.Timer)
@@ -48,8 +48,7 @@ def whole_step(
     figures = objective(model, inputs, jitter, ramp)
     with full_precision(inputs):
         figures["loss"].backward()
-        if optimizer.options.clip:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), optimizer.options.clip)
+        figures["grad_norm"] = clip_gradients(optimizer, optimizer.options.clip)
         optimizer.update(*rates)
     return {name: value.detach() for name, value in figures.items()}
 
@@ -68,7 +67,7 @@ class GraphedModule(MVBAModule):
             return
         self._is_checked, (optimizer,) = True, self.trainer.optimizers
         assert isinstance(optimizer, Optimizer)
-        trials = self._trials(self._inputs(as_examples(batch)))
+        trials = self._trials(self.inputs_of(as_examples(batch)))
         try:
             with self.trainer.precision_plugin.forward_context():
                 step = partial(whole_step, self.model, optimizer)

@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import os
 import platform
 import warnings
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from datamodules.support.cores import usable_cores
 from datamodules.support.errors import require
 from mvba.config.options import TrainerOptions
+from mvba.run.launcher import launch
 from probing.device import pick_device
 
 
@@ -65,28 +65,21 @@ class NoProfiler(PassThroughProfiler):
 
 def loader_workers(options: TrainerOptions, is_resident: bool) -> int:
     """For each GPU. A study gives cells that run side by side their shares as `threads`."""
-    has_own_cores = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1  # srun binds each task
+    has_own_cores = launch().by == "srun"  # which binds each task
     cores = options.threads or usable_cores() // (1 if has_own_cores else options.devices)
     return 0 if is_resident else max(0, min(8, cores - 1))
 
 
 def cluster(options: TrainerOptions) -> ClusterEnvironment:
-    tasks, wanted = (
-        int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)),
-        options.devices * options.num_nodes,
-    )
-    if TorchElasticEnvironment.detect():
-        tasks, environment = int(os.environ["WORLD_SIZE"]), TorchElasticEnvironment()
-    elif tasks > 1:
-        # Lightning's own requeue keeps its own checkpoints; ours is in the job script.
-        environment = SLURMEnvironment(auto_requeue=False)  # type: ignore[assignment]
-    else:
+    (by, _, tasks), wanted = launch(), options.devices * options.num_nodes
+    if by == "lightning":
         return LightningEnvironment()
     require(
         tasks == wanted,
         f"{tasks} processes were started, but trainer.devices x num_nodes is {wanted}",
     )
-    return environment
+    # Lightning's own requeue keeps its own checkpoints; ours is in the job script.
+    return SLURMEnvironment(auto_requeue=False) if by == "srun" else TorchElasticEnvironment()
 
 
 @contextmanager

@@ -47,9 +47,21 @@ class RunLogger(Logger):
         if self.tracker:
             self.tracker.log(values, step)
 
-    def log_image(self, key: str, images: list[Any], step: int | None = None) -> None:
+    def log_image(
+        self, key: str, images: list[Any], step: int | None = None, **options: list[Any]
+    ) -> None:
+        def make(wandb: Any) -> list[Any]:
+            return [
+                wandb.Image(image, **{name: own[at] for name, own in options.items()})
+                for at, image in enumerate(images)
+            ]
+
         if self.tracker:
-            self.tracker.log_images(key, images, step or 0)
+            self.tracker.log_made(key, make, step or 0)
+
+    def log_histogram(self, key: str, values: Any, step: int) -> None:
+        if self.tracker:
+            self.tracker.log_made(key, lambda wandb: wandb.Histogram(values), step)
 
     def log_table(self, key: str, dataframe: Any, step: int | None = None) -> None:
         if self.tracker:

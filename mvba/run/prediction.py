@@ -2,15 +2,18 @@
 
 import io
 from collections import Counter
+from itertools import count
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 
 from datamodules.readers.images import fit_image, is_image, list_files, read_image
 from datamodules.support.errors import InputError, require
 from datamodules.support.files import write_file
+from datamodules.support.tables import write_table
 from mvba.model.network import MVBA
 from mvba.report.evaluation import write_prediction_report
 from mvba.report.pictures import Arrays, label_image, picture_arrays, png
@@ -38,11 +41,14 @@ def find_images(sources: list[Path], out: Path) -> dict[str, Path]:
         require(names, f"{source}: holds no images")
         found |= {source / name: name for name in names}
     stems = {path: str(Path(name).with_suffix("")) for path, name in found.items()}
-    repeats = Counter(stem.lower() for stem in stems.values())
-    return {
-        stem if repeats[stem.lower()] == 1 else f"{stem}-{number}": path
-        for number, (path, stem) in enumerate(stems.items(), 1)
-    }
+    repeats, named = Counter(stem.lower() for stem in stems.values()), dict[str, Path]()
+    taken = set(repeats)
+    for first, (path, stem) in enumerate(stems.items(), 1):
+        if repeats[stem.lower()] > 1:
+            stem = next(x for n in count(first) if (x := f"{stem}-{n}").lower() not in taken)
+            taken.add(stem.lower())
+        named[stem] = path
+    return named
 
 
 def predict(model: MVBA, images: dict[str, Path], out: Path) -> None:
@@ -70,6 +76,9 @@ def predict(model: MVBA, images: dict[str, Path], out: Path) -> None:
         write_file(out / f"{name}_slots.npz", buffer.getvalue())
         if len(shown) < _IN_REPORT:
             shown[name] = arrays
+    write_table(
+        out / "files.csv", pd.DataFrame({"name": list(images), "image": map(str, images.values())})
+    )
     write_prediction_report(out, shown, len(images))
 
 

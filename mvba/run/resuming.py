@@ -35,9 +35,9 @@ class RunHistory(History):
 
     state_key = "History"
 
-    def __init__(self, logger: RunLogger, every: int) -> None:
+    def __init__(self, logger: RunLogger, every: int, fingerprint: str | None) -> None:
         super().__init__(every)
-        self.logger = logger
+        self.logger, self.fingerprint = logger, fingerprint
 
     def on_step(self, trainer: Trainer, step: int) -> None:
         super().on_step(trainer, step)
@@ -54,6 +54,7 @@ class RunHistory(History):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         del checkpoint["loops"]  # see counters.py
+        checkpoint["data_fingerprint"] = self.fingerprint
         checkpoint["stopped_early"] = (
             trainer.should_stop and trainer.global_step < trainer.max_steps
         )

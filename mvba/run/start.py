@@ -1,7 +1,7 @@
 """`mvba train` as a function. Free of torch until there is work, so that mistakes show at once."""
 
-import os
 import shlex
+import shutil
 import signal
 import sys
 from collections.abc import Mapping
@@ -13,11 +13,11 @@ from mvba.config.options import Config, Settings
 from mvba.config.reading import checked
 from mvba.config.resolving import Files, resolve
 from mvba.console import say
-from mvba.run.folder import RunFolder
+from mvba.run.folder import RunFolder, is_locked, locked
+from mvba.run.launcher import launch
+from mvba.run.mirror import Mirror, stored_rows
 from mvba.run.plan import has_work
 from mvba.signals import Stopped, handling_stops, stop_now
-
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
 
 
 def train(
@@ -26,6 +26,7 @@ def train(
     out: str | Path | None = None,
     *,
     resume: str | Path | None = None,
+    fork: bool = False,
 ) -> Path:
     """Train, evaluate and write a run folder, as `mvba train` does. Returns the folder.
 
@@ -35,6 +36,8 @@ def train(
     saves the run, and then raises KeyboardInterrupt or SystemExit.
     """
     paths = [None if path is None else Path(path).expanduser() for path in (out, resume)]
+    if fork:
+        paths = [None, fork_run(paths[1], paths[0])]
     try:
         return start(*request(checked(settings or {}), config, *paths), bool(resume))
     except Stopped as stop:
@@ -48,7 +51,7 @@ def request(
 ) -> tuple[Config, RunFolder | None]:
     require(
         not (resume and out) or resume.resolve() == out.resolve(),
-        "--resume goes on in its own folder, so it takes no --out; copy the folder first",
+        "--resume goes on in its own folder, so it takes no --out; --fork makes a copy to go on in",
     )
     folder = RunFolder(place) if (place := resume or out) else None
     stored = folder.config() if folder and (resume or folder.exists()) else None
@@ -56,9 +59,10 @@ def request(
 
 
 def start(config: Config, folder: RunFolder | None, may_extend: bool) -> Path:
-    leader = _is_leader(config)
+    leader = config.trainer.devices * config.trainer.num_nodes == 1 or launch().is_first
     if folder and not has_work(folder, config, may_extend):
         if leader:
+            _send_what_is_owed(folder, config)
             say(f"{folder.path} is already finished. Report: {folder.evaluation / 'report.html'}")
         return folder.path
     # Held back while torch loads: an exception thrown into an import can abort the process.
@@ -91,7 +95,28 @@ def start(config: Config, folder: RunFolder | None, may_extend: bool) -> Path:
     return run.folder.path
 
 
-def _is_leader(config: Config) -> bool:
-    if config.trainer.devices * config.trainer.num_nodes == 1:
-        return True
-    return not any(int(os.environ.get(name, 0)) for name in _RANK_VARIABLES)
+def _send_what_is_owed(folder: RunFolder, config: Config) -> None:
+    """After a kill between the evaluation and W&B's end."""
+    if folder.info().get("wandb_open") and not is_locked(folder.path):
+        with locked(folder.path):
+            Mirror(folder, config, stored_rows(folder)).close()
+
+
+def fork_run(source: Path | None, out: Path | None) -> Path:
+    """`source`, or a copy of it at `out`, as a W&B run of its own. Forking twice does nothing."""
+    if source is None:
+        raise InputError("--fork needs --resume")
+    info, folder = RunFolder(source).info(), RunFolder(out or source)
+    if not launch().is_first:
+        return folder.path
+    if out and out.resolve() != source.resolve():
+        if folder.exists() and folder.info().get("forked_from") == info["wandb_id"]:
+            return out
+        require(not out.exists(), f"--out: {out} exists already")
+        with locked(source):
+            shutil.copytree(source, out, ignore=shutil.ignore_patterns(".lock", "wandb"))
+    elif "forked_from" in info and info["folder"] == str(source.resolve()):
+        return source
+    with locked(folder.path):
+        folder.fork()
+    return folder.path

@@ -1,8 +1,8 @@
 """One training run, from a config to a written evaluation: `fit`, then `test`."""
 
 import math
+import shlex
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 
 from lightning import Callback, Trainer
@@ -10,23 +10,26 @@ from lightning.pytorch import callbacks as stock
 
 from datamodules.sample import SPLITS
 from datamodules.scenes import SceneDataModule
-from datamodules.support.errors import require
+from datamodules.support.errors import InputError, UnreadableScene, require
 from mvba import checkpoint as stored
 from mvba.callbacks.checkpoints import Checkpointer
+from mvba.callbacks.health import Health
 from mvba.callbacks.own import OwnCode, build_callbacks
 from mvba.callbacks.panels import ScenePanels
 from mvba.callbacks.progress import ProgressReport
 from mvba.config.options import Config, config_from
-from mvba.console import say, warn
+from mvba.console import note, say, warn
 from mvba.module import Built
 from mvba.run import hardware
 from mvba.run.evaluation import Evaluation
 from mvba.run.folder import RunFolder, locked
 from mvba.run.graphed import module_for
 from mvba.run.logger import RunLogger
+from mvba.run.mirror import Mirror
 from mvba.run.plan import has_work, provenance, require_same_experiment
 from mvba.run.resuming import RunHistory, newest_checkpoint
-from mvba.run.tracking import Tracker, new_run_id
+from mvba.run.showing import show_evaluation
+from mvba.run.tracking import new_run_id
 from mvba.signals import handling_stops, stop_now
 
 
@@ -58,12 +61,26 @@ class TrainingRun:
                     require(not folder.exists(), f"{folder.path}: another process started a run")
                 if not has_work(folder, self.config, may_extend):
                     return  # finished by another process while we waited for the lock
-                tracker = self._begin(folder)
-                stack.push(lambda failure, *_: tracker.finish(1 if failure else 0))
-            self._fit_and_test(RunLogger(folder.metrics if tracker else None, tracker))
+                self._begin(folder)
+                mirror = Mirror(folder, self.config, self._rows())
+                stack.push(lambda _kind, failure, _trace: mirror.close(failure))
+                if (tracker := mirror.tracker).url:
+                    say(f"W&B: {tracker.url}")
+            try:
+                self._fit_and_test(RunLogger(folder.metrics if tracker else None, tracker))
+            except UnreadableScene as error:
+                if not (self.folder and self.data.stored):
+                    raise
+                known = self.folder.info().get("damaged", {})
+                self.folder.note({"damaged": self.data.stored.named_in(str(error)) | known})
+                advice = f"mvba train --resume {shlex.quote(str(self.folder.path))}"
+                raise InputError(f"{error}; repair it, and go on with: {advice}") from error
+
+    def _rows(self) -> list[dict[str, float]]:
+        return list(self.checkpoint.get("callbacks", {}).get("History", {}).get("rows", []))
 
     def _open_data(self, existing: RunFolder | None) -> None:
-        options, stored_info = self.config.data, existing.info() if existing else None
+        options = self.config.data
         self.data = SceneDataModule(options, self.config.seed)
         if options.workers is None and self.hardware["accelerator"] == "cuda":
             self.data.workers = hardware.loader_workers(
@@ -72,9 +89,10 @@ class TrainingRun:
         self.data.one_epoch = True
         self.fingerprint = self.data.stored.fingerprint() if self.data.stored else None
         require(
-            stored_info is None or stored_info["data_fingerprint"] == self.fingerprint,
+            existing is None or existing.holds(self.data.stored),
             f"data.root: {options.root} does not hold the scenes that this run began with",
         )
+        self.fingerprint = existing.info()["data_fingerprint"] if existing else self.fingerprint
         self._say(f"Data: {self.data.describe()}")
         for split in SPLITS:
             require(
@@ -109,7 +127,10 @@ class TrainingRun:
             fresh = stored.seed_weights(self.model, source)
             self._say(f"Weights from {source}" + (f", except {', '.join(fresh)}" if fresh else ""))
 
-    def _begin(self, folder: RunFolder) -> Tracker:
+    def _begin(self, folder: RunFolder) -> None:
+        if folder.exists() and (original := folder.original()):
+            note(f"{folder.path} is a copy of {original}, so it goes on as a W&B run of its own")
+            folder.fork()
         info = folder.info() if folder.exists() else {"wandb_id": new_run_id(), "starts": []}
         device = {key: self.hardware[key] for key in ("accelerator", "devices", "precision")}
         now = {**provenance(), "device": device}
@@ -121,23 +142,17 @@ class TrainingRun:
         if self.data.stored:
             found = self.data.stored.found
             info["data"] = {"guesses": found.guesses, "warnings": list(found.warnings.values())}
-        folder.write(self.config, info)
+        size = sum(p.numel() for p in self.model.parameters())
+        folder.write(self.config, info | {"parameters": size, "folder": str(folder.path.resolve())})
         folder.sweep_up()
         if self.checkpoint and self.checkpoint_path != folder.checkpoint("last"):
             # Or the damaged file would be rotated over the one that saved the run.
             stored.write_checkpoint(folder.checkpoint("last"), self.checkpoint)
-        size = sum(p.numel() for p in self.model.parameters())
         say(
             f"{'Resuming' if self.start else 'Training'} {self.config.model.variant} "
             f"({size:,} parameters) from step {self.start} in {folder.path}, on "
             f"{device['devices']} x {device['accelerator']}, {device['precision']}"
         )
-        tracker = Tracker(
-            self.config.wandb, folder.path, str(info["wandb_id"]), asdict(self.config)
-        )
-        if tracker.url:
-            say(f"W&B: {tracker.url}")
-        return tracker
 
     def _fit_and_test(self, logger: RunLogger) -> None:
         built = Built(self.config, self.model)
@@ -160,8 +175,9 @@ class TrainingRun:
         with handling_stops(stop_now):
             evaluation.test(trainer, last)
         if tracker := logger.tracker:
-            summary = evaluation.write(checkpoint, last, folder.evaluation)
-            tracker.log_table("test/scores", summary.reset_index(), trainer.global_step)
+            (folder.evaluation / "shifts.csv").unlink(missing_ok=True)  # of an earlier step
+            evaluation.write(checkpoint, last, folder.evaluation)
+            show_evaluation(tracker, folder.evaluation)
             if self.config.wandb.artifacts:
                 files = map(folder.checkpoint, ("last", "best"))
                 tracker.log_checkpoints(filter(Path.exists, files))
@@ -171,17 +187,21 @@ class TrainingRun:
 
     def _trainer(self, logger: RunLogger, scoring: list[Callback]) -> Trainer:
         options, own = self.config.trainer, self.own.callbacks
-        callbacks = [RunHistory(logger, options.log_every), *scoring, ScenePanels()]
+        callbacks = [
+            RunHistory(logger, options.log_every, self.fingerprint),
+            Health(),
+            *scoring,
+            ScenePanels(),
+        ]
         if options.probe_every:
             from probing.monitor import BindingMonitor  # slow to import, rarely needed
 
             callbacks.append(BindingMonitor(options.probe_every))
-        rows = self.checkpoint.get("callbacks", {}).get("History", {}).get("rows", [])
         saver = Checkpointer(
             self.folder.checkpoint("last").parent if self.folder else None,
             options.checkpoint_every,
             options.checkpoint_minutes,
-            best=min((row.get("val/loss", math.inf) for row in rows), default=math.inf),
+            best=min((row.get("val/loss", math.inf) for row in self._rows()), default=math.inf),
             flush=logger.write,
         )
 

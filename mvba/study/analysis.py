@@ -31,6 +31,8 @@ class Analysis:
     summary: pd.DataFrame  # arm, metric, spread_over, n, mean, std
     seeds: pd.DataFrame  # arm, seed, then each metric's mean
     notes: list[str] = field(default_factory=list)
+    table: list[str] | None = None  # the metrics of the table for a paper
+    shifts: pd.DataFrame | None = None
 
 
 def analyse(inputs: Sequence[RunScores], plan: Plan) -> Analysis:
@@ -41,7 +43,8 @@ def analyse(inputs: Sequence[RunScores], plan: Plan) -> Analysis:
     arms = {arm: runs for arm, runs in arms.items() if runs}
     metrics = list(dict.fromkeys(name for scores in inputs for name in scores.table))
     metric = plan.metric or next(name for name in (*_PRIMARY, *metrics) if name in metrics)
-    require(metric in metrics, f"metric: no scores of {metric}; there are {', '.join(metrics)}")
+    for option, name in [("metric", metric), *(("table", name) for name in plan.table or [])]:
+        require(name in metrics, f"{option}: no scores of {name}; there are {', '.join(metrics)}")
     seeds = pd.DataFrame(
         [
             {"arm": s.arm, "seed": s.seed, **_finite(s.table).mean()}
@@ -67,7 +70,15 @@ def analyse(inputs: Sequence[RunScores], plan: Plan) -> Analysis:
     notes = _notes(inputs, arms, plan, comparisons)
     summary = _summary(arms, seeds)
     return Analysis(
-        metric, plan.margin, plan.lower_is_better, arms, comparisons, summary, seeds, notes
+        metric,
+        plan.margin,
+        plan.lower_is_better,
+        arms,
+        comparisons,
+        summary,
+        seeds,
+        notes,
+        plan.table,
     )
 
 

@@ -12,6 +12,7 @@ from datamodules.support.draws import stable_hash
 from datamodules.support.errors import InputError, require
 from mvba.config.options import Config, Settings, settings_of
 from mvba.config.reading import build, checked, find_config, read_settings, with_absolute_paths
+from mvba.config.shifts import shifted
 from mvba.model.options import VARIANTS
 from mvba.study.options import MAX_CELLS, Plan, StudyConfig, in_paper_order, planned_pairs
 
@@ -85,6 +86,7 @@ def expand(config: StudyConfig) -> tuple[list[Cell], Plan]:
             own = build(shared, overrides, point, {"seed": seed})
         except InputError as error:
             raise InputError(f"arm {arm}{suffix}: {error}") from error
+        shifted(study.shifts, own.data, "study.shifts")
         cells.append(Cell(arm + suffix, with_absolute_paths(own)))
     names = list(dict.fromkeys(cell.arm for cell in cells))
     try:
@@ -94,4 +96,4 @@ def expand(config: StudyConfig) -> tuple[list[Cell], Plan]:
     pairs = [(a + suffix, b + suffix) for suffix in points for a, b in between_arms]
     # A single arm, or contrasts by full name, compare along the axes.
     pairs = pairs or planned_pairs(study.contrasts, names)
-    return cells, Plan(names, pairs, study.metric, study.margin)
+    return cells, Plan(names, pairs, study.metric, study.margin, table=study.table)

@@ -9,7 +9,7 @@ from datamodules.support.files import read_json, read_text, write_file, write_js
 from mvba.config.effects import experiment_changes
 from mvba.config.options import KEPT_KEYS, Settings, as_stored
 from mvba.config.reading import read_settings, to_yaml
-from mvba.run.folder import RunFolder, is_locked
+from mvba.run.folder import RunFolder, is_locked, lock_holder
 from mvba.run.tracking import random_id
 from mvba.study.design import Cell
 from mvba.study.options import Plan, StudyConfig
@@ -84,7 +84,7 @@ class StudyFolder:
         except InputError as error:
             return "failed", str(error)
         if is_locked(run.path):
-            return "running", ""
+            return "running", lock_holder(run.path)
         if self.log(cell, "failed").exists():
             cause = read_text(self.log(cell, "failed"), 2**20)
             return "diverged" if "training diverged" in cause else "failed", cause
@@ -97,19 +97,19 @@ class StudyFolder:
                 f"{self.run(changed[0][0]).path} has another config ({len(changed)} cells do): "
                 f"{changed[0][1]}; rename the arm, use another --out, or delete those cells"
             )
-        seen: dict[object, str | None] = {}
+        seen: dict[str, object] = {}
         for cell in cells:
             data, run = cell.config.data, self.run(cell)
             if data.root and run.exists() and run.config().data.root != data.root:
-                key = data.root, data.val_scenes
-                seen[key] = seen.get(key) or _fingerprint(cell)
+                key = repr(data)
+                seen[key] = seen.get(key) or _opened(cell)
                 require(
-                    run.info()["data_fingerprint"] == seen[key],
+                    run.holds(seen[key]),
                     f"data.root: {data.root} does not hold the scenes that {run.path} began with",
                 )
 
 
-def _fingerprint(cell: Cell) -> str:
+def _opened(cell: Cell) -> object:
     from datamodules.readers import open_data  # rarely needed
 
-    return open_data(Path(str(cell.config.data.root)), cell.config.data).fingerprint()
+    return open_data(Path(str(cell.config.data.root)), cell.config.data)

@@ -13,6 +13,7 @@ from datamodules.support.files import write_file
 from mvba.config.options import Config
 from mvba.config.reading import to_yaml
 from mvba.console import say
+from mvba.run.folder import lock_holder
 from mvba.siblings import ROOT
 from mvba.signals import Stopped, handling_stops
 from mvba.study.checks import without_idle_stages
@@ -33,6 +34,8 @@ def run_cells(
     jobs = jobs or side_by_side([cell.config for cell in waiting], list(gpus.values()))
     signals, deadline = list[int](), time.monotonic() + 60 * minutes
 
+    awaited: set[int] = set()
+
     def stop(number: int) -> None:
         signals.append(number)
         for _, process in running.values():
@@ -46,6 +49,9 @@ def run_cells(
                 if signals or len(running) == jobs:
                     break
                 if (state := folder.status(cell)[0]) == "running":
+                    if cell.number not in awaited:
+                        awaited.add(cell.number)
+                        say(f"Cell {cell.number} waits: {lock_holder(folder.run(cell).path)}")
                     continue
                 waiting.remove(cell)
                 if state != "finished":

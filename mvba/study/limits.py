@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 _AT_MOST_ONE = {"ssim", "paper_ssim", "ari", "fg_ari", "miou", "mbo", "count_accuracy"}
+_AT_MOST_ONE |= {"mbo_class", "miou_all"}
 _ERROR_RATES, _RARE = {"conjunction_error", "miss_rate"}, 0.01
 
 

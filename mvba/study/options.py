@@ -24,6 +24,8 @@ class StudyOptions:
         contrasts: The planned comparisons, each as a:b; null for full_fixed, feature and spatial
             against full, or without those, the first arm against each other.
         margin: A difference under this, in percent of a's mean, is too small to matter.
+        table: The metrics of the table for a paper; null for the main ones.
+        shifts: Also score each run under these shifts, or `all`, as `mvba evaluate --shifts` does.
     """
 
     arms: list[str] | dict[str, Any] = field(default_factory=lambda: list(VARIANTS))
@@ -32,12 +34,16 @@ class StudyOptions:
     metric: str | None = None
     contrasts: list[str] | None = None
     margin: float = 5.0
+    table: list[str] | None = None
+    shifts: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         require(self.arms, "study.arms cannot be empty")
         require(1 <= self.seeds <= MAX_CELLS, f"study.seeds must be from 1 to {MAX_CELLS:,}")
         require(0 < self.margin < float("inf"), "study.margin must be above 0")
         known = sorted(LOWER_IS_BETTER | HIGHER_IS_BETTER)
+        for name in self.table or []:
+            require(name in known, f"study.table: {name!r} is not one of {', '.join(known)}")
         require(
             self.metric in (None, *known),
             f"study.metric: {self.metric!r} is not one of {', '.join(known)}",
@@ -60,6 +66,7 @@ class Plan:
     margin: float = 5.0
     lower_is_better: Collection[str] = LOWER_IS_BETTER
     notes: list[str] = field(default_factory=list)
+    table: list[str] | None = None
 
 
 def planned_pairs(contrasts: list[str] | None, arms: list[str]) -> list[tuple[str, str]]:

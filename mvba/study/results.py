@@ -9,15 +9,18 @@ from datamodules.support.files import write_file
 from datamodules.support.tables import write_table
 from mvba.console import say
 from mvba.report import comparison_figures as figures
+from mvba.report import paper_figures
 from mvba.report.latex import to_latex
 from mvba.report.page import figure_bytes, write_page
 from mvba.study.analysis import Analysis
+from mvba.study.paper import paper_table
 from mvba.study.published import Beside
 from mvba.study.scores import RunScores
 
 _EFFECT = ["improvement_percent", "ci_low", "ci_high"]
 _BY_SEED = ["a", "b", "n", *_EFFECT, "p_holm", "verdict", "detectable_percent", "seeds_needed"]
 _BY_IMAGE = ["group", "a", "b", "mean_diff", "t", "p", "cohen_d", *_EFFECT, "shapiro_p", "note"]
+_OPTIONAL = ("latex/contrasts.tex", "cost.csv", "shifts.csv")
 _GROUPS = ["architecture only", "enhancement effect", "enhanced models", "cross-type", "other"]
 
 
@@ -33,7 +36,7 @@ def save_comparison(
     )
     charts["published_loss"] = beside.curves if beside else None
     tables = {"comparisons": rows, "summary": analysis.summary, "seeds": analysis.seeds}
-    tables |= {"cost": _cost(runs), "cells": cells}
+    tables |= {"cost": _cost(runs), "cells": cells, "shifts": analysis.shifts}
     printed = {"table1": _table1(analysis), "contrasts": planned.filter(_BY_SEED)}
     printed |= {
         f"by_image_{name}": own.sort_values(
@@ -42,7 +45,7 @@ def save_comparison(
         for name, own in by_image.groupby("metric", sort=False)
     }
     # What an earlier comparison left here would pass for this one's.
-    for stale in [*out.glob("latex/by_image_*.tex"), out / "latex/contrasts.tex", out / "cost.csv"]:
+    for stale in [*out.glob("latex/by_image_*.tex"), *(out / name for name in _OPTIONAL)]:
         stale.unlink(missing_ok=True)
     for name, table in tables.items():
         if table is not None:
@@ -50,6 +53,9 @@ def save_comparison(
     for name, table in printed.items():
         if len(table):
             write_file(out / "latex" / f"{name.replace('/', '_')}.tex", to_latex(table))
+    for_paper = paper_table(analysis)
+    write_file(out / "latex/results.tex", for_paper.latex())
+    write_file(out / "results.md", for_paper.markdown())
     for name, figure in charts.items():
         (out / "figures" / f"{name}.pdf").unlink(missing_ok=True)
         if figure:
@@ -71,6 +77,9 @@ def save_comparison(
         printed["contrasts"] if len(planned) else printed["table1"].filter(["arm", "n", metric])
     )
     say(f"{metric}:\n{headline.to_string(index=False, float_format='{:.3g}'.format)}")
+    if analysis.shifts is not None:
+        own = analysis.shifts[analysis.shifts["metric"] == metric].drop(columns="metric")
+        say(f"Under shifts:\n{own.to_string(index=False, na_rep='', float_format='{:.3g}'.format)}")
     for note in analysis.notes:
         say(note)
     say(f"Report: {out / 'report.html'}")
@@ -93,6 +102,8 @@ def _charts(
         "forest": figures.forest(headline, gains, analysis.margin) if len(headline) else None,
         "scene": figures.one_scene(folders) if folders else None,
         "curves": figures.learning_curves(folders),
+        "column_curves": paper_figures.curves_with_bands(folders),
+        "column_scenes": paper_figures.scene_grid(folders) if folders else None,
         "alpha": figures.alpha_distribution(folders),
     }
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -152,8 +152,22 @@ def _same_arm(members: list[RunScores], scores: RunScores) -> bool:
     first = members[0].meta
     if not (first and scores.meta) or scores.seed in [member.seed for member in members]:
         return False
-    changes = experiment_changes(*(config_from(m["config"]) for m in (first, scores.meta)))
-    return set(changes) <= {"seed"} and first["checkpoint"] == scores.meta["checkpoint"]
+    a, b = _training(members[0]), _training(scores)
+    is_alike = a["data_fingerprint"] == b["data_fingerprint"]
+    for x, y in ((first, scores.meta), (a, b)):  # as they were scored, and as they were trained
+        changes = experiment_changes(config_from(x["config"]), config_from(y["config"]))
+        is_alike &= set(changes) <= {"seed"}
+    return is_alike and first["checkpoint"] == scores.meta["checkpoint"]
+
+
+def _training(scores: RunScores) -> dict[str, Any]:
+    """An evaluation of the first release does not say, but the run folder around it does."""
+    if "trained" in scores.meta:
+        return dict(scores.meta["trained"])
+    run, config = RunFolder((scores.folder or Path()).absolute().parent), scores.meta["config"]
+    if not run.exists():
+        return {"config": config, "data_fingerprint": config["data"]["root"]}
+    return {"config": asdict(run.config()), "data_fingerprint": run.info()["data_fingerprint"]}
 
 
 def map_columns(inputs: Sequence[RunScores], mapping: Mapping[str, str]) -> None:

@@ -5,6 +5,8 @@ import json
 import os
 import re
 import shlex
+import shutil
+import signal
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -42,6 +44,27 @@ def logged(folder):
         if r.HasField("history")
     ]
     return [r.run for r in found if r.HasField("run")], rows, found
+
+
+def summary(found):
+    items = [item for record in found for item in record.summary.update]
+    return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+
+def assert_has_every_row(folder):
+    sent = {
+        (row["trainer/global_step"], key): x for row in logged(folder)[1] for key, x in row.items()
+    }
+    for (step, key), value in (
+        pd.read_csv(f"{folder}/metrics.csv", index_col="step").stack().dropna().items()
+    ):
+        assert sent[step, key] == pytest.approx(value)
+
+
+def descendants(process):
+    children = Path(f"/proc/{process}/task").glob("*/children")
+    found = [int(child) for file in children for child in file.read_text().split()]
+    return found + [each for child in found for each in descendants(child)]
 
 
 @pytest.fixture
@@ -91,9 +114,20 @@ def test_without_a_key_one_offline_run_spans_resumes(train):
         "val/fg_ari",
         "test/paper_mse",
         "test/scores",
+        "test/report",
+        "test/worst_scenes",
+        "val/masks",
+        "val/alpha_what",
+        "train/grad_norm",
         "binding/what/auc_original",
     }
     assert wanted <= {key for row in rows for key in row}
+    assert [run.resumed for run in runs if run.start_time.seconds][-1] or runs[-1].resume_mode
+    assert {run.job_type for run in runs} == {"train"}
+    assert config["resolved"]["precision"] == "32-true" and config["resolved"]["parameters"] > 1000
+    assert summary(found)["best/val/loss"] == pd.read_csv("run/metrics.csv")["val/loss"].min()
+    pictures = list(Path("run/wandb").glob("offline-*/files/media/images/mask/**/*.png"))
+    assert len(pictures) >= 8  # found and true, of four scenes
     assert "last.ckpt" in [entry.path for r in found for entry in r.artifact.manifest.contents]
 
 
@@ -182,3 +216,60 @@ def test_the_sweep_files_command_is_one_that_train_takes(cli):
     )
     cli(*shlex.split(re.sub(r".* -m mvba", "", line)), *TINY).ok()
     assert sweep["metric"]["name"] in pd.read_csv("runs/baseline-seed0/metrics.csv")
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds W&B's process in /proc")
+def test_no_kill_loses_a_row_and_a_signal_to_the_job_is_a_quiet_preemption(train, tmp_path):
+    Path("home").write_text("")  # nothing can be written below it, not even by root
+    variables = {"HOME": str(tmp_path / "home" / "me")}
+    options = [*TINY, "--trainer.max_steps=120", "--trainer.validate_every=60", "--out=run"]
+    last, saved = Path("run/checkpoints/last.ckpt"), 0
+    for number in (signal.SIGKILL, signal.SIGTERM):
+        process = train(*options, **variables)
+        wait_for(lambda since=saved: last.exists() and last.stat().st_mtime_ns > since, process)
+        for each in [*descendants(process.pid), process.pid]:
+            os.kill(each, number)
+        error, saved = process.communicate()[1], last.stat().st_mtime_ns
+    assert process.returncode == 143 and error.count("\n") == 1 and "Saved step" in error, error
+    assert any(record.HasField("preempting") for record in logged("run")[2])
+    assert_has_every_row("run")
+    assert "W&B" not in finish(train(*options, **variables))
+    assert_has_every_row("run")
+    assert any("test/scores" in row for row in logged("run")[1])
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    yield wandb
+    wandb.teardown()
+
+
+def test_a_copy_goes_on_as_a_run_of_its_own(cli, trained, offline):
+    shutil.copytree(trained, "a"), shutil.copytree(trained, "b")
+    assert "is a copy" in cli("train", "--resume=a", "--trainer.max_steps=8").ok().out
+    cli("train", "--resume=b", "--fork").ok()
+    for _ in range(2):  # as a requeued job does
+        cli("train", "--resume=a", "--fork", "--out=c", "--trainer.max_steps=10").ok()
+    ids = [read(f"{folder}/run.json")["wandb_id"] for folder in (trained, "a", "b", "c")]
+    assert len(set(ids)) == 4 and {run.run_id for run in logged("c")[0]} == {ids[3]}
+    assert_has_every_row("c")
+    Path("c").rename("moved")
+    cli("train", "--resume=moved", "--trainer.max_steps=12").ok()
+    assert read("moved/run.json")["wandb_id"] == ids[3]
+
+
+def test_evaluate_and_compare_log_when_asked_and_a_failed_item_is_dropped_alone(
+    cli, trained, offline, monkeypatch
+):
+    cli("evaluate", trained, "--out=quiet").ok()
+    assert not Path("quiet/wandb").exists()
+    monkeypatch.setattr(offline, "Table", lambda *_, **__: 1 / 0)
+    assert "test/scores" in cli("evaluate", trained, "--out=e", "--wandb.project=p").ok().err
+    runs, rows, found = logged("e")
+    assert runs[0].job_type == "evaluate" and any("test/report" in row for row in rows)
+    assert summary(found)["test/mse"] == pytest.approx(read("e/summary.json")["mse"])
+    cli("compare", "e", "quiet", "--out=c", "--wandb.mode=offline").ok()
+    assert logged("c")[0][0].job_type == "compare" and "study/report" in logged("c")[1][0]

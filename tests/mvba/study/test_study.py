@@ -142,6 +142,15 @@ def test_the_array_script_submits_the_cells_and_a_dependent_report(monkeypatch):
     calls = Path("calls").read_text()
     assert "--array=0,1,2,3 " in calls and "--dependency=afterany:42" in calls
     assert r"--out my\ study" in calls and '--cell "$SLURM_ARRAY_TASK_ID"' in calls
+    assert "--signal=USR1@120" in calls
+    for name, body in {"srun": "exit $STATUS", "scontrol": 'echo "$@" >> requeued'}.items():
+        Path("bin", name).write_text(f"#!/bin/bash\n{body}\n")
+        Path("bin", name).chmod(0o755)
+    script = calls.split("#!/bin/bash")[1].partition("--job-name")[0]
+    for status in (0, 1, 138):
+        variables = os.environ | {"STATUS": str(status), "SLURM_JOB_ID": str(status)}
+        assert subprocess.run(["bash", "-c", script], env=variables).returncode == status
+    assert Path("requeued").read_text() == "requeue 138\n"
 
 
 @pytest.mark.parametrize(("status", "requeued"), [(138, True), (0, False), (1, False)])

@@ -1,0 +1,10 @@
+# `features` under the protocol of published COCO scores. See docs/photographs.md.
+model: {backbone: facebook/dinov2-small, slots: 7, masks: auto}
+data: {image_size: 224, fit: crop, mask_size: 320, overlaps: ignore, crowds: object, extra_scores: [mbo_class]}
+experimental:
+  width: 64
+  decoder_width: 128
+  pixels: 64
+  edge_share: 0
+  segment_cost: 0
+  blur_cost: 0.02

@@ -1,0 +1,53 @@
+"""What a comparison puts into its table for a paper."""
+
+import pandas as pd
+
+from mvba.report.paper_table import NAMES, PaperTable
+from mvba.study.analysis import Analysis
+from mvba.study.limits import read_floors
+from mvba.study.statistics import ALPHA
+
+_MAIN = (["fg_ari", "miou", "count_accuracy"], ["paper_psnr", "paper_ssim"], ["psnr", "ssim", "l1"])
+
+
+def paper_table(analysis: Analysis) -> PaperTable:
+    summary, arms = analysis.summary, list(analysis.arms)
+    means, spreads = (
+        summary.pivot(index="arm", columns="metric", values=x).reindex(arms)
+        for x in ("mean", "std")
+    )
+    main = next((found for own in _MAIN if (found := [m for m in own if m in means])), [])
+    metrics = analysis.table or list(dict.fromkeys([analysis.metric, *main]))
+    means, spreads = means.reindex(columns=metrics), spreads.reindex(columns=metrics)
+    runs = [own[0] for own in analysis.arms.values()]
+    floors = pd.DataFrame()
+    if len({run.test_set for run in runs} - {None}) == 1:  # arms may differ in slots and backbone
+        floors = next(read_floors(run.folder) for run in runs if run.folder).T.reindex(
+            columns=metrics
+        )
+        floors = floors.dropna(how="all").rename(index="Floor: {}".format)
+
+    counts = {arm: len(own) for arm, own in analysis.arms.items()}
+    unit = "seed" if min(counts.values()) > 1 else "image"
+    tests = analysis.comparisons
+    tests = tests[(tests["unit"] == unit) & (tests["p_holm"] <= ALPHA)]
+    marked = {
+        (a if b == arms[0] else b, m)
+        for a, b, m in tests[["a", "b", "metric"]].to_numpy()
+        if arms[0] in (a, b)
+    }
+    if unit == "seed":
+        number = " to ".join(map(str, sorted({min(counts.values()), max(counts.values())})))
+        caption = f"Mean ± standard deviation over {number} seeds."
+    elif max(counts.values()) == 1:
+        caption = "Mean ± standard deviation over test images, for one checkpoint each."
+    else:
+        several = ", ".join(arm for arm in arms if counts[arm] > 1)
+        caption = f"Mean ± standard deviation over seeds for {several}, and else over test images."
+    caption += f" Bold is the best. A star marks a difference from {arms[0]} (paired t-test over "
+    caption += f"{unit}s, Holm-corrected p at most {ALPHA})."
+    caption += " Floors need no training." * bool(len(floors))
+    if any("std." in NAMES.get(metric, "") for metric in metrics):
+        caption += " (std.) is on standardised pixels."
+    means = pd.concat([means, floors]) if len(floors) else means
+    return PaperTable(means, spreads, marked, analysis.lower_is_better, caption)

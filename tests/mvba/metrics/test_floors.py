@@ -1,0 +1,101 @@
+"""The floors and the published protocols, against scikit-learn, scikit-image and plain loops."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from skimage.measure import label
+from sklearn.cluster import AgglomerativeClustering, KMeans
+from sklearn.feature_extraction.image import grid_to_graph
+from sklearn.metrics import adjusted_rand_score
+
+import mvba
+from mvba.metrics import floors
+from tests.datamodules.readers.writers import WRITERS, drawn, opened
+from tests.support import TINY, read
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ward_equals_scikit_learns(seed):
+    points = np.random.RandomState(seed).randn(6 * 7, 5)
+    due = AgglomerativeClustering(5, connectivity=grid_to_graph(6, 7)).fit_predict(points)
+    assert adjusted_rand_score(due, floors.ward(points, 7, 5)) == 1
+
+
+def test_k_means_equals_scikit_learns():
+    draws = np.random.RandomState(0)
+    points = draws.randn(4, 3).repeat([50, 3, 20, 9], 0) + 0.1 * draws.randn(82, 3)
+    due = KMeans(4, n_init=10, random_state=0).fit(points).cluster_centers_
+    found = floors.k_means(torch.tensor(points)[None], 4)[0].numpy()
+    np.testing.assert_allclose(np.sort(found, 0), np.sort(due, 0))
+
+
+def test_a_tolerance_sees_through_noise():
+    clean = np.stack([scene.image for *_, scene in drawn(side=32)]).clip(5, 250).astype(int)
+    noisy = torch.tensor(clean + np.random.RandomState(0).randint(-4, 5, clean.shape)).byte()
+    for found, image in zip(floors.colour_components(noisy, 8), clean, strict=True):
+        due = label(image @ [65536, 256, 1], connectivity=1)
+        assert adjusted_rand_score(due.ravel(), found.ravel()) == 1
+    assert floors.colour_components(noisy).max() > 500
+
+
+def iou(a, b):
+    return (a & b).sum() / (a | b).sum()
+
+
+def test_the_protocols_scores_equal_plain_loops(cli, tiny_vit):
+    WRITERS["coco"](drawn(side=64), list)
+    sizes = [
+        "--data.image_size=48",
+        "--data.mask_size=80",
+        "--data.extra_scores=mbo_class,miou_all",
+    ]
+    given = ["--config=coco", *TINY, *sizes, f"--model.backbone={tiny_vit}", "--data.root=data"]
+    said = cli("train", *given, "--out=run").ok().out
+    model, table = mvba.load("run"), pd.read_csv("run/evaluation/per_image.csv")
+    data, merits = opened(image_size=48, mask_size=80), {}
+
+    def segments(split, source):
+        batch = data.batch(split, range(len(data.scenes(split))))
+        model.masks_from = source
+        masks = F.interpolate(model.decompose(batch.images).masks, 80, mode="bilinear")
+        return masks.argmax(1).numpy(), batch.masks.numpy()
+
+    chosen = model.masks_from
+    for source in ("decoder", "attention"):
+        merits[source] = mvba.score_masks(*segments("val", source))[["fg_ari", "mbo"]].mean().sum()
+    assert chosen == max(merits, key=merits.get) == read("run/evaluation/meta.json")["masks_from"]
+    for at, (found, truth) in enumerate(zip(*segments("test", chosen), strict=True)):
+        ours = [found == n for n in np.unique(found)]
+        names = np.array(["", *data.scenes("test")[at].classes])[truth]
+        everything = np.array([[iou(truth == n, x) for x in ours] for n in np.unique(truth)])
+        due = {
+            "fg_ari": adjusted_rand_score(truth[truth > 0], found[truth > 0]),
+            "mbo": everything[1:].max(1).mean(),
+            "mbo_class": np.mean(
+                [max(iou(names == n, x) for x in ours) for n in np.unique(names)[1:]]
+            ),
+            "miou_all": everything[linear_sum_assignment(-everything)].sum()
+            / max(everything.shape),
+        }
+        assert table.loc[at, list(due)].to_dict() == pytest.approx(due, abs=2e-3)
+    scores = pd.read_csv("run/evaluation/floors.csv", index_col=0).loc["mbo"].drop("model")
+    assert {"feature Ward", "feature k-means", "colour k-means", "colour regions"} < set(
+        scores.index
+    )
+    verdict = f"On mbo, the model does not beat the best floor, {scores.idxmax()}"
+    assert verdict in said and verdict in Path("run/evaluation/report.html").read_text()
+
+
+def test_unlabelled_images_join_the_training_split_alone(cli):
+    WRITERS["index masks"](drawn(seed=1), list)
+    Path("data/train/images").rename("more"), Path("data").rename("other")
+    WRITERS["index masks"](drawn(), list)
+    out = cli("train", *TINY, "--data.root=data", "--data.unlabelled=more", "--out=run").ok().out
+    assert "40 train, 4 val, 7 test" in out
+    leaky = cli("data", "--data.root=data", "--data.unlabelled=data/test/images", "--out=o").ok()
+    assert "7 images are in two splits" in leaky.err

@@ -15,6 +15,7 @@ _LISTS = ("images", "masks", "background", "ignore", "train", "val", "test", "un
 STORED_ONLY = (
     *_LISTS,
     *("fit", "crop", "mask_size", "layout", "masks_on", "overlaps", "crowds", "group_by", "rules"),
+    "planes",
 )
 
 
@@ -34,6 +35,7 @@ class DataOptions:
         background: The masks' values, '#rrggbb' colours or HDF5 layers that are no object.
         ignore: Those that no score counts; `none` to count all.
         masks_on: Whether masks were drawn on a photograph turned by its EXIF tag, or as stored.
+        planes: What the three or four planes of an HDF5 mask are.
         overlaps: Who gets a pixel that two outlines share: the smaller object, or no score.
         crowds: A crowd annotation counts in no score, or as one object.
         train: The folders, patterns, list files, annotation files or HDF5 groups to train on.
@@ -84,6 +86,7 @@ class DataOptions:
     background: list[str] | None = None
     ignore: list[str] | None = None
     masks_on: Literal["auto", "upright", "stored"] = "auto"
+    planes: Literal["auto", "colours", "layers"] = "auto"
     overlaps: Literal["smaller", "ignore"] = "smaller"
     crowds: Literal["ignore", "object"] = "ignore"
     train: list[str] | None = None

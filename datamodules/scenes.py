@@ -116,7 +116,9 @@ class SceneDataModule(LightningDataModule):
     def predict_dataloader(self) -> DataLoader[Any]:
         """The test split. Lightning shares it among the ranks, with no padding."""
         self._count("test")
-        return DataLoader(Numbered(self.scenes("test")), self._scoring_size(), collate_fn=collate)
+        return DataLoader(
+            Numbered(self.scenes("test")), batch_size=self._scoring_size(), collate_fn=collate
+        )
 
     def in_order(self, split: Split, limit: int | None = None) -> Iterator[Batch]:
         """A split, or its first `limit` scenes, on the CPU."""

@@ -36,7 +36,7 @@ LAYOUTS: dict[str, type[Layout]] = {  # the first that recognises the data reads
     "yolo": Yolo,
     "folder": Folder,
 }
-_OF_SOME_LAYOUTS = ("images", "masks", "background", "ignore", "masks_on", "overlaps", "crowds")
+_OF_SOME_LAYOUTS = "images masks background ignore masks_on planes overlaps crowds"
 
 
 def open_data(root: Path, options: DataOptions) -> StoredData:
@@ -49,7 +49,7 @@ def open_data(root: Path, options: DataOptions) -> StoredData:
     source.guess("layout", name)
     layout = table[name](source)
     require(layout.names, f"data.root: {root} holds no images")
-    for option in set(_OF_SOME_LAYOUTS) - set(layout.takes.split()):
+    for option in set(_OF_SOME_LAYOUTS.split()) - set(layout.takes.split()):
         if getattr(options, option) != getattr(DataOptions(), option):
             source.warn(option, f"data.{option} has no effect on {layout.description}")
     chosen = split_up(layout) if is_current else release1.split_up(layout)

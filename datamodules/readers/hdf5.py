@@ -65,7 +65,17 @@ class Hdf5Arrays:
             return
         self.size = self.image(self.rows[0]).size[::-1]
         sample = list(map(self._planes, spread_over(self.rows)))
-        self.is_layered = _are_layers(sample)
+        is_stack = masks.ndim - len(lead) == 4  # K x H x W x 1
+        stated = source.options.planes
+        self.is_layered = (
+            is_stack or _are_layers(sample) if stated == "auto" else stated == "layers"
+        )
+        if len(sample[0]) in (3, 4):
+            source.guess("planes", "layers" if self.is_layered else "colours")
+        require(
+            self.is_layered or len(sample[0]) in (1, 3, 4),
+            f"data.planes: the {len(sample[0])} planes of a mask in {self.path} are no colours",
+        )
         if self.is_layered:
             is_room = "objects_room" in str(self.path).lower().replace("-", "_")
             self._layers = layer_code(source, sample, range(4) if is_room else None)
@@ -137,7 +147,7 @@ def _are_layers(sample: list[NDArray[Any]]) -> bool:
 
 
 class Hdf5(Layout):
-    takes = "images masks background ignore"
+    takes = "images masks background ignore planes"
 
     @classmethod
     def recognises(cls, source: Source) -> bool:

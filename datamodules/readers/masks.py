@@ -153,6 +153,8 @@ def _guess_void(source: Source, masks: Sequence[RawMask], are_classes: bool) -> 
         return [_VOC_VOID]
     seen = {value for mask in numbered for value in np.unique(mask.values).tolist()} - {0}
     others = seen - {255}
+    if 65535 in seen and min(seen) < 8:
+        return ["65535"]
     if not others or max(others) > 255 or (254 in others and 255 in seen):
         return [_VOC_VOID]
     if min(others) < 8 or are_classes or any(mask.palette for mask in numbered):

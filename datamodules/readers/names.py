@@ -12,11 +12,19 @@ SPLIT_WORDS: dict[str, Split] = {"train": "train", "training": "train", "trainva
 SPLIT_WORDS |= {"val": "val", "valid": "val", "validation": "val"}
 SPLIT_WORDS |= {"test": "test", "testing": "test"}
 IMAGE_WORDS = {"image", "images", "img", "imgs", "jpeg", "jpegimages", "rgb", "rgba", "photos"}
-IMAGE_WORDS |= {"frames"}
+IMAGE_WORDS |= {"frames", "original", "input", "inputs"}
 CLASS_WORDS = {"class", "classes", "semantic", "category"}
 MASK_WORDS = {"mask", "masks", "seg", "segs", "segmentation", "segmentations", "flat", "gt"}
 MASK_WORDS |= {"annotation", "annotations", "label", "labels", "instance", "instances", "truth"}
-MASK_WORDS |= {"groundtruth", "segmentationobject", "panoptic", "semantic", "trimaps"}
+MASK_WORDS |= {
+    "groundtruth",
+    "segmentationobject",
+    "panoptic",
+    "semantic",
+    "trimaps",
+    "ann",
+    "annot",
+}
 PASS_WORDS = {"albedo", "depth", "normal", "normals", "shadow", "flow", "coordinates"}
 FILLER_WORDS = {"set", "data", "split", "ground", "object", "objects", "png", "aug", "forward"}
 FILLER_WORDS |= {"backward", "id", "ids"}

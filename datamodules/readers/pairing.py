@@ -1,7 +1,7 @@
 """Tells a folder's images from its masks, and pairs them up, by their names."""
 
+import posixpath
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from datamodules.readers import names as naming
@@ -16,13 +16,37 @@ class Pairing(NamedTuple):
     class_masks: dict[str, str]  # by image; the same as `masks` where there are no others
 
 
-def _role(parts: Iterable[str]) -> str:
-    found = set(parts)
-    if found & naming.PASS_WORDS:
-        return "pass"
-    if not found & naming.MASK_WORDS:
-        return "image"
-    return "classes" if found & naming.CLASS_WORDS else "mask"
+def _role(path: str) -> str:
+    """image, mask or classes: by the file's name, or else by the nearest folder that tells."""
+    *folders, file = (set(words(part)) for part in path.split("/"))
+    for own in [file & naming.MASK_WORDS, *folders[::-1]]:
+        if own & naming.MASK_WORDS:
+            return "classes" if file.union(*folders) & naming.CLASS_WORDS else "mask"
+        if own & naming.IMAGE_WORDS:
+            break
+    return "image"
+
+
+def _roles(every: list[str], keys: dict[str, tuple[str, ...]]) -> dict[str, str]:
+    """A word such as 'mask' or 'normal' may also name a class of photographs. So it counts only
+    where an image of that name exists, or where it is beyond doubt.
+    """
+    top = len(posixpath.commonprefix([f"/{folder_of(name)}/" for name in every]).rpartition("/")[0])
+    paths = {name: stem(name)[top:] for name in every}  # a folder around them all tells nothing
+    roles = {name: _role(path) for name, path in paths.items()}
+    passes = {n for n in every if roles[n] == "image" and naming.PASS_WORDS & set(words(paths[n]))}
+    plain = {keys[name] for name in every if roles[name] == "image" and name not in passes}
+    roles |= {name: "pass" for name in passes if keys[name] in plain}
+    plain |= {keys[name] for name in passes}
+    paired = {folder_of(paths[n]) for n in every if roles[n] != "image" and keys[n] in plain}
+    for name, path in paths.items():
+        is_among_masks = folder_of(path) in paired and _role(f"{folder_of(path)}/") != "image"
+        if not (keys[name] in plain or is_among_masks or _says_mask(path)):
+            roles[name] = "image"
+    is_one_folder = all("/" not in path for path in paths.values()) and "mask" not in roles.values()
+    if is_one_folder and _says_mask(folder_of(every[0]).rpartition("/")[2] + "/"):
+        return dict.fromkeys(every, "mask")
+    return roles
 
 
 def _key(name: str) -> tuple[str, ...]:
@@ -31,17 +55,16 @@ def _key(name: str) -> tuple[str, ...]:
     kept: list[str] = []
     for folder in folders:
         found = words(folder)
-        has_role = _role(found) != "image" or naming.IMAGE_WORDS & set(found)
+        has_role = (naming.MASK_WORDS | naming.IMAGE_WORDS | naming.PASS_WORDS) & set(found)
         kept += (
             [w for w in found if w in naming.SPLIT_WORDS or w.isdecimal()] if has_role else found
         )
     return *kept, "/", *(word for word in words(file) if word not in naming.ROLE_WORDS)
 
 
-def _says_mask(name: str) -> bool:
-    """Beyond doubt, where 'face_mask' might be a class of photographs."""
-    *folders, file = stem(name).split("/")
-    in_folder = any(is_plain(f) and _role(words(f)) in ("mask", "classes") for f in folders)
+def _says_mask(path: str) -> bool:
+    *folders, file = path.split("/")
+    in_folder = any(is_plain(folder) and _role(f"{folder}/") != "image" for folder in folders)
     is_among_images = folders and naming.IMAGE_WORDS & set(words(folders[-1]))
     has_ending = words(file)[1:][-1:] in (("mask",), ("seg",), ("flat",))
     return in_folder or (has_ending and not is_among_images)
@@ -49,19 +72,10 @@ def _says_mask(name: str) -> bool:
 
 def pair_up(source: Source, is_partial: bool = False) -> Pairing:
     """With `is_partial`, images may lack masks, and are then left out."""
-    every, roles = source.images, {}
+    every = source.images
     images, masks = source.chosen("images", every), source.chosen("masks", every)
-    for name in every:
-        roles[name] = _role(word for part in stem(name).split("/") for word in words(part))
     keys = {name: _key(name) for name in every}
-    plain = {keys[name] for name in every if roles[name] == "image"}
-    has_twin = {folder_of(name) for name in every if roles[name] != "image" and keys[name] in plain}
-    for name in every:
-        is_sure = keys[name] in plain or _says_mask(name)
-        if not (
-            is_sure or (folder_of(name) in has_twin and _role(words(folder_of(name))) != "image")
-        ):
-            roles[name] = "image"
+    roles = _roles(every, keys)
     if masks is None:
         taken = set(images or ())
         masks = [n for n in every if roles[n] in ("mask", "classes") and n not in taken]

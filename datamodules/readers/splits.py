@@ -15,6 +15,7 @@ from datamodules.support.files import read_text
 
 Members = dict[Split, list[int]]
 _LIST = re.compile(r"(?:(.*)/)?(train|val|valid|validation|test)(?:_?(?:list|files|ids))?\.txt")
+_OTHER_LISTS = re.compile(r"(^|/)(labels|imagesets/(main|layout|action))/")
 _HELD_OUT: dict[Split, tuple[float, float]] = {"test": (0.0, 0.1), "val": (0.1, 0.125)}
 
 
@@ -71,10 +72,8 @@ def hold_out(layout: Layout, members: Members, lots: dict[int, str]) -> Members:
             source.guess(split, "none")
             continue
         # A handful of images may draw no such lot; then the lowest one is taken.
-        taken, lowest = (
-            [at for at in pool if low <= drawn[at] < high],
-            min(drawn[at] for at in pool),
-        )
+        taken = [at for at in pool if low <= drawn[at] < high]
+        lowest = min(drawn[at] for at in pool)
         is_usable = 0 < len(taken) < len(pool) or (taken and source.options.rules == 1)
         members[split] = taken if is_usable else [at for at in pool if drawn[at] == lowest]
         pool = sorted(set(pool) - set(members[split]))
@@ -101,20 +100,11 @@ def _overridden(
 
 def _found_lists(layout: Layout) -> dict[Split, list[str]]:
     """train.txt and its like: VOC's for segmentation, or else the nearest to the top."""
-    matches = [
-        (name, _LIST.fullmatch(name.lower()))
-        for name in layout.source.files
-        if name.lower().endswith(".txt")
-    ]
     ranked = defaultdict(list)
-    for name, match in matches:
-        folder = match and (match[1] or "")
-        if match and not re.search(
-            r"(^|/)(labels|imagesets/(main|layout|action))(/|$)", str(folder)
-        ):
-            ranked[-1 if str(folder).endswith("segmentation") else name.count("/")].append(
-                (name, match[2])
-            )
+    for name in layout.source.files:
+        if (match := _LIST.fullmatch(name.lower())) and not _OTHER_LISTS.search(name.lower()):
+            rank = -1 if (match[1] or "").endswith("segmentation") else name.count("/")
+            ranked[rank].append((name, match[2]))
     found: dict[Split, list[str]] = {}
     for name, word in ranked[min(ranked)] if ranked and not layout.lots else []:
         if getattr(layout.source.options, split := naming.SPLIT_WORDS[word]) is None:

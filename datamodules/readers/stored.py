@@ -62,15 +62,15 @@ class StoredData:
         return self.layout.source.found
 
     @cached_property
-    def signatures(self) -> dict[str, object]:
+    def signatures(self) -> list[tuple[str, object]]:
         """Of each scene, as SPLIT/NAME, and of each mask's file, as they were when first asked."""
-        found = {
-            f"{split}/{layout.names[at]}": layout.signature(at)
+        found = [
+            (f"{split}/{layout.names[at]}", layout.signature(at))
             for split, scenes in self.splits.items()
             for layout, at in scenes.members
-        }
+        ]
         is_current = self.layout.source.options.rules > 1
-        return found | dict(sorted(self.layout.mask_digests().items()) if is_current else [])
+        return [*found, *(sorted(self.layout.mask_digests().items()) if is_current else [])]
 
     def fingerprint(self, excused: Mapping[str, object] | None = None) -> str:
         """Changes when a scene or mask is added, removed, replaced or moved to another split.
@@ -78,15 +78,15 @@ class StoredData:
         `excused` has the earlier signatures of files that may have changed.
         """
         digest = hashlib.sha256()
-        for name, signature in self.signatures.items():
+        for name, signature in self.signatures:
             line = f"{name}/{(excused or {}).get(name, signature)}\n"
             digest.update(line.encode(errors="replace"))
         return digest.hexdigest()
 
     def named_in(self, message: str) -> dict[str, object]:
         """The signatures of the files that an error names."""
-        paths = {name: f"{self.layout.root / name}:" for name in self.signatures}
+        paths = {name: f"{self.layout.root / name}:" for name, _ in self.signatures}
         for split, scenes in self.splits.items():
             for layout, at in scenes.members:
                 paths[f"{split}/{layout.names[at]}"] = f"{layout.root / layout.names[at]}:"
-        return {name: self.signatures[name] for name, path in paths.items() if path in message}
+        return {name: signature for name, signature in self.signatures if paths[name] in message}

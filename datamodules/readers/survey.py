@@ -13,12 +13,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from datamodules.readers.masks import border
-from datamodules.readers.names import brief, folder_of, stem, words
+from datamodules.readers.names import brief, folder_of, words
 from datamodules.readers.stored import StoredData, StoredScenes
 from datamodules.sample import Split
 from datamodules.support.cores import usable_cores
 
-_MEASURED = 500  # scenes of each split
+_MEASURED = 200  # scenes of each split
 _FEW_TESTS = 50
 
 
@@ -113,7 +113,7 @@ def _on_images(sample: pd.DataFrame) -> Iterator[tuple[str, str]]:
         return
     # Files of one kind share a folder, or the words of their names.
     kinds = [
-        (folder_of(name), *(w for w in words(stem(name).rpartition("/")[2]) if not w.isdecimal()))
+        (folder_of(name), *(w for w in words(name.rpartition("/")[2]) if not w.isdecimal()))
         for name in sample["name"]
     ]
     for column in ("is_dark_flat", "is_flat"):

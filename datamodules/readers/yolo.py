@@ -48,7 +48,9 @@ class Yolo(Layout):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self.names = source.chosen("images", source.images) or source.images
+        usual = [name for name in source.images if "images" in name.lower().split("/")[:-1]]
+        self.names = source.chosen("images", source.images) or usual or source.images
+        source.leave_out(sorted(set(source.images) - set(self.names)), "not among the images")
         labels, keys = _label_files(source), list(map(_key, self.names))
         self._labels = [labels.get(key) for key in keys]
         require(any(self._labels), f"data.masks: no image below {self.root} has a label file")

@@ -1,5 +1,7 @@
 """Figures for a paper, at the width of one column."""
 
+from typing import Any
+
 import matplotlib
 import numpy as np
 import pandas as pd
@@ -45,10 +47,10 @@ def curves_with_bands(folders: Folders) -> Figure | None:
 @_small
 def scene_grid(folders: Folders) -> Figure:
     """The first test scenes: a row for the input, and for each arm's first seed."""
-    rows: list[tuple[str, list[tuple[object, object]]]] = []
+    rows: list[tuple[str, list[tuple[Any, Any]]]] = []
     for arm, (folder, *_) in folders.items():
         with np.load(folder / "examples.npz") as file:
-            shown = [overview(file, row) for row in np.flatnonzero(file["index"] < 3)]
+            shown = [overview(file, row) for row in np.flatnonzero(file["index"] < 3).tolist()]
         inputs = "input, truth", [(each["image"], each.get("truth")) for each in shown]
         rows += [inputs] * (inputs not in rows)
         rows.append((arm, [(each.get("reconstruction"), each["segments"]) for each in shown]))
@@ -68,5 +70,5 @@ def scene_grid(folders: Folders) -> Figure:
             )
             (axis := figure.add_axes(place)).set_axis_off()
             if image is not None:
-                axis.imshow(image.convert("RGB"), interpolation="none")  # type: ignore[attr-defined]
+                axis.imshow(image.convert("RGB"), interpolation="none")
     return figure

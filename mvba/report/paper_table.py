@@ -10,7 +10,7 @@ import pandas as pd
 from mvba.report.latex import escaped
 
 NAMES = {name: name.upper() for name in ("mse", "l1", "psnr", "ssim")}
-NAMES |= {f"paper_{key}": f"{name} (std.)" for key, name in NAMES.items()}
+NAMES |= {f"paper_{key}": f"{name} (norm.)" for key, name in NAMES.items()}
 NAMES |= {"slot_mse": "Slot MSE", "feature_mse": "Feature MSE", "ari": "ARI", "fg_ari": "FG-ARI"}
 NAMES |= {"miou": "mIoU", "mbo": "mBO", "count_accuracy": "Count acc.", "miss_rate": "Miss rate"}
 NAMES |= {"conjunction_error": "Conj. error", "mbo_class": "Class mBO", "miou_all": "mIoU (all)"}
@@ -68,7 +68,8 @@ class PaperTable:
         lines, floors = str(text).splitlines(), len(self.means) - len(self.spreads)
         if floors:
             lines.insert(lines.index(r"\bottomrule") - floors, r"\midrule")
-        lines.insert(2, r"\small\setlength{\tabcolsep}{4pt}")
+        start = next(at for at, line in enumerate(lines) if line.startswith(r"\begin{tabular}"))
+        lines.insert(start, r"\smallskip\small\setlength{\tabcolsep}{4pt}")
         return "\n".join(lines) + "\n"
 
     def markdown(self) -> str:

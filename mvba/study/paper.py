@@ -25,7 +25,7 @@ def paper_table(analysis: Analysis) -> PaperTable:
         floors = next(read_floors(run.folder) for run in runs if run.folder).T.reindex(
             columns=metrics
         )
-        floors = floors.dropna(how="all").rename(index="Floor: {}".format)
+        floors = floors.dropna(how="all").rename(index={arm: f"{arm} (floor)" for arm in arms})
 
     counts = {arm: len(own) for arm, own in analysis.arms.items()}
     unit = "seed" if min(counts.values()) > 1 else "image"
@@ -46,8 +46,9 @@ def paper_table(analysis: Analysis) -> PaperTable:
         caption = f"Mean ± standard deviation over seeds for {several}, and else over test images."
     caption += f" Bold is the best. A star marks a difference from {arms[0]} (paired t-test over "
     caption += f"{unit}s, Holm-corrected p at most {ALPHA})."
-    caption += " Floors need no training." * bool(len(floors))
-    if any("std." in NAMES.get(metric, "") for metric in metrics):
-        caption += " (std.) is on standardised pixels."
+    caption += f" The last {len(floors)} rows need no training." * (len(floors) > 1)
+    caption += " The last row needs no training." * (len(floors) == 1)
+    if any("norm." in NAMES.get(metric, "") for metric in metrics):
+        caption += " (norm.) is on standardised pixels."
     means = pd.concat([means, floors]) if len(floors) else means
     return PaperTable(means, spreads, marked, analysis.lower_is_better, caption)

@@ -234,6 +234,8 @@ WRITERS = {
     "index masks": in_folders(*APART),
     "split_role folders": in_folders("{split}_images/{n}.png", "{split}_masks/{n}.png"),
     "role/split folders": in_folders("Images/{split}/a/{n}.png", "GroundTruth/{split}/a/{n}.png"),
+    "in a telling folder": in_folders(*(f"instance_segmentation/{form}" for form in APART)),
+    "a telling class": in_folders("{split}/normal/{n}.png", "{split}/normal/{n}_mask.png"),
     "named files": in_folders("{split}_img_{n}.png", "{split}_mask_{n}.png"),
     "colour masks": in_folders(*APART, lambda scene: COLOURS[scene.mask]),
     "colours on grey": in_folders(*APART, lambda scene: (COLOURS // 2 + 64)[scene.mask]),

@@ -9,11 +9,12 @@ from sklearn.metrics import adjusted_rand_score, jaccard_score
 
 import mvba
 from datamodules import DataOptions, SceneDataModule
+from mvba import MVBAModule
 from mvba.metrics.conjunctions import conjunction_scores
 from mvba.metrics.floors import colour_components
 from mvba.metrics.reconstruction import reconstruction_scores, slot_mse
 from mvba.metrics.segmentation import segmentation_scores
-from mvba.run.floors import floors_and_hash
+from mvba.run.floors import floor_means
 
 
 def test_reconstruction_scores_are_scikit_images():
@@ -93,7 +94,7 @@ def test_colour_components_are_scikit_images():
 
 
 def test_the_floors_on_the_published_images(published):
-    floors, _ = floors_and_hash(SceneDataModule(DataOptions(root=str(published))), pixels=True)
+    floors, _ = floor_means(MVBAModule(), SceneDataModule(DataOptions(root=str(published))))
     assert floors["mean image"]["paper_mse"] == pytest.approx(1.255, abs=0.001)
     assert floors["colour components"]["fg_ari"] == pytest.approx(0.961, abs=0.001)
 

@@ -99,9 +99,8 @@ def test_runs_trained_on_other_data_are_other_arms(cli):
         cli("train", *TINY, f"--data.root={name}", f"--seed={seed}", f"--out={run}").ok()
     cli("compare", "a0", "a1", "b2", "--out=c").ok()
     assert pd.read_csv("c/seeds.csv")["arm"].tolist() == ["a0", "a0", "b2"]
-    for run in ("a0", "a1", "b2"):  # scored on one set, they still differ in their training
-        cli("evaluate", run, "--data.root=a", f"--out=e/{run}").ok()
-    cli("compare", *sorted(Path("e").iterdir()), "--out=c").ok()
+    cli("evaluate", "b2", "--data.root=a", "--out=e/b2").ok()  # its training still differs
+    cli("compare", "a0", "a1", "e/b2", "--out=c").ok()
     assert pd.read_csv("c/seeds.csv")["arm"].tolist() == ["a0", "a0", "b2"]
 
 

@@ -122,7 +122,7 @@ def test_without_a_key_one_offline_run_spans_resumes(train):
         "binding/what/auc_original",
     }
     assert wanted <= {key for row in rows for key in row}
-    assert [run.resumed for run in runs if run.start_time.seconds][-1] or runs[-1].resume_mode
+    assert runs[-1].resume
     assert {run.job_type for run in runs} == {"train"}
     assert config["resolved"]["precision"] == "32-true" and config["resolved"]["parameters"] > 1000
     assert summary(found)["best/val/loss"] == pd.read_csv("run/metrics.csv")["val/loss"].min()
@@ -221,7 +221,7 @@ def test_the_sweep_files_command_is_one_that_train_takes(cli):
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds W&B's process in /proc")
 def test_no_kill_loses_a_row_and_a_signal_to_the_job_is_a_quiet_preemption(train, tmp_path):
     Path("home").write_text("")  # nothing can be written below it, not even by root
-    variables = {"HOME": str(tmp_path / "home" / "me")}
+    variables = {"HOME": str(tmp_path / "home" / "me"), "MPLCONFIGDIR": str(tmp_path)}
     options = [*TINY, "--trainer.max_steps=120", "--trainer.validate_every=60", "--out=run"]
     last, saved = Path("run/checkpoints/last.ckpt"), 0
     for number in (signal.SIGKILL, signal.SIGTERM):
@@ -253,6 +253,7 @@ def test_a_copy_goes_on_as_a_run_of_its_own(cli, trained, offline):
     cli("train", "--resume=b", "--fork").ok()
     for _ in range(2):  # as a requeued job does
         cli("train", "--resume=a", "--fork", "--out=c", "--trainer.max_steps=10").ok()
+    offline.teardown()
     ids = [read(f"{folder}/run.json")["wandb_id"] for folder in (trained, "a", "b", "c")]
     assert len(set(ids)) == 4 and {run.run_id for run in logged("c")[0]} == {ids[3]}
     assert_has_every_row("c")
@@ -266,10 +267,11 @@ def test_evaluate_and_compare_log_when_asked_and_a_failed_item_is_dropped_alone(
 ):
     cli("evaluate", trained, "--out=quiet").ok()
     assert not Path("quiet/wandb").exists()
-    monkeypatch.setattr(offline, "Table", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(offline.Table, "__init__", lambda *_, **__: 1 / 0)
     assert "test/scores" in cli("evaluate", trained, "--out=e", "--wandb.project=p").ok().err
+    cli("compare", "e", "quiet", "--out=c", "--wandb.mode=offline").ok()
+    offline.teardown()  # its process writes the files meanwhile
     runs, rows, found = logged("e")
     assert runs[0].job_type == "evaluate" and any("test/report" in row for row in rows)
     assert summary(found)["test/mse"] == pytest.approx(read("e/summary.json")["mse"])
-    cli("compare", "e", "quiet", "--out=c", "--wandb.mode=offline").ok()
     assert logged("c")[0][0].job_type == "compare" and "study/report" in logged("c")[1][0]

@@ -32,11 +32,11 @@ def study(tmp_path_factory):
 
 def test_the_table_has_names_arrows_floors_and_the_best_in_bold(study):
     head, _, *rows, _, caption = (study / "results.md").read_text().splitlines()
-    assert head == "|  | MSE (std.) ↓ | FG-ARI ↑ | mIoU ↑ | Count acc. ↑ |"
+    assert head == "|  | MSE (norm.) ↓ | FG-ARI ↑ | mIoU ↑ | Count acc. ↑ |"
     assert "standard deviation over 2 seeds" in caption
     cells = {row.split(" | ")[0][2:]: row.split(" | ")[1] for row in rows}
     means = pd.read_csv(study / "seeds.csv").groupby("arm")["paper_mse"].agg(["mean", "std"])
-    means.loc["Floor: mean image", "mean"] = pd.read_csv(
+    means.loc["mean image", "mean"] = pd.read_csv(
         study / "cells/full-seed0/evaluation/floors.csv", index_col=0
     ).loc["paper_mse", "mean image"]
     assert [name for name in cells if cells[name].startswith("**")] == [means["mean"].idxmin()]
@@ -73,7 +73,7 @@ def test_the_latex_compiles_within_its_margins(study, cli):
     body = [rf"\input{{{folder}/latex/results.tex}}" for folder in (study, "c")]
     body += [rf"\includegraphics{{{file}}}\par" for file in study.glob("figures/column_*.pdf")]
     Path("page.tex").write_text(
-        r"\documentclass{article}\usepackage{booktabs,graphicx,fullpage}\begin{document}"
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
         + "\n".join(body)
         + r"\end{document}"
     )

@@ -1,7 +1,9 @@
 """The LightningDataModule for scenes, drawn or stored."""
 
+import os
 import signal
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -170,3 +172,13 @@ def _leave_signals_to_the_parent(_worker: int) -> None:
     for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_end_at_the_parents_signal, daemon=True).start()
+
+
+def _end_at_the_parents_signal() -> None:
+    """At exit, Python signals a worker that an error has left behind, and waits for it."""
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        pass
+    os._exit(0)

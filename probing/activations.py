@@ -57,4 +57,4 @@ def probe_activations(
     design = balanced_design(values, options.seed, source=labels)
     rows = layer_rows(path.name, layers, design, options, progress)
     note = "These activations came without images, so there are no floors and no pair probe."
-    return Result.of(rows, [], [*notes, note]), list(values)
+    return Result.of({"layers": rows}, [*notes, note]), list(values)

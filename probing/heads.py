@@ -159,3 +159,35 @@ class PairProbe(Head):
     def chances(self, logits: Tensor) -> Tensor:
         # Not a sigmoid, which would tie all large logits at 1. This rises, and is 0.5 at 0.
         return 0.5 + 0.5 * F.softsign(torch.atleast_2d(logits)[-1].float())
+
+
+class PatchProbe(nn.Module):
+    """logit(same object) = c - |Wᵀ(a - b)|², for each two of an image's tokens: N x C -> N x N.
+
+    Tokens are standardised as those of `sample` are.
+    """
+
+    lr = 3e-3
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, sample: Tensor, rank: int = 64, seed: int = 0) -> None:
+        super().__init__()
+        spread, mean = torch.std_mean(sample, 0)
+        least = 0.1 * spread[spread > 0].median() if spread.any() else 1.0
+        self.register_buffer("mean", mean)
+        self.register_buffer("spread", spread.clamp(min=least))
+        self.projection = nn.Parameter(_initial(sample.shape[1], rank, seed))
+        self.bias = nn.Parameter(torch.ones(()))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = (tokens - self.mean) / self.spread @ self.projection
+        squares = x.square().sum(-1, keepdim=True)
+        return self.bias + 2 * x @ x.mT - squares - squares.mT
+
+    def loss(self, logits: Tensor, objects: Tensor) -> Tensor:
+        """`objects` is B x N, with 0 for a token that does not count."""
+        counts = ((objects[:, :, None] > 0) & (objects[:, None] > 0)).triu(1).float()
+        same = (objects[:, :, None] == objects[:, None]).float()
+        total = F.binary_cross_entropy_with_logits(logits, same, counts, reduction="sum")
+        return total / counts.sum().clamp(min=1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,13 +11,14 @@ from torch import nn
 
 from datamodules.support.errors import require
 from probing.backbones import open_backbone
+from probing.measures.patch_pairs import SCORES
 from probing.options import ProbeOptions
 from probing.pipeline import probe_all
-from probing.result import Result
-from probing.tasks import drawn_tasks
+from probing.result import FURTHER_TABLES, Result
+from probing.tasks import choose_tasks
 
 _LIGHT: dict[str, Any] = {"single_images": 576, "bags": 36, "layouts": 4, "variants": ["original"]}
-_LIGHT |= {"surrogates": 0, "mlp": False, "pair_steps": 200, "cache": None}
+_LIGHT |= {"surrogates": 0, "mlp": False, "pair_steps": 200, "patch_images": 100, "cache": None}
 _LOGGED = ("rank_matched", "tail_energy", "delta_accuracy", "conjunction_share")
 
 
@@ -32,13 +34,19 @@ def logged_values(result: Result, by_backbone: bool = False) -> dict[str, float]
     several = result.pairs["objects"].nunique() > 1
     for row in result.pairs.itertuples():
         values[key(row, f"auc_{row.variant}" + f"_{row.objects}" * several)] = row.auc
+    for row in result.patches.itertuples():
+        if not row.backbone.endswith(" (cosine)") or by_backbone:
+            values |= {key(row, f"patch_{name}"): getattr(row, name) for name in SCORES}
+    values |= {key(row, "ladder_auc"): row.auc for row in result.ladder.itertuples()}
+    for row in result.captions.assign(layer="captions").itertuples():
+        values[key(row, f"{row.test}_{row.objects}")] = row.accuracy
     return {name: float(value) for name, value in values.items() if not math.isnan(value)}
 
 
 def log_result(logger: Any, result: Result, step: int, by_backbone: bool = False) -> None:
     """The scores, and the tables if the logger takes tables."""
     logger.log_metrics(logged_values(result, by_backbone), step)
-    for name in ("layers", "pairs") if hasattr(logger, "log_table") else ():
+    for name in ("layers", "pairs", *FURTHER_TABLES) if hasattr(logger, "log_table") else ():
         if len(table := getattr(result, name)):
             logger.log_table(key=f"binding/{name}", dataframe=table, step=step)
 
@@ -61,8 +69,12 @@ class BindingMonitor(Callback):
         **settings: Any,
     ) -> None:
         require(every > 0, "every must be above 0")
+        scenes = settings.pop("scenes", None)
         self.every, self.select, self.options = every, select, ProbeOptions(**_LIGHT | settings)
-        self._tasks, self._last_step = drawn_tasks(self.options), 0
+        self._tasks, self._last_step = (
+            choose_tasks(self.options, scenes=Path(scenes) if scenes else None),
+            0,
+        )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last_step = trainer.global_step

@@ -6,12 +6,15 @@ from typing import Literal
 from datamodules.support.errors import require
 from datamodules.vocabulary import COLOURS, SHAPES
 
+TASKS = ("objects", "pairs", "ladder", "patches", "captions")
+
 
 @dataclass
 class ProbeOptions:
     """What to measure, and on which stimuli.
 
     Args:
+        tasks: Some of objects, pairs, ladder, patches and captions.
         layers: Layers to measure; null for all (of your own module: its direct children).
         readout: A layer's vector; auto takes [CLS] or slots where they exist, else the mean.
         untrained: Also measure the same architecture with random weights.
@@ -33,6 +36,9 @@ class ProbeOptions:
         mlp: Also measure ΔAcc with MLP probes.
         pair_rank: Size of the pair probe's projection.
         pair_steps: Training steps of the pair probe.
+        patch_images: Most scenes to train the patch probe on; half as many test it.
+        caption_objects: Objects in the captions' images, 1 to 9.
+        caption_trials: Trials, of three images each, for each number of objects.
         cache: Folder of cached features; auto is $MVBA_CACHE or ~/.cache/mvba; null for none.
         device: Where the backbone runs.
     """
@@ -61,16 +67,24 @@ class ProbeOptions:
     pair_steps: int = 400
     cache: str | None = "auto"
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    tasks: list[str] = field(default_factory=lambda: list(TASKS[:2]))
+    patch_images: int = 500
+    caption_objects: list[int] = field(default_factory=lambda: [1, 2, 4, 8])
+    caption_trials: int = 32
 
     def __post_init__(self) -> None:
         limits = {"single_images": (1, 10**6), "seed": (0, 2**32 - 1), "surrogates": (0, 1000)}
         limits |= {"pair_rank": (1, 4096), "pair_steps": (1, 10**5), "image_size": (32, 1024)}
+        limits |= {"patch_images": (10, 10**6), "caption_trials": (4, 10**4)}
         for name, (low, high) in limits.items():
             require(low <= getattr(self, name) <= high, f"{name} must be from {low} to {high:,}")
         require(0 < self.l2 < float("inf"), "l2 must be above 0")
         require(self.objects and self.layers != [], "objects and layers cannot be empty")
-        for name in ("layers", "concepts", "variants", "objects"):
+        for name in ("layers", "concepts", "variants", "objects", "tasks", "caption_objects"):
             values = getattr(self, name) or []
             require(isinstance(values, list | tuple), f"{name} must be a list")
             require(len(set(values)) == len(values), f"{name}: list each one once")
+        require(self.tasks and {*self.tasks} <= {*TASKS}, f"tasks: name some of {', '.join(TASKS)}")
+        counts = self.caption_objects
+        require(counts and {*counts} <= {*range(1, 10)}, "caption_objects must be from 1 to 9")
         require(self.concepts is None or len(self.concepts) > 1, "concepts: name two or more")

@@ -38,6 +38,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
         ("labels", "FILE", "concept labels of the features or your images: CSV, or CLEVR's JSON"),
         ("pairs", "FILE.csv", "your own image pairs: columns a, b, same"),
         ("images", "DIR", "the folder of your images (default: that of --labels or --pairs)"),
+        ("scenes", "DIR", "scenes with masks for --tasks patches, as --data.root takes them"),
         ("out", "DIR", "default: runs/probe"),
     ):
         parser.add_argument(f"--{name}", type=path, metavar=kind, help=about)
@@ -50,7 +51,10 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
     require(given.weights or not given.weights_key, "--weights_key needs --weights")
     if given.features:
         require(given.labels, "--features needs --labels")
-        for name in ("weights", "pairs", "images"):
+        require(
+            overrides.get("tasks", ["objects"]) == ["objects"], "--features takes no other --tasks"
+        )
+        for name in ("weights", "pairs", "images", "scenes"):
             require(not getattr(given, name), f"--{name} needs --backbone, not --features")
     require(not given.images or given.labels or given.pairs, "--images needs --labels or --pairs")
     layers = [settings for _, settings in config_layers(given.config, ProbeConfig)]
@@ -69,15 +73,14 @@ def main(argv: list[str]) -> None:
     from probing.activations import probe_activations
     from probing.monitor import log_result
     from probing.pipeline import probe_all
-    from probing.tasks import Tasks, drawn_tasks, own_tasks
+    from probing.tasks import Tasks, choose_tasks
 
     with tuned_process(), progress() as report:
         if given.features:
             result, concepts = probe_activations(given.features, given.labels, config, report)
             tasks = Tasks(concepts=concepts)
         else:
-            files = given.labels, given.pairs, given.images
-            tasks = own_tasks(config, *files) if any(files) else drawn_tasks(config)
+            tasks = choose_tasks(config, given.labels, given.pairs, given.images, given.scenes)
             result = probe_all(_backbones(given, config), tasks, config, report)
     out = given.out or RunFolder.fresh("probe").path
     sources = {key: str(value) for key, value in vars(given).items() if value and key != "out"}

@@ -19,6 +19,9 @@ class Stages(Backbone):
     module: Any  # an MVBA, which imports this file
     has_slots = True
 
+    def is_spatial(self, layer: str) -> bool:
+        return layer == "encoder"
+
     def settings(self) -> object:
         model = self.module
         options = {key: value for key, value in asdict(model.options).items() if key != "masks"}

@@ -12,8 +12,9 @@ from datamodules.support.tables import write_table
 from mvba.report.page import figure_bytes, write_page
 from probing.report import figures
 from probing.report.findings import findings
-from probing.result import Result
+from probing.result import FURTHER_TABLES, Result
 from probing.tasks import Tasks
+from probing.tasks.patches import PatchTask
 
 PROBE_VERSION = 1
 _VERDICTS = ["backbone", "layer", "bound", "paper_rule", "conjunction_share", "rank_matched"]
@@ -24,6 +25,10 @@ def save_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]
     """Writes the tables, figures and page. Returns the findings."""
     for name in ("layers", "pairs", "angles"):
         write_table(out / f"{name}.csv", getattr(result, name))
+    for name in FURTHER_TABLES:
+        (out / f"{name}.csv").unlink(missing_ok=True)  # an earlier run's would pass for this one's
+        if len(table := getattr(result, name)):
+            write_table(out / f"{name}.csv", table)
     about = {"concepts": tasks.concepts, "notes": result.notes, "settings": settings}
     write_json(out / "probe.json", {"format_version": PROBE_VERSION, **about})
     layers, charts = result.layers, {"angles": figures.angle_maps(result.angles)}
@@ -35,6 +40,14 @@ def save_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]
         charts["function"] = figures.by_layer(layers, gaps)
     if len(result.pairs):
         charts["behaviour"] = figures.by_variant(result.pairs)
+    charts["depth"] = figures.by_depth(result)
+    charts["captions"] = figures.by_caption(result.captions) if len(result.captions) else None
+    maps = {
+        name: figures.patch_maps(result, name, task.test[task.example[0]], task.example[1])
+        for task in tasks.further
+        if isinstance(task, PatchTask)
+        for name in dict.fromkeys(name for name, _ in result.maps)
+    }
     for name, figure in charts.items():
         if figure:
             write_file(out / "figures" / f"{name}.pdf", figure_bytes(figure, "pdf"))
@@ -45,6 +58,8 @@ def save_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]
         findings=sentences,
         concepts=tasks.concepts,
         charts=charts,
+        maps=maps,
+        result=result,
         verdicts=layers.filter(_VERDICTS).round(4),
         pairs=result.pairs.drop(columns="depth"),
         singles=_single_samples(tasks),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lightning.pytorch.loggers import Logger
 
 from datamodules.support.errors import InputError, first_line
@@ -60,8 +61,10 @@ class RunLogger(Logger):
             self.tracker.log_made(key, make, step or 0)
 
     def log_histogram(self, key: str, values: Any, step: int) -> None:
+        """Of α, over all of its range: W&B cannot find bins for values that are all alike."""
         if self.tracker:
-            self.tracker.log_made(key, lambda wandb: wandb.Histogram(values), step)
+            counts = np.histogram(np.clip(values, 0, 3), 60, (0, 3))
+            self.tracker.log_made(key, lambda wandb: wandb.Histogram(np_histogram=counts), step)
 
     def log_table(self, key: str, dataframe: Any, step: int | None = None) -> None:
         if self.tracker:

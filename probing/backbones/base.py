@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,15 @@ from probing.device import evaluating, exact_float32
 class Activation(NamedTuple):
     patches: Tensor  # B x N x C: patches, cells or slots
     cls: Tensor | None = None  # B x C
+
+
+class Towers(NamedTuple):
+    """Both give B x D vectors, whose cosine says how well an image and a text match."""
+
+    module: nn.Module
+    image: Callable[[Tensor], Tensor]  # of floats in [0, 1]
+    text: Callable[[list[str]], Tensor]
+    side: int | None  # of the images that it was trained on
 
 
 def from_map(features: Tensor) -> Activation:
@@ -41,6 +50,19 @@ class Backbone:
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         """Normalised images B x 3 x H x W -> every layer, in order of depth."""
         raise NotImplementedError
+
+    def is_spatial(self, layer: str) -> bool:
+        """Whether its tokens are places in the image."""
+        return True
+
+    def towers(self) -> Towers:
+        """A module of the user's has them if it has `encode_image` and `encode_text`."""
+        module: Any = self.module
+        require(
+            hasattr(module, "encode_image") and hasattr(module, "encode_text"),
+            f"captions: {self.name} has no text tower, so there is nothing to match captions with",
+        )
+        return Towers(module, module.encode_image, module.encode_text, None)
 
     def settings(self) -> object:
         """Whatever changes the features, besides weights, code and the attributes above."""

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FLOORS = ("pixels", "histogram")
+FLOORS = ("pixels", "histogram", "distance")
 
 
 def floor_features(images: Tensor) -> dict[str, Tensor]:

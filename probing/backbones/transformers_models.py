@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 from transformers.utils import constants
 
-from datamodules.support.errors import require
+from datamodules.support.errors import InputError, first_line, require
 from probing.backbones.axes import as_tokens, channel_axes
-from probing.backbones.base import Activation, Backbone
+from probing.backbones.base import Activation, Backbone, Towers
 from probing.backbones.identity import describe
 from probing.backbones.weights import Weights, is_head, require_fit
 
@@ -184,6 +184,36 @@ class Transformers(Backbone):
             )
             for at, state in enumerate(list(states.values())[1:], 1)
         }
+
+    def towers(self) -> Towers:
+        model = self.whole
+        if not hasattr(model, "get_text_features"):
+            return super().towers()
+        try:
+            tokenizer = _fetch(transformers.AutoTokenizer, self.address)
+        except (OSError, ValueError, ImportError) as error:
+            raise InputError(
+                f"captions: {self.name}: no tokenizer ({first_line(error)})"
+            ) from error
+        # SigLIP reads its last position, so it needs the padding that it was trained with.
+        length = model.config.text_config.max_position_embeddings
+        padding = "max_length" if "siglip" in model.config.model_type else "longest"
+
+        def image(images: Tensor) -> Tensor:
+            mean, std = (images.new_tensor(x).view(3, 1, 1) for x in (self.mean, self.std))
+            found = model.get_image_features(
+                pixel_values=(images[:, list(self.order)] - mean) / std
+            )
+            return getattr(found, "pooler_output", found)
+
+        def text(texts: list[str]) -> Tensor:
+            tokens = tokenizer(
+                texts, padding=padding, max_length=length, truncation=True, return_tensors="pt"
+            )
+            found = model.get_text_features(**tokens.to(self.device))
+            return getattr(found, "pooler_output", found)
+
+        return Towers(model.to(self.device), image, text, self.module.config.image_size)
 
     def fresh_module(self) -> nn.Module:
         fresh: nn.Module = type(self.module)(copy.deepcopy(self.module.config))

@@ -1,6 +1,6 @@
 """Runs images through a backbone, a chunk at a time, so that only the features stay in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,17 +19,28 @@ Embedder = Callable[[Tensor], Features]
 """From 8-bit images, B x H x W x 3."""
 
 
+def store_for(backbone: Backbone, kind: str, side: int, cache: Path) -> FeatureCache:
+    """`kind` is a readout, or whatever else is kept of each image."""
+    identity = f"{backbone.identity()} {kind}"
+    if is_opaque(backbone.module):  # known only by what it does
+        noise = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0))
+        identity += digest(list(backbone.embed(noise, "mean").items()))
+    return FeatureCache(cache, identity)
+
+
+def chunks(images: Images) -> Iterator[tuple[range, Tensor]]:
+    """Their numbers, and their pixels B x H x W x 3."""
+    size = max(1, _CHUNK_PIXELS // images[0][..., 0].size)
+    for first in range(0, len(images), size):
+        rows = range(len(images))[first : first + size]
+        yield rows, torch.from_numpy(np.stack([images[i] for i in rows]))
+
+
 def embedder(
     backbone: Backbone, readout: str, layers: Sequence[str] | None, side: int, cache: Path | None
 ) -> Embedder:
     """All layers are cached, whichever are asked for."""
-    store = None
-    if cache:
-        identity = f"{backbone.identity()} {readout}"
-        if is_opaque(backbone.module):  # known only by what it does
-            noise = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0))
-            identity += digest(list(backbone.embed(noise, readout).items()))
-        store = FeatureCache(cache, identity)
+    store = store_for(backbone, readout, side, cache) if cache else None
 
     def embed(pixels: Tensor) -> Features:
         def compute() -> Features:
@@ -50,10 +61,9 @@ def embedder(
 
 
 def embed_all(images: Images, embed: Embedder, progress: Callable[[int], None]) -> Features:
-    size, features = max(1, _CHUNK_PIXELS // images[0][..., 0].size), Features()
-    for first in range(0, len(images), size):
-        rows = range(len(images))[first : first + size]
-        for name, values in embed(torch.from_numpy(np.stack([images[i] for i in rows]))).items():
+    features = Features()
+    for rows, pixels in chunks(images):
+        for name, values in embed(pixels).items():
             if name not in features:
                 features[name] = torch.empty(len(images), values.shape[1])
             features[name][rows.start : rows.stop] = values

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from datamodules.sample import Pairs
 from probing.heads import PairProbe
+from probing.result import Units
 
 _BATCH, _RESAMPLES = 256, 400
 
@@ -26,14 +27,14 @@ def standardised(x: Tensor, train: Tensor) -> Tensor:
 @torch.no_grad()
 def pair_scores(
     features: Mapping[str, Tensor], train: Pairs, test: Pairs, rank: int, steps: int, seed: int
-) -> dict[str, dict[str, float]]:
-    """For each layer's N x d features: auc with its interval, and accuracy."""
+) -> dict[str, dict[str, Any]]:
+    """For each layer's N x d features: auc with its interval, accuracy and `units`."""
     a, b, same = (torch.tensor(column) for column in train[:3])
     seen, by_width = torch.cat([a, b]).unique(), defaultdict(list)
     for name, values in features.items():
         by_width[values.shape[1]].append(name)
     batches = torch.randint(len(a), (steps, _BATCH), generator=torch.Generator().manual_seed(seed))
-    scores: dict[str, dict[str, float]] = {}
+    scores: dict[str, dict[str, Any]] = {}
     for width, names in by_width.items():
         x = torch.stack([standardised(features[name].float(), seen) for name in names])
         head = PairProbe(width, rank, seed, layers=len(names))
@@ -47,7 +48,7 @@ def pair_scores(
     return {name: scores[name] for name in features}
 
 
-def _score(logits: NDArray[Any], test: Pairs, seed: int) -> dict[str, float]:
+def _score(logits: NDArray[Any], test: Pairs, seed: int) -> dict[str, Any]:
     """The interval resamples groups of pairs: pairs share images, so they are not independent."""
     group = np.unique(test.group, return_inverse=True)[1]
     level, count = np.unique(logits, return_inverse=True)[1], group.max() + 1
@@ -57,7 +58,10 @@ def _score(logits: NDArray[Any], test: Pairs, seed: int) -> dict[str, float]:
         for _ in range(_RESAMPLES)
     ]
     low, high = np.nanpercentile(resampled, [2.5, 97.5]).tolist()
+    members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
+    each = np.array([auc(level[own], test.same[own], np.ones(len(own))) for own in members])
     return {
+        "units": Units(each[::3], np.delete(each, slice(None, None, 3))),
         "auc": auc(level, test.same, np.ones(len(level))),
         "accuracy": float(((logits > 0) == test.same).mean()),
         "auc_low": low,

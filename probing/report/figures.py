@@ -1,6 +1,6 @@
 """Figures of probing results. Models with different layers share an axis of relative depth."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,14 @@ from probing.backbones.floors import FLOORS
 from probing.report.panels import literal, panels
 from probing.result import Result
 
-_FLOOR_STYLES = dict(zip(FLOORS, ("--", ":"), strict=True))
+_FLOOR_STYLES = dict(zip(FLOORS, ("--", ":", "-."), strict=True))
 _BANDS = {
     "rank_matched": ("null_low", "null_high"),
     "tail_energy": ("tail_null_low", "tail_null_high"),
     "conjunction_share": ("share_low", "share_high"),
     "delta_accuracy": ("delta_low", "delta_high"),
     "mlp_delta_accuracy": ("mlp_delta_low", "mlp_delta_high"),
-    "auc": ("auc_low", "auc_high"),
+    **{key: (f"{key}_low", f"{key}_high") for key in ("auc", "matched_auc", "same_class_auc")},
 }
 _TITLES = {
     "rank_matched": "rank-matched score (band: null)",
@@ -35,10 +35,12 @@ def models(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     yield from table[~table["backbone"].isin(FLOORS)].groupby("backbone", sort=False)
 
 
-def _draw(axis: Any, table: pd.DataFrame, column: str, title: str) -> None:
+def _draw(
+    axis: Any, table: pd.DataFrame, column: str, title: str, order: Sequence[str] = ()
+) -> None:
     found = list(models(table))
     for number, (name, rows) in enumerate(found):
-        colour = f"C{number}"
+        colour = f"C{order.index(name) if order else number}"
         axis.plot(rows["depth"], rows[column], marker=".", color=colour, label=literal(name))
         if column in _BANDS:
             low, high = (rows[key].astype(float) for key in _BANDS[column])
@@ -99,6 +101,44 @@ def by_variant(pairs: pd.DataFrame) -> Figure:
         axes[-1].set(title=f"AUC, {variant}, last layer", xlabel="objects")
         axes[-1].set_xticks(pairs["objects"].unique())
     return _with_legend(figure)
+
+
+def by_depth(result: Result) -> Figure | None:
+    """All models against relative depth, on the ladder and on patches."""
+    shown = {"ladder: mean AUC": (result.ladder, "auc"), "patches: AUC": (result.patches, "auc")}
+    shown["at equal distance"] = result.patches, "matched_auc"
+    shown["within one class"] = result.patches, "same_class_auc"
+    if not (shown := {title: own for title, own in shown.items() if len(own[0])}):
+        return None
+    figure, axes = panels(len(shown), columns=4, size=(3.3, 3.3))
+    order = list(dict.fromkeys(name for table, _ in shown.values() for name, _ in models(table)))
+    for axis, (title, (table, column)) in zip(axes, shown.items(), strict=True):
+        _draw(axis, table, column, title, order)
+    return _with_legend(figure)
+
+
+def by_caption(captions: pd.DataFrame) -> Figure:
+    tests = list(captions.groupby("test", sort=False))
+    figure, axes = panels(len(tests), columns=4, size=(2.8, 3.0))
+    for axis, (test, rows) in zip(axes, tests, strict=True):
+        for name, own in models(rows):
+            axis.plot(own["objects"], own["accuracy"], marker="o", label=literal(name))
+            axis.fill_between(own["objects"], own["ci_low"], own["ci_high"], alpha=0.2)
+        axis.axhline(0.5, color="0.45", linestyle=":", linewidth=1)
+        axis.set(title=test, xlabel="objects", xticks=rows["objects"].unique(), ylim=(0, 1.02))
+    return _with_legend(figure)
+
+
+def patch_maps(result: Result, name: str, image: Any, place: tuple[float, float]) -> Figure:
+    """Where each layer of one model puts the rest of the marked patch's object."""
+    maps = {layer: values for (own, layer), values in result.maps.items() if own == name}
+    figure, axes = panels(1 + len(maps), columns=7, size=(1.5, 1.7))
+    for axis, (title, values) in zip(axes, {"image": image, **maps}.items(), strict=True):
+        axis.imshow(values, extent=(0, 1, 1, 0), vmin=0, vmax=1, cmap="magma", interpolation="none")
+        axis.plot(place[1], place[0], "+", color="cyan")
+        axis.set_title(literal(title), size=9)
+        axis.set_axis_off()
+    return figure
 
 
 def angle_maps(angles: pd.DataFrame) -> Figure | None:

@@ -10,11 +10,11 @@ from probing.measures.binding import ALPHA, measure
 from probing.measures.holm import holm
 from probing.options import ProbeOptions
 from probing.result import Row
-from probing.tasks.base import Progress, quiet
+from probing.tasks.base import PooledTask, Progress, quiet
 
 
 @dataclass
-class ObjectTask:
+class ObjectTask(PooledTask):
     images: Images
     design: Design
     table = "layers"

@@ -10,11 +10,11 @@ from datamodules.sample import Pairs
 from probing.measures.behaviour import pair_scores
 from probing.options import ProbeOptions
 from probing.result import Row
-from probing.tasks.base import Progress
+from probing.tasks.base import PooledTask, Progress
 
 
 @dataclass
-class PairTask:
+class PairTask(PooledTask):
     images: Images
     objects: int | None  # None for a user's pairs
     variants: dict[str, tuple[Pairs, Pairs]]  # to train on, and to test on
@@ -28,6 +28,8 @@ class PairTask:
             scores = pair_scores(features, train, test, *settings)
             about = {"backbone": name, "variant": variant, "objects": self.objects}
             about |= {"control": variant in CONTROLS, "test_pairs": len(test.a)}
+            task = f"pairs, {variant}" + f", {self.objects} objects" * bool(self.objects)
+            about |= {} if variant in CONTROLS else {"task": task}
             for at, (layer, found) in enumerate(scores.items(), 1):
                 rows.append({"layer": layer, "depth": at / len(scores), **about, **found})
             progress(f"{name}: pair probes", done, len(self.variants))

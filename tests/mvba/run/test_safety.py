@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import torch
 from PIL import Image
 
+from datamodules import DataOptions, SceneDataModule
 from datamodules.order import Order
 from mvba.callbacks import health
 from mvba.run.launcher import launch
@@ -89,6 +91,17 @@ def test_a_file_damaged_in_mid_run_is_named_and_the_run_goes_on(folder, workers,
     save(Image.open("whole.png"), path, compress_level=0)  # the same pixels, in other bytes
     cli("train", "--resume=run").ok()
     assert_same_run("run", "unbroken")
+
+
+def test_a_worker_outlasts_the_jobs_signal_but_not_its_parents():
+    batches = iter(SceneDataModule(DataOptions(image_size=16, workers=1)).train_dataloader())
+    next(batches)
+    (worker,) = batches._workers
+    subprocess.run(["bash", "-c", f"kill -TERM {worker.pid}"], check=True)
+    assert len([next(batches) for _ in range(8)]) == 8
+    worker.terminate()
+    worker.join(60)
+    assert worker.exitcode == 0
 
 
 def test_runs_trained_on_other_data_are_other_arms(cli):

@@ -1,0 +1,56 @@
+"""Every layer's patch tokens, kept on disk and read back a chunk of images at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import safetensors
+from torch import Tensor
+
+from datamodules.batches import as_floats
+from datamodules.drawn.stimuli import Images
+from datamodules.support.errors import require
+from probing.backbones import Backbone
+from probing.features.cache import Features
+from probing.features.embedding import chunks, store_for
+
+
+class TokenChunks:
+    """Of the layers that are a square grid of places, each B x N x C in half precision."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        images: Images,
+        layers: Sequence[str] | None,
+        cache: Path,
+        progress: Callable[[int], None],
+    ) -> None:
+        store = store_for(backbone, "tokens", len(images[0]), cache)
+        self.rows, self._files = list[range](), list[Path]()
+        for rows, pixels in chunks(images):
+            found = store.get(pixels, partial(_tokens, backbone, pixels))
+            self.rows.append(rows)
+            self._files.append(store.path(pixels))
+            progress(rows.stop)
+        for name in layers or []:
+            require(name in found, f"layers: {backbone.name} has no patches at {name!r}")
+        self.shapes = {n: x.shape[1:] for n, x in found.items() if not layers or n in layers}
+
+    def __getitem__(self, chunk: int) -> Features:
+        with safetensors.safe_open(self._files[chunk], "pt") as file:
+            return {name: file.get_tensor(name) for name in self.shapes}
+
+
+def _tokens(backbone: Backbone, pixels: Tensor) -> Features:
+    found = {
+        name: x.patches.clamp(-65504, 65504).half().cpu()
+        for name, x in backbone.run(as_floats(pixels)).items()
+        if backbone.is_spatial(name)
+        and 1 < math.isqrt(x.patches.shape[1]) ** 2 == x.patches.shape[1]
+    }
+    require(found, f"patches: no layer of {backbone.name} is a grid of places")
+    for name, values in found.items():
+        require(values.isfinite().all(), f"{backbone.name}: layer {name} gives NaN or infinity")
+    return found

@@ -1,0 +1,78 @@
+"""Means, intervals and comparisons of models, from a score for each independent unit."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+from probing.measures.holm import holm
+from probing.result import Row
+
+_RESAMPLES = 1000
+
+
+def mean_with_interval(values: NDArray[np.floating]) -> tuple[float, float, float]:
+    """And the ends of its 95% interval, from resampling the units that it applies to."""
+    values = values[~np.isnan(values)]
+    if len(values) < 2:
+        return (float(values[0]) if len(values) else np.nan), np.nan, np.nan
+    draws, shape = np.random.default_rng(0), (_RESAMPLES // 10, len(values))
+    means = [values[draws.integers(len(values), size=shape)].mean(1) for _ in range(10)]
+    low, high = np.percentile(means, [2.5, 97.5]).tolist()
+    return float(values.mean()), low, high
+
+
+def best_on_validation(rows: Iterable[Row]) -> Row:
+    """Of one model's layers. A tie goes to the deeper one."""
+
+    def merit(row: Row) -> float:
+        known = row["units"].validation[~np.isnan(row["units"].validation)]
+        return float(known.mean()) if len(known) else -1.0
+
+    return max(reversed(list(rows)), key=merit)
+
+
+def compare_models(rows: Iterable[Row], models: list[str]) -> tuple[list[Row], list[Row]]:
+    """Each model's score on each task, best first; and a - b for each two, on the same units.
+
+    Intervals of differences are paired t intervals. Holm's correction runs over all of them.
+    """
+    layers: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        if "task" in row and row["backbone"] in models:
+            layers[row["task"]][row["backbone"]].append(row)
+    ranking, differences = list[Row](), list[Row]()
+    for task, own in layers.items():
+        chosen = {name: best_on_validation(each) for name, each in own.items()}
+        scores: list[Row] = []
+        for name, row in chosen.items():
+            figures = zip(
+                ("score", "ci_low", "ci_high"), mean_with_interval(row["units"].test), strict=True
+            )
+            scores.append(
+                {"task": task, "backbone": name, "layer": row.get("layer"), **dict(figures)}
+            )
+        ranking += sorted(scores, key=lambda row: -np.nan_to_num(row["score"]))
+        for a, b in itertools.combinations(chosen, 2):
+            gaps = chosen[a]["units"].test - chosen[b]["units"].test
+            if len(gaps := gaps[~np.isnan(gaps)]) > 1:
+                about = {"layer_a": chosen[a].get("layer"), "layer_b": chosen[b].get("layer")}
+                differences.append({"task": task, "a": a, "b": b, **_paired(gaps), **about})
+    adjusted = holm([row["p"] for row in differences]).tolist()
+    return ranking, [row | {"p_holm": p} for row, p in zip(differences, adjusted, strict=True)]
+
+
+def _paired(gaps: NDArray[np.floating]) -> Row:
+    mean, error = float(gaps.mean()), float(stats.sem(gaps))
+    half = error * float(stats.t.ppf(0.975, len(gaps) - 1))
+    p = 2 * float(stats.t.sf(abs(mean) / error, len(gaps) - 1)) if error else float(not mean)
+    return {
+        "difference": mean,
+        "ci_low": mean - half,
+        "ci_high": mean + half,
+        "p": p,
+        "n": len(gaps),
+    }

@@ -12,6 +12,10 @@ import torch
 from lightning import Callback, Trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mvba.callbacks.health import Health
+from mvba.callbacks.history import History
+from mvba.optimizer import clip_gradients
+
 GOALS = {"paper_mse": (-1, 0.335), "fg_ari": (1, 0.85)}
 
 
@@ -61,6 +65,34 @@ class HostClock(Clock):
         pl_module.step_on = lambda *_: figures
         pl_module.backward = pl_module.optimizer_zero_grad = lambda *_: None
         pl_module.optimizer_step = lambda *given: given[3]()
+
+
+class HealthClock(Clock):
+    """What the health figures cost on a CPU: their callbacks, and their operations done again."""
+
+    seconds = 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, Health | History):
+                callback.on_train_batch_end = self._timed(callback.on_train_batch_end)  # type: ignore[method-assign]
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
+        config = pl_module.config
+        masks = torch.rand(config.data.batch_size, config.model.slots, config.experimental.pixels)
+        self._timed(lambda: ((masks.amax(2) > 0.5).sum() / 16, clip_gradients(optimizer, 0)))()
+
+    def _timed(self, function: Any) -> Any:
+        def timed(*given: Any) -> None:
+            began = time.perf_counter()
+            function(*given)
+            self.seconds += time.perf_counter() - began
+
+        return timed
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.figures["health ms"] = 1000 * self.seconds / trainer.max_steps
+        super().on_train_end(trainer, pl_module)
 
 
 class _Counting(TorchDispatchMode):

@@ -65,6 +65,11 @@ def host(given: argparse.Namespace) -> list[Row]:
     return [{"host ms": gauged("HostClock", settings, skip=500)["ms"]}]
 
 
+def health(given: argparse.Namespace) -> list[Row]:
+    settings = {"trainer.max_steps": 75, "trainer.accelerator": "cpu"}
+    return [gauged("HealthClock", settings, skip=25)]
+
+
 def evaluation(given: argparse.Namespace) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         times = [seconds("evaluate", "mvba-full", f"--out={folder}") for _ in range(3)]
@@ -104,7 +109,7 @@ def start(given: argparse.Namespace) -> list[Row]:
 
 
 def main() -> None:
-    order = (operations, host, steps, evaluation, start, scaling, goals)
+    order = (operations, host, health, steps, evaluation, start, scaling, goals)
     parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", help="the published data set; default: drawn scenes")

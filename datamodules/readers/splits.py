@@ -171,7 +171,8 @@ def _stated(layout: Layout, split: Split) -> set[int]:
     for given in getattr(layout.source.options, split):
         pattern = layout.source.relative(given)
         if pattern.lower().endswith(".txt"):
-            found |= _listed(layout, [pattern])
+            found |= (listed := _listed(layout, [pattern]))
+            require(listed, f"data.{split}: {given} lists no image")
             continue
         fits, origins = matcher([pattern]).match, layout.origins or layout.names
         known = {o for o in set(origins) if fits(o) or o.endswith(f"/{pattern.strip('/')}")}

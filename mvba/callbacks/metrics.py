@@ -22,13 +22,12 @@ from mvba.metrics.reconstruction import RECONSTRUCTION_KEYS, reconstruction_scor
 from mvba.metrics.segmentation import (
     PROTOCOL_KEYS,
     SEGMENTATION_KEYS,
-    VISIBLE,
     at_size,
     protocol_scores,
     segmentation_scores,
 )
 from mvba.metrics.tally import Tally
-from mvba.model.outputs import Decomposition
+from mvba.model.outputs import VISIBLE, Decomposition
 
 Parts = Mapping[str, Tensor]
 

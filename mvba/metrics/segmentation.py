@@ -15,10 +15,10 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from datamodules.support.errors import require
+from mvba.model.outputs import VISIBLE
 
 SEGMENTATION_KEYS = ("ari", "fg_ari", "miou", "mbo", "count_accuracy")
 PROTOCOL_KEYS = ("mbo_class", "miou_all")
-VISIBLE = 0.0025  # the share of an image from which a segment or object is counted
 
 Table = NDArray[np.float64]
 

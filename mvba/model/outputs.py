@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+VISIBLE = 0.0025  # the share of an image from which a segment or object is counted
+
 
 @dataclass
 class Decomposition:
@@ -22,6 +24,18 @@ class Decomposition:
     alpha_where: Tensor | None  # B x K
     alpha_what: Tensor | None  # B x K
     features: Tensor | None = None  # B x C x h x w: a backbone's features, rebuilt
+
+    @property
+    def presence(self) -> Tensor:
+        """B x K in [0, 1]: above 0.5 where a slot holds an object, as `count_accuracy` counts.
+
+        It rises with the share of the image that the slot wins. The largest is the background.
+        """
+        winners = self.masks.flatten(2).max(1).indices
+        areas = torch.zeros_like(self.masks[:, :, 0, 0])
+        areas.scatter_add_(1, winners, torch.ones_like(winners, dtype=areas.dtype))
+        found = (areas / (2 * VISIBLE * winners.shape[1])).clamp(max=1)
+        return found.scatter_(1, areas.argmax(1, keepdim=True), 0)
 
 
 def joined(parts: Sequence[Decomposition]) -> Decomposition:

@@ -12,7 +12,7 @@ from datamodules.scenes import SceneDataModule
 from datamodules.support.files import write_file
 from datamodules.support.tables import write_table
 from mvba.console import say
-from mvba.metrics.segmentation import VISIBLE
+from mvba.model.outputs import VISIBLE
 from mvba.report.page import write_page
 from mvba.report.pictures import contact_sheet, label_image, png
 from probing.report.panels import panels

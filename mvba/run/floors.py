@@ -66,7 +66,7 @@ def _candidates(module: MVBAModule, data: SceneDataModule) -> dict[str, dict[str
             f"tolerance {n}": on_pixels(floors.colour_components, n) for n in (32, 8, 16, 64, 120)
         },
         "colour k-means": {
-            f"place {x}": on_pixels(floors.colour_and_place, slots, x) for x in (0.2, 0.05, 0.5)
+            f"place {x}": on_pixels(floors.colour_and_place, slots, x) for x in (0.2, 0.05, 0.5, 1)
         },
     }
     if module.model.backbone:

@@ -20,7 +20,7 @@ from mvba.report.pictures import Arrays, label_image, picture_arrays, png
 from probing.device import exact_float32
 
 _IN_REPORT = 24
-_SUFFIXES = ("_segments.png", "_reconstruction.png", "_slots.npz")
+_SUFFIXES = ("_segments.png", "_overlay.png", "_reconstruction.png", "_slots.npz")
 
 
 def find_images(sources: list[Path], out: Path) -> dict[str, Path]:
@@ -52,7 +52,7 @@ def find_images(sources: list[Path], out: Path) -> dict[str, Path]:
 
 
 def predict(model: MVBA, images: dict[str, Path], out: Path) -> None:
-    """For each image: its segments and reconstruction at its own size, and its slots."""
+    """For each image: its segments, overlay and reconstruction at its own size, and its slots."""
     for path in images.values():
         read_image(path)  # so that a bad file is named before anything is written
     shown: dict[str, Arrays] = {}
@@ -64,8 +64,10 @@ def predict(model: MVBA, images: dict[str, Path], out: Path) -> None:
         if not result.masks.isfinite().all():
             raise InputError(f"{path}: the model's output is not finite")
         arrays = picture_arrays(pixels, vars(result))
+        segments = label_image(_segments(result.masks[0], image))
+        write_file(out / f"{name}_segments.png", png(segments))
         write_file(
-            out / f"{name}_segments.png", png(label_image(_segments(result.masks[0], image)))
+            out / f"{name}_overlay.png", png(Image.blend(image, segments.convert("RGB"), 0.5))
         )
         if "reconstruction" in arrays:
             rebuilt = Image.fromarray(arrays["reconstruction"][0].transpose(1, 2, 0))

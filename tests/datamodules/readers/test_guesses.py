@@ -51,6 +51,8 @@ def test_guesses_are_printed_stored_and_overridden(cli):
     assert guesses["background"] == "0 or black" and "test.txt" in guesses["test"]
     assert "a class counts as one object" in Path("run/evaluation/report.html").read_text()
     cli("data", "--data.root=data", "--data.test=tset", "--out=o").refused("data.test", "tset")
+    put("data/none.txt", "")
+    cli("data", "--data.root=data", "--data.test=none.txt", "--out=o").refused("lists no image")
     cli("train", "--data.background=3").refused("data.background", "no effect")
 
 

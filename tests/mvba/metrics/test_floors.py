@@ -14,6 +14,7 @@ from sklearn.feature_extraction.image import grid_to_graph
 from sklearn.metrics import adjusted_rand_score
 
 import mvba
+from datamodules import SceneDataModule
 from mvba.metrics import floors
 from tests.datamodules.readers.writers import WRITERS, drawn, opened
 from tests.support import TINY, read
@@ -99,3 +100,12 @@ def test_unlabelled_images_join_the_training_split_alone(cli):
     assert "40 train, 4 val, 7 test" in out
     leaky = cli("data", "--data.root=data", "--data.unlabelled=data/test/images", "--out=o").ok()
     assert "7 images are in two splits" in leaky.err
+
+
+def test_presence_counts_as_the_score_does():
+    batch = SceneDataModule().batch("test", range(12))
+    out = mvba.load("mvba-full").decompose(batch.images)
+    visible = torch.tensor([int((x.flatten().bincount()[1:] > 10).sum()) for x in batch.masks])
+    is_right = ((out.presence > 0.5).sum(1) == visible).tolist()
+    assert is_right == mvba.score_masks(out.masks.argmax(1), batch.masks)["count_accuracy"].tolist()
+    assert sum(is_right) >= 9 and not out.presence[:, 0].any()

@@ -5,9 +5,9 @@ import signal
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning import LightningDataModule
@@ -42,6 +42,7 @@ class SceneDataModule(LightningDataModule):
         self.options, self.seed = options or DataOptions(), seed
         self.workers = self.options.workers or 0
         self._is_inspected = False
+        self._own_order: Iterable[list[int]] | None = None
         self.stored: StoredData | None = None
         if self.options.root is not None:
             self.stored = open_data(Path(self.options.root).expanduser(), self.options)
@@ -66,9 +67,7 @@ class SceneDataModule(LightningDataModule):
         sizes = {split: f"{len(self.scenes(split)):,}" for split in SPLITS}
         if not self.stored and self.options.train_scenes is None:
             sizes["train"] = "endless"
-        source = (
-            self.stored.layout.description if self.stored else f"drawn {self.options.kind} scenes"
-        )
+        source = self.stored.description if self.stored else f"drawn {self.options.kind} scenes"
         return f"{source}: " + ", ".join(f"{size} {split}" for split, size in sizes.items())
 
     def inspect(self, splits: Iterable[Split] = SPLITS, is_whole: bool = True) -> Any:
@@ -94,20 +93,32 @@ class SceneDataModule(LightningDataModule):
         if not self._is_inspected:
             self.inspect(is_whole=False)
 
+    @property
+    def order(self) -> Iterable[list[int]]:
+        """The positions of each training batch. Set it to train in an order of your own."""
+        return self._batches() if self._own_order is None else self._own_order
+
+    @order.setter
+    def order(self, batches: Iterable[list[int]]) -> None:
+        self._own_order = batches
+
     def train_dataloader(self) -> DataLoader[Batch]:
+        if self._own_order is not None:
+            return self.loader("train", self._own_order, self.workers)
+        return self._loader("train", self._batches(), self.workers)
+
+    def _batches(self) -> RankBatches:
         trainer, scenes, size = self.trainer, self._count("train"), self.options.batch_size
-        workers = self.workers
         if trainer is None:
-            return self._loader("train", EpochBatches(Order(scenes, size, self.seed)), workers)
+            return EpochBatches(Order(scenes, size, self.seed))
         order = Order(scenes, size, self.seed, trainer.accumulate_grad_batches, *self._place())
         epochs = EpochBatches(order, lambda: (trainer.current_epoch, trainer.global_step))
         by_steps = trainer.max_steps > 0 and trainer.max_epochs == -1
         interval = trainer.val_check_interval
         # Lightning refuses an interval that is longer than an epoch.
         if by_steps and (self.one_epoch or (type(interval) is int and interval > len(epochs))):
-            steps = StepBatches(order, trainer.global_step, trainer.max_steps)
-            return self._loader("train", steps, workers)
-        return self._loader("train", epochs, workers)
+            return StepBatches(order, trainer.global_step, trainer.max_steps)
+        return epochs
 
     def val_dataloader(self) -> DataLoader[Batch]:
         return self._scored("val")
@@ -122,10 +133,26 @@ class SceneDataModule(LightningDataModule):
             Numbered(self.scenes("test")), batch_size=self._scoring_size(), collate_fn=collate
         )
 
-    def in_order(self, split: Split, limit: int | None = None) -> Iterator[Batch]:
-        """A split, or its first `limit` scenes, on the CPU."""
-        count = len(range(self._count(split))[:limit])
-        return map(self._sets[split].take, ScoringBatches(count, self._scoring_size()))
+    def in_order(
+        self, split: Split, rank: int = 0, world_size: int = 1, limit: int | None = None
+    ) -> DataLoader[Batch]:
+        """A split, or its first `limit` scenes, on the CPU. Ranks take whole batches in turn."""
+        indices, size = range(self._count(split))[:limit], self._scoring_size()
+        batches = [list(indices[first : first + size]) for first in indices[::size]]
+        return self.loader(split, batches[rank::world_size])
+
+    def loader(
+        self, split: Split, batches: Iterable[list[int]], workers: int = 0
+    ) -> DataLoader[Batch]:
+        """The scenes at these positions, on the CPU."""
+        return DataLoader(
+            cast(Any, range(self._count(split))),
+            batch_sampler=batches,
+            collate_fn=self._sets[split].take,
+            num_workers=workers,
+            worker_init_fn=_leave_signals_to_the_parent,
+            generator=torch.Generator(),
+        )
 
     def batch(self, split: Split, indices: Iterable[int]) -> Batch:
         return self._sets[split].take(indices)

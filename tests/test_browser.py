@@ -28,5 +28,5 @@ def test_a_report_shows_all_its_pictures_with_no_other_file(trained, tmp_path):
         [*command, (tmp_path / "alone.html").as_uri()], capture_output=True, text=True, timeout=120
     )
     widths, embedded, fits = json.loads(re.search("<title>(.*?)</title>", dom.stdout)[1])
-    assert len(widths) == 1 + 6 * (4 + 2 * 3) and min(widths) > 0
+    assert len(widths) == 1 + 9 * (4 + 2 * 3) and min(widths) > 0
     assert embedded and fits

@@ -68,7 +68,7 @@ def open_data(root: Path, options: DataOptions) -> StoredData:
             f"`mvba data --data.root {root}` shows how they are read today",
         )
     return StoredData(
-        layout, {s: StoredScenes(members[s], options, layout.has_masks) for s in SPLITS}
+        layout.description, {s: StoredScenes(layout, members[s], options) for s in SPLITS}
     )
 
 

@@ -1,7 +1,7 @@
 """An opened data set: its splits as scenes of one size, and its fingerprint."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,15 +10,15 @@ import numpy as np
 from datamodules.options import DataOptions
 from datamodules.readers.images import fit_image, fit_mask
 from datamodules.readers.layout import Findings, Item, Layout
-from datamodules.sample import IGNORE, Scene, Split
+from datamodules.sample import IGNORE, SPLITS, Scene, Split
 from datamodules.support.errors import InputError, UnreadableScene
 
 
 @dataclass
 class StoredScenes:
+    layout: Layout  # the set's own; unlabelled members have another
     members: list[tuple[Layout, int]]
     options: DataOptions
-    has_masks: bool
 
     def __len__(self) -> int:
         return len(self.members)
@@ -38,9 +38,8 @@ class StoredScenes:
         side, how = options.mask_side, (options.fit, options.crop)
         pixels = fit_image(image, options.image_size, *how)
         if ids is None:  # beside labelled scenes, nothing in it counts
-            return Scene(
-                pixels, np.full((side, side), IGNORE, np.int16) if self.has_masks else None
-            )
+            blank = np.full((side, side), IGNORE, np.int16)
+            return Scene(pixels, blank if self.layout.has_masks else None)
         if objects and image.size == (side, side) == pixels.shape[:2] and options.crop == 1:
             return Scene(pixels, ids.astype(np.int16), objects, tuple(classes.values()))
         mask, kept = fit_mask(ids, side, *how, self.name(index))
@@ -54,8 +53,18 @@ class StoredScenes:
 
 @dataclass
 class StoredData:
-    layout: Layout
+    description: str
     splits: dict[Split, StoredScenes]
+
+    @property
+    def layout(self) -> Layout:
+        return self.splits["train"].layout
+
+    def check(self, splits: Iterable[Split] = SPLITS) -> None:
+        """Read every scene once, and name the first bad file."""
+        for scenes in (self.splits[split] for split in splits):
+            for index in range(len(scenes)):
+                scenes[index]
 
     @property
     def found(self) -> Findings:

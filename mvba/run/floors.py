@@ -72,7 +72,7 @@ def _candidates(module: MVBAModule, data: SceneDataModule) -> dict[str, dict[str
     if module.model.backbone:
         means: dict[str, Tensor | float] = {"as they are": 0.0}
         if len(data.scenes("val")):
-            sample = torch.cat(list(map(features, data.in_order("val", _TUNING_SCENES))))
+            sample = torch.cat(list(map(features, data.in_order("val", limit=_TUNING_SCENES))))
             means["centred"] = sample.mean((0, 2, 3), keepdim=True)
         found["feature k-means"] = {n: partial(on_features, x, None) for n, x in means.items()}
         found["feature Ward"] = {
@@ -93,7 +93,7 @@ def _choose(candidates: dict[str, Floor], data: SceneDataModule) -> str:
 def _scores(
     floor: Floor, data: SceneDataModule, split: Split, limit: int | None = None
 ) -> Iterator[dict[str, Tensor]]:
-    for batch in data.in_order(split, limit):
+    for batch in data.in_order(split, limit=limit):
         assert batch.masks is not None
         segments = at_size(floor(batch), batch.masks)
         classes = data.classes(split, batch.position) if data.options.extra_scores else []

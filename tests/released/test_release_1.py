@@ -13,9 +13,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from PIL import Image
 
 import mvba
-from datamodules import DataOptions, SceneDataModule
+from datamodules import DataOptions, InputError, SceneDataModule
+from datamodules.readers import open_data
 from tests.support import FIXTURES, read
 
 STORED = FIXTURES / "release_1"
@@ -101,3 +103,24 @@ def test_every_config_key_takes_its_value(cli):
 @pytest.mark.parametrize("name", INTERFACE["configs"])
 def test_a_shipped_config_is_still_there(name, cli):
     assert "variant" in cli("train", "--config", name, "--print_config").ok().out
+
+
+def test_the_data_classes_keep_their_methods(cli):
+    options = DataOptions(train_scenes=8, val_scenes=2, test_scenes=50, batch_size=4)
+    data = SceneDataModule(options)
+    assert [batch.position.tolist() for batch in data.in_order("test", 1, 2, 30)] == [
+        [*range(20, 30)]
+    ]
+    assert [batch.position.tolist() for batch in data.train_dataloader()] == list(data.order)
+    data.order = [[3, 1]]
+    assert [batch.position.tolist() for batch in data.train_dataloader()] == [[3, 1]]
+
+    Path("set").mkdir()
+    for number in range(12):
+        Image.fromarray(data.scenes("test")[number].image).save(f"set/{number}.png")
+    stored = open_data(Path("set"), options)
+    assert stored.description == "images without masks"
+    stored.check()
+    Path("set/3.png").write_bytes(b"cut")
+    with pytest.raises(InputError, match=r"3\.png"):
+        stored.check()

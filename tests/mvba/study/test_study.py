@@ -54,6 +54,8 @@ def test_a_killed_study_gives_the_tables_of_an_unbroken_one(cli, spawn):
         "scene",
         "curves",
         "alpha",
+        "column_curves",
+        "column_scenes",
     }
 
     before = snapshot("s")

@@ -29,15 +29,15 @@ def progress(shown: bool = True) -> Iterator[Callable[..., None]]:
     from rich.progress import Progress  # slow to import
 
     bar, said = Progress(transient=True, redirect_stderr=False), time.monotonic()
-    row, current, drawn = bar.add_task(""), "", said
+    row, current, drawn = bar.add_task(""), ("", 0), said
 
     def report(task: str, done: int, total: int, note: str = "") -> None:
         nonlocal said, drawn, current
-        if task == current and done < total and time.monotonic() - drawn < 0.1:
+        if (task, total) == current and done < total and time.monotonic() - drawn < 0.1:
             return
         drawn = time.monotonic()
-        if task != current:
-            current = task
+        if (task, total) != current:
+            current = task, total
             bar.reset(row, total=total, completed=done)
         text = f"{task} {done:,}/{total:,}{note}"
         bar.update(row, completed=done, description=text.replace("[", r"\["))

@@ -7,3 +7,4 @@ experimental:
   decoder: broadcast
   segment_cost: 0
   blur_cost: 0
+  colour_noise: 0

@@ -52,6 +52,7 @@ class DataOptions:
         max_objects: Most objects in a drawn scene.
         shapes: Shapes to draw from.
         colours: Colours to draw from, by name or as '#rrggbb'.
+        any_colour: Draw each colour from all of RGB, not from `colours`.
         same_colour: Give all objects of a scene one colour.
         overlap: Let objects cover each other.
         seed: Seed of the drawn scenes. Runs that share it share a test set.
@@ -98,6 +99,7 @@ class DataOptions:
     held_out: list[str] = field(default_factory=list)
     draw_held_out: bool = False
     rules: int = 2
+    any_colour: bool = False
 
     def __post_init__(self) -> None:
         for name in _LISTS:  # from Python, one value may stand for a list of it
@@ -141,6 +143,9 @@ class DataOptions:
             require(
                 text.lower() in drawn, f"data.held_out: {text!r} is not a drawn colour and shape"
             )
+        require(
+            not (self.any_colour and self.held_out), "data.held_out cannot go with data.any_colour"
+        )
         require(self.looks(), "data.held_out: no combination is left to draw")
         for name in ("train_scenes", "val_scenes", "test_scenes", "batch_size"):
             value = getattr(self, name)

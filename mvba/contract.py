@@ -82,7 +82,8 @@ def _check_training(model: MVBA, images: torch.Tensor, bf16: bool, case: str) ->
     model.zero_grad()
     jitter = torch.rand(len(images), model.recipe.pixels) if model.recipe.pixels else None
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-        loss = objective(model, model.prepare(images), jitter, 1.0)["loss"]
+        inputs, lessons = model.with_lessons(images)
+        loss = objective(model, inputs, jitter, 1.0, lessons)["loss"]
     _expect(loss.isfinite(), f"the loss is not finite {case}")
     loss.backward()
     for name, parameter in model.named_parameters():

@@ -16,6 +16,7 @@ class Examples(NamedTuple):
     masks: Tensor | None  # B x H x W, the true ones. Training never looks at them.
     position: Tensor  # B: each scene's index in its split; all 0 from a loader of the user's
     inputs: Tensor | None = None  # the model's inputs, where they were stored
+    lessons: Tensor | None = None  # the teacher's labels, likewise
 
 
 def as_examples(batch: Any) -> Examples:

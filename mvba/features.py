@@ -11,26 +11,36 @@ from datamodules.batches import as_floats
 from datamodules.sample import ENDLESS, Split
 from datamodules.scenes import SceneDataModule
 from mvba.model.frozen import FrozenBackbone
-from probing.features.cache import FeatureCache, cache_folder, read_chunk, write_chunk
+from mvba.model.teacher import lessons_from
+from probing.features.cache import FeatureCache, Features, cache_folder, read_chunk, write_chunk
 
 _KEPT_BYTES = 2**30
 
 
 class FeatureStore:
-    """Features are found by an image's pixels, so no loader can be given another image's."""
+    """Features are found by an image's pixels, so no loader can be given another image's.
 
-    def __init__(self, frozen: FrozenBackbone, device: torch.device) -> None:
-        self.frozen, self.device = frozen, device
+    With `is_taught`, the backbone's attention and the teacher's labels are kept beside them.
+    """
+
+    def __init__(self, frozen: FrozenBackbone, device: torch.device, is_taught: bool) -> None:
+        self.frozen, self.device, self.is_taught = frozen, device, is_taught
         frozen.backbone.module.to(device)
-        self._cache = FeatureCache(cache_folder(), f"{frozen.backbone.identity()} patches")
-        self._read = lru_cache(_KEPT_BYTES // (2 * frozen.channels * frozen.side**2))(_patches)
+        kind = "patches" + " and lessons" * is_taught
+        self._cache = FeatureCache(cache_folder(), f"{frozen.backbone.identity()} {kind}")
+        self._read = lru_cache(_KEPT_BYTES // (2 * frozen.channels * frozen.side**2))(_for_training)
 
-    def __call__(self, pixels: Tensor) -> Tensor | None:
-        """Of 8-bit images, B x H x W x 3; None unless all are stored."""
+    def __call__(self, pixels: Tensor) -> Features:
+        """`inputs` and any `lessons` of 8-bit images B x H x W x 3, if all are stored."""
         try:
-            return torch.stack([self._read(self._cache.path(image)) for image in pixels]).float()
+            rows = [self._read(self._cache.path(image)) for image in pixels]
         except FileNotFoundError:
-            return None
+            return {}
+        found = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        return {"inputs": found.pop("patches").float(), **found}
+
+    def attention(self, pixels: Tensor) -> Tensor:
+        return torch.stack([own["attention"] for own in self._stored(pixels)]).float()
 
     def fill(
         self,
@@ -43,16 +53,28 @@ class FeatureStore:
         for split in splits:
             count, (rank, ranks) = len(data.scenes(split)), place
             for first in range(0, count * (count != ENDLESS), 16)[rank::ranks]:
-                pixels = data.batch(split, range(count)[first : first + 16]).pixels
-                files = list(map(self._cache.path, pixels))
-                if missing := [row for row, file in enumerate(files) if read_chunk(file) is None]:
-                    fresh = self.frozen(as_floats(pixels.to(self.device))).half().cpu()
-                    for row in missing:
-                        write_chunk(files[row], {"patches": fresh[row]})
-                report(f"Embedding {split}", first + len(pixels), count)
+                done = self._stored(data.batch(split, range(count)[first : first + 16]).pixels)
+                report(f"Embedding {split}", first + len(done), count)
+
+    def _stored(self, pixels: Tensor) -> list[Features]:
+        files = list(map(self._cache.path, pixels))
+        found = [read_chunk(file) or {} for file in files]
+        if missing := [row for row, own in enumerate(found) if not own]:
+            fresh = self._embedded(as_floats(pixels.to(self.device)))
+            for row in missing:
+                found[row] = {name: values[row].cpu() for name, values in fresh.items()}
+                write_chunk(files[row], found[row])
+        return found
+
+    def _embedded(self, images: Tensor) -> Features:
+        if not self.is_taught:
+            return {"patches": self.frozen(images).half()}
+        patches, rows = self.frozen.with_attention(images)
+        lessons = lessons_from(rows, self.frozen.side)
+        return {"patches": patches.half(), "attention": rows.half(), "lessons": lessons}
 
 
-def _patches(path: Path) -> Tensor:
+def _for_training(path: Path) -> Features:
     if (found := read_chunk(path)) is None:
         raise FileNotFoundError(path)
-    return found["patches"]
+    return {name: values for name, values in found.items() if name != "attention"}

@@ -124,14 +124,20 @@ class MVBAModule(LightningModule):
             jitter = torch.rand(whole, recipe.pixels, device=self.device).split(size)[part]
         self._reseed("noise", step, part)
         ramp = torch.full((), min(1.0, step / recipe.cost_ramp), device=self.device)
-        figures = self.step_on(self.inputs_of(examples), jitter, ramp)
+        inputs, lessons = examples.inputs, examples.lessons
+        if inputs is None:
+            with torch.autocast(self.device.type, enabled=False):  # as stored features are made
+                inputs, lessons = self.model.with_lessons(examples.images)
+        figures = self.step_on(inputs, jitter, ramp, lessons)
         detached = {name: x.detach() if x.requires_grad else x for name, x in figures.items()}
         for name, value in detached.items() if self.logs_each_step else ():
             self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=size)
         return {"loss": figures["loss"], "figures": detached}
 
-    def step_on(self, inputs: Tensor, jitter: Tensor | None, ramp: Tensor) -> dict[str, Tensor]:
-        return self._objective(self.model, inputs, jitter, ramp)
+    def step_on(
+        self, inputs: Tensor, jitter: Tensor | None, ramp: Tensor, lessons: Tensor | None
+    ) -> dict[str, Tensor]:
+        return self._objective(self.model, inputs, jitter, ramp, lessons)
 
     def validation_step(
         self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0
@@ -145,11 +151,11 @@ class MVBAModule(LightningModule):
         if self.config.model.masks == "auto" and examples.masks is not None:
             truth, merits = examples.masks.cpu(), {}
             for source in self._merits.keys:
-                found = at_size(self.model.with_masks(out, source).masks, truth)
+                found = at_size(self.model.with_masks(out, examples.images, source).masks, truth)
                 scores = segmentation_scores(found, truth)
                 merits[source] = scores["fg_ari"] + scores["mbo"]
             self._merits.add(self, merits, examples.position, dataloader_idx)
-        out = self.model.with_masks(out)
+        out = self.model.with_masks(out, examples.images)
         if out.reconstruction is None:
             error = out.features - inputs  # type: ignore[operator]
         else:
@@ -171,7 +177,7 @@ class MVBAModule(LightningModule):
     def decompose_examples(self, examples: Examples) -> tuple[Tensor, Decomposition]:
         """The model's inputs and what it makes of them, in float32 under any precision."""
         inputs, out = self._decoded(examples)
-        return inputs, self.model.with_masks(out)
+        return inputs, self.model.with_masks(out, examples.images)
 
     def _decoded(self, examples: Examples) -> tuple[Tensor, Decomposition]:
         size = examples.images.shape[2], examples.images.shape[3]
@@ -204,10 +210,10 @@ class MVBAModule(LightningModule):
         if not isinstance(batch, Batch):
             examples = as_examples(batch)
             return examples._replace(images=examples.images.to(device, torch.float32))
-        inputs = self._features(batch.pixels) if self._features else None
+        found = self._features(batch.pixels) if self._features else {}
         images = as_floats(batch.pixels.to(device, non_blocking=device.type == "cuda"))
         return Examples(
-            images, batch.masks, batch.position, inputs if inputs is None else inputs.to(device)
+            images, batch.masks, batch.position, **{key: x.to(device) for key, x in found.items()}
         )
 
     def setup(self, stage: str) -> None:
@@ -220,7 +226,8 @@ class MVBAModule(LightningModule):
             _compare_data(self.config, data)
         if data and isinstance(self.model.backbone, FrozenBackbone):
             data.keeps_on_device = False  # features are found by the pixels' hash
-            self._features = FeatureStore(self.model.backbone, self.trainer.strategy.root_device)
+            device = self.trainer.strategy.root_device
+            self._features = FeatureStore(self.model.backbone, device, self.model.is_taught)
             place = self.global_rank, self.trainer.world_size
             with progress(self.trainer.is_global_zero) as report:
                 self._features.fill(data, _SPLITS.get(stage, ["test"]), place, report)
@@ -289,6 +296,11 @@ class MVBAModule(LightningModule):
             return examples.inputs
         with torch.autocast(self.device.type, enabled=False):  # as stored features are made
             return self.model.prepare(examples.images)
+
+    def attention_of(self, batch: Batch) -> Tensor:
+        """The backbone's, B x N x N, as the teacher gets it."""
+        assert self._features is not None
+        return self._features.attention(batch.pixels)
 
     def _set_rates(self) -> None:
         factor = schedule(self.global_step, self._total_steps, self.config.optimizer)

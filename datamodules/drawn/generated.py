@@ -13,6 +13,7 @@ from datamodules.support.errors import InputError
 from datamodules.vocabulary import parse_colour
 
 _ATTEMPTS = 2000
+_PALETTE = 8  # random colours for each scene, so that objects share one as often as by default
 _OWNERS: tuple[Split, ...] = ("train",) * 6 + ("val", "test")
 
 
@@ -50,7 +51,10 @@ class GeneratedScenes:
 
     def _draw(self, draws: Draws, count: int) -> Scene | None:
         side = self.options.image_size
-        palette = [draws.choice(self._colours)] if self.options.same_colour else self._colours
+        palette = self._colours
+        if self.options.any_colour:
+            palette = [_any_colour(draws) for _ in range(_PALETTE)]
+        palette = [draws.choice(palette)] if self.options.same_colour else palette
         colours = [draws.choice(palette) for _ in range(count)]
         if self.options.kind == "tetrominoes":
             return tetromino_scene(draws, colours, side)
@@ -65,7 +69,7 @@ class GeneratedScenes:
     def _place(self, draws: Draws, colours: list[Colour]) -> tuple[SceneObject, ...] | None:
         side, placed = self.options.image_size, list[SceneObject]()
         for colour in colours:
-            shape = draws.choice(self._shapes[colour])
+            shape = draws.choice(self._shapes.get(colour, self.options.shapes))
             size = int(side * draws.uniform(0.15, 0.35))
             for _ in range(30):
                 x, y = draws.integer(0, side - size), draws.integer(0, side - size)
@@ -76,6 +80,10 @@ class GeneratedScenes:
             else:
                 return None
         return tuple(placed)
+
+
+def _any_colour(draws: Draws) -> Colour:
+    return draws.integer(0, 255), draws.integer(0, 255), draws.integer(0, 255)
 
 
 def _owner(scene: Scene) -> Split:

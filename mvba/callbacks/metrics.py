@@ -93,7 +93,8 @@ class ReconstructionMetrics(Scoring):
         if "reconstruction" in out:
             found |= reconstruction_scores(out["reconstruction"], batch.images)
         if "slot_images" in out and "masks" in out:
-            found["slot_mse"] = slot_mse(out["slot_images"], out["masks"], batch.images)
+            masks = out.get("painted_masks", out["masks"])  # fitted ones have seen the answer
+            found["slot_mse"] = slot_mse(out["slot_images"], masks, batch.images)
         if "features" in out and "inputs" in out:
             error = out["features"] - out["inputs"]
             found["feature_mse"] = error.double().square().mean((1, 2, 3))

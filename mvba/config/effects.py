@@ -8,7 +8,8 @@ from mvba.model.options import STAGES, VARIANTS, Recipe, choose_parts
 from mvba.model.parts import ON_PATCHES, PARTS, WHAT, WHERE
 
 _DRAWING = (
-    "kind min_objects max_objects shapes colours same_colour overlap seed held_out draw_held_out"
+    "kind min_objects max_objects shapes colours any_colour same_colour overlap seed held_out "
+    "draw_held_out"
 )
 SIZES = ("data.train_scenes", "data.test_scenes")
 
@@ -24,6 +25,8 @@ def idle_keys(config: Config) -> dict[str, str]:
         return idle | dict.fromkeys(drawn, "it is for drawn scenes, and data.root is set")
     for name in STORED_ONLY:
         idle[f"data.{name}"] = "it is for stored images, and data.root is not set"
+    if data.any_colour:
+        idle["data.colours"] = "data.any_colour is set"
     if data.kind == "tetrominoes":
         idle |= dict.fromkeys(
             ("data.shapes", "data.overlap", "data.held_out"), "data.kind is tetrominoes"
@@ -48,7 +51,11 @@ def _idle_in_model(config: Config) -> dict[str, str]:
     idle.pop("standardise", None)  # the model's inputs are in these units too
     idle |= {name: why[name] for name in PARTS if name in own}
     if model.backbone:
-        idle |= dict.fromkeys(("encoder", "standardise"), "model.backbone is set")
+        idle |= dict.fromkeys(("encoder", "standardise", "colour_noise"), "model.backbone is set")
+    else:
+        idle |= dict.fromkeys(("feature_dropout", "teacher_cost"), "model.backbone is not set")
+    if recipe.attention != "local" or "attention" in own:
+        idle["retries"] = why["attention"]
     if not recipe.where_kernels:
         idle.setdefault("where_channels", "experimental.where_kernels is empty")
     if not recipe.pixels:

@@ -11,7 +11,8 @@ from mvba.model.options import ModelOptions, Recipe, choose_parts
 T = TypeVar("T")
 Settings = dict[str, Any]
 """Dotted keys and checked values: one layer of a config."""
-KEPT_KEYS = ("data.rules",)
+_BEFORE: Settings = {"experimental.retries": 0, "experimental.colour_noise": 0.0}
+KEPT_KEYS = ("data.rules", *_BEFORE)
 """Their defaults have changed. The command that began a run or study goes on with its values."""
 
 
@@ -171,7 +172,7 @@ def from_dict(kind: type[T], values: Mapping[str, Any]) -> T:
 
 def as_stored(settings: Settings) -> Settings:
     """A key that an earlier release did not store takes the value that gives its behaviour."""
-    return {"data.rules": 1 if settings.get("data.root") else 2} | settings
+    return {"data.rules": 1 if settings.get("data.root") else 2} | _BEFORE | settings
 
 
 def config_from(stored: Mapping[str, Any]) -> Config:

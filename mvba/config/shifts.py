@@ -18,6 +18,8 @@ def _more_objects(data: DataOptions) -> Changes | str:
 
 
 def _unseen_colours(data: DataOptions) -> Changes | str:
+    if data.any_colour:
+        return "training was on any colours"
     seen = set(map(parse_colour, data.colours))
     unseen = [c for c in [*_OTHER_COLOURS.split(), *COLOURS] if parse_colour(c) not in seen]
     return {"colours": unseen[:8], "held_out": []} if unseen else "every colour was trained on"

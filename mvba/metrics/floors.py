@@ -1,15 +1,14 @@
 """Segmentation without learning, which a model has to be set beside."""
 
-import heapq
-
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from scipy import ndimage
 from torch import Tensor
 
-from mvba.model.layers import coordinates
+from mvba.model.clustering import average_linkage, cluster_logits, ward
+from mvba.model.layers import coordinates, mean_under
+from mvba.model.sharpening import along_edges, posterior
 
 _ROUNDS = 8
 
@@ -63,48 +62,24 @@ def colour_and_place(pixels: Tensor, count: int, place: float) -> Tensor:
     return _nearest(points.flatten(1, 2), centres).view(batch, height, width)
 
 
-def ward(points: NDArray[np.floating], width: int, count: int, power: float = 1.0) -> list[int]:
-    """Labels for a grid's points, N x C row by row, from joining only neighbouring clusters.
-
-    The cheapest join goes first. It costs (ab / (a + b))^power |mean_a - mean_b|², for sizes a and
-    b; a power of 1 is Ward's rule, and a lower one lets large regions stay whole.
-    """
-    means, members = dict(enumerate(points)), {n: [n] for n in range(len(points))}
-    beside = {
-        n: {n - width, n + width, *[n - 1][: n % width], *[n + 1][: (n + 1) % width]} & means.keys()
-        for n in means
-    }
-
-    def join(a: int, b: int) -> tuple[float, int, int]:
-        gap, first, second = means[a] - means[b], len(members[a]), len(members[b])
-        return (first * second / (first + second)) ** power * float(gap @ gap), a, b
-
-    heap, new = sorted(join(a, b) for a in beside for b in beside[a] if a < b), len(points)
-    while len(members) > count:
-        _, a, b = heapq.heappop(heap)
-        if a not in members or b not in members:
-            continue
-        first, second = members.pop(a), members.pop(b)
-        members[new] = first + second
-        means[new] = (len(first) * means[a] + len(second) * means[b]) / len(members[new])
-        beside[new] = (beside[a] | beside[b]) & members.keys()
-        for other in beside[new]:
-            beside[other].add(new)
-            heapq.heappush(heap, join(other, new))
-        new += 1
-    labels = {n: label for label, own in enumerate(members.values()) for n in own}
-    return [labels[n] for n in range(len(points))]
-
-
-def feature_clusters(features: Tensor, count: int, power: float | None) -> Tensor:
-    """Soft masks B x K x h x w for unit-length features B x C x h x w: Ward's, or without a
-    `power`, k-means'. They are soft so that they scale up as smoothly as a model's.
-    """
+def feature_clusters(features: Tensor, count: int, method: str, power: float = 1.0) -> Tensor:
+    """Soft masks B x K x h x w for unit-length features B x C x h x w."""
     points, count = features.flatten(2).mT.contiguous(), min(count, features[0, 0].numel())
-    if power is None:
+    width = features.shape[3]
+    if method == "k-means":
         labels = _nearest(points, k_means(points, count))
+    elif method == "Ward":
+        labels = torch.tensor([ward(x, width, [count], power)[0] for x in points.numpy()])
     else:
-        labels = torch.tensor([ward(x, features.shape[3], count, power) for x in points.numpy()])
-    own = F.one_hot(labels, count).mT.to(points)
-    logits = 10 * F.normalize(own @ points, dim=2) @ points.mT + 2 * own
-    return logits.softmax(1).unflatten(2, features.shape[2:])
+        labels = average_linkage(points, width, count)
+    return cluster_logits(points, labels, count).softmax(1).unflatten(2, features.shape[2:])
+
+
+def fitted(found: Tensor, images: Tensor, colour_noise: float, smoothing: int) -> Tensor:
+    """Labels or soft masks after a model's last steps. A segment paints its mean colour."""
+    if found.ndim == 3:
+        found = F.avg_pool2d(F.one_hot(found).permute(0, 3, 1, 2).float(), 3, 1, 1)
+    if colour_noise:
+        found = F.interpolate(found, images.shape[2:], mode="bilinear")
+        found = posterior(found, mean_under(found, images)[..., None, None], images, colour_noise)
+    return along_edges(found, images, smoothing) if smoothing else found

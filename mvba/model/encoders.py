@@ -62,9 +62,18 @@ class PatchEncoder(_Encoder):
     """An MLP on each of a backbone's patch features."""
 
     def __init__(
-        self, channels: int, side: int, width: int = 64, position_channels: int = 0
+        self,
+        channels: int,
+        side: int,
+        width: int = 64,
+        position_channels: int = 0,
+        feature_dropout: float = 0.0,
     ) -> None:
         convs = nn.Sequential(
             nn.Conv2d(channels, 2 * width, 1), nn.ReLU(True), nn.Conv2d(2 * width, width, 1)
         )
         super().__init__(convs, width, side, position_channels, norm=True)
+        self.dropout = nn.Dropout2d(feature_dropout) if feature_dropout else nn.Identity()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(self.dropout(inputs))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules.support.errors import require
+from mvba.model.teacher import AttentionSpy
 from probing.backbones import open_backbone
 
 
@@ -32,3 +33,10 @@ class FrozenBackbone:
         patches = F.layer_norm(patches, patches.shape[2:])
         # Rounded as the cache stores them, so that cached and fresh features are the same.
         return patches.half().float().mT.unflatten(2, (math.isqrt(patches.shape[1]), -1))
+
+    def with_attention(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, and what each patch attends to in the last block, B x N x N."""
+        with AttentionSpy() as spy:
+            patches = self(images)
+        rows = spy.rows(self.backbone.name, len(images), self.side**2)
+        return patches, rows.half().float()

@@ -49,15 +49,19 @@ class LocalSlotAttention(nn.Module):
         self.register_buffer("fixed_places", torch.rand(slots))
         self.rivalry = Rivalry(dim) if rivalry else None
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def first_places(self, features: Tensor) -> Tensor:
+        """B x K: the cell at which each slot starts."""
+        grid = coordinates(features.shape[2], features.shape[3], features.device)
+        if self.seeding:
+            return distinct_places(features.detach(), grid, self.count)
+        return (self.fixed_places * len(grid)).long().expand(len(features), -1)
+
+    def forward(self, features: Tensor, places: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w."""
-        batch, channels, height, width = features.shape
+        _, channels, height, width = features.shape
         inputs, grid = tokens(features), coordinates(height, width, features.device)
         is_object = object_slots(self.count, features.device)
-        if self.seeding:
-            places = distinct_places(features.detach(), grid, self.count)
-        else:
-            places = (self.fixed_places * len(grid)).long().expand(batch, -1)
+        places = self.first_places(features) if places is None else places
         pooled, centre = inputs.take_along_dim(places[..., None], 1), grid[places]
         slots = self.start(pooled) + (1 - is_object) * self.background
         basis, gain = _basis(height, width, features.device), self.log_gain.exp()

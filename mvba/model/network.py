@@ -16,10 +16,14 @@ from datamodules.support.errors import require
 from mvba.model.decoders import paint
 from mvba.model.enhancement import Alpha, Amplifier, Enhancer
 from mvba.model.layers import full_precision
+from mvba.model.local_attention import LocalSlotAttention
 from mvba.model.options import PIXEL_UNITS, VARIANTS, ModelOptions, Recipe, choose_parts
 from mvba.model.outputs import Binding, Decomposition, Painting, Rendering, joined
 from mvba.model.probed import Stages
+from mvba.model.retries import better_places
+from mvba.model.sharpening import along_edges, posterior
 from mvba.model.stages import Maker, on_trial, place_of
+from mvba.model.teacher import lessons_from
 from mvba.model.weights import draw_as_released, load_with_other_slots
 from mvba.model.where import WhereReadout
 from probing.device import evaluating
@@ -35,6 +39,8 @@ class PatchFeatures(Protocol):
     digest: str  # of its weights
 
     def __call__(self, images: Tensor) -> Tensor: ...
+
+    def with_attention(self, images: Tensor) -> tuple[Tensor, Tensor]: ...
 
 
 class MVBA(nn.Module):
@@ -95,11 +101,39 @@ class MVBA(nn.Module):
         images = _resized(images, (self.image_size, self.image_size))
         return self.backbone(images) if self.backbone else (images - self.mean) / self.std
 
+    @property
+    def is_taught(self) -> bool:
+        return bool(self.backbone and self.recipe.teacher_cost)
+
+    def with_lessons(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """`prepare`, and the teacher's labels if the recipe has one."""
+        if not (self.backbone and self.is_taught):
+            return self.prepare(images), None
+        inputs, rows = self.backbone.with_attention(_resized(images, (self.image_size,) * 2))
+        return inputs, lessons_from(rows, self.side)
+
     def forward(self, inputs: Tensor) -> Binding:
         """Prepared inputs through every stage before the decoder."""
-        features = self.encoder(inputs).float()
+        return self._bind(self.encoder(inputs).float())
+
+    def _retried(self, inputs: Tensor) -> Binding:
+        """`forward`, and then the recipe's retries."""
+        bound, attention = self(inputs), self.slot_attention
+        if type(attention) is LocalSlotAttention and self.recipe.retries:
+            places = attention.first_places(bound.features)
+            for _ in range(self.recipe.retries):
+                before, places = (
+                    places,
+                    better_places(inputs, bound, places, self._bind, self.paint),
+                )
+                if torch.equal(before, places):
+                    break
+                bound = self._bind(bound.features, places)
+        return bound
+
+    def _bind(self, features: Tensor, *places: Tensor) -> Binding:
         with full_precision(features):
-            raw_slots, attention = self.slot_attention(features)
+            raw_slots, attention = self.slot_attention(features, *places)
             enhance = {stream: self._enhancer(stream, raw_slots) for stream in self.enhancements}
         slots, where = raw_slots, None
         maps = attention
@@ -137,14 +171,24 @@ class MVBA(nn.Module):
         images = checked_images(images)
         model = self if slots is None else self.with_slots(slots)
         size = images.shape[2], images.shape[3]
-        return self.with_masks(model.decompose_prepared(images, self.prepare, size))
+        return self.with_masks(model.decompose_prepared(images, self.prepare, size), images)
 
-    def with_masks(self, out: Decomposition, source: str | None = None) -> Decomposition:
-        """From one with the decoder's masks. The attention's are the maps that the decoder gets."""
-        if (source or self.masks_from) == "decoder":
-            return out
-        maps = _resized(out.attention if out.where is None else out.where, out.masks.shape[2:])
-        return replace(out, masks=maps / maps.sum(1, keepdim=True).clamp(min=1e-12))
+    def with_masks(
+        self, out: Decomposition, images: Tensor | None, source: str | None = None
+    ) -> Decomposition:
+        """From one with the decoder's masks. The attention's are the maps that the decoder gets.
+
+        Either kind is then fitted to `images`, as far as the recipe asks.
+        """
+        masks, recipe = out.masks, self.recipe
+        if (source or self.masks_from) == "attention":
+            maps = _resized(out.attention if out.where is None else out.where, masks.shape[2:])
+            masks = maps / maps.sum(1, keepdim=True).clamp(min=1e-12)
+        if images is not None and recipe.colour_noise and out.slot_images is not None:
+            masks = posterior(masks, out.slot_images, images.to(masks), recipe.colour_noise)
+        if images is not None and recipe.smoothing:
+            masks = along_edges(masks, images, recipe.smoothing)
+        return out if masks is out.masks else replace(out, masks=masks, painted_masks=out.masks)
 
     @torch.no_grad()
     def decompose_prepared(
@@ -154,7 +198,7 @@ class MVBA(nn.Module):
         parts = []
         with evaluating(self), full_precision(self.mean):
             for chunk in batch.split(self._chunk(self.options.slots)):
-                binding = self(prepare(chunk.to(self.mean)))
+                binding = self._retried(prepare(chunk.to(self.mean)))
                 parts.append(self._decomposition(binding._asdict(), size, batch.device))
         return joined(parts)
 
@@ -163,7 +207,8 @@ class MVBA(nn.Module):
         """Paint a decomposition's `slots` again, such as after `dataclasses.replace`.
 
         The decoder also gets each slot's map, `where` or else `attention`. Under the `fast` recipe
-        the map gives an object's place and size, and the slot its colour and outline.
+        the map gives an object's place and size, and the slot its colour and outline. An edited
+        scene has no image to fit its masks to, so it gets them as they are painted.
         """
         maps, name = (out.attention, "attention") if out.where is None else (out.where, "where")
         due = (*maps.shape[:2], self.options.slot_dim)
@@ -179,7 +224,15 @@ class MVBA(nn.Module):
                     for key, value in vars(out).items()
                 }
                 parts.append(self._decomposition(rows, size, out.slots.device))
-        return self.with_masks(joined(parts))
+        fresh = self.with_masks(joined(parts), None)
+        if out.painted_masks is None:
+            return fresh
+        painted = fresh.masks if fresh.painted_masks is None else fresh.painted_masks
+        values = "features" if self.backbone else "slot_images"
+        pairs = (painted, out.painted_masks), (getattr(fresh, values), getattr(out, values))
+        gaps = torch.stack([(new - old).abs().flatten(1).amax(1) for new, old in pairs]).amax(0)
+        masks = out.masks.where(gaps[:, None, None, None] < 1e-3, fresh.masks)
+        return replace(fresh, masks=masks, painted_masks=painted)
 
     def with_slots(self, count: int) -> "MVBA":
         """This model with another number of slots. It shares all stages but the attention."""

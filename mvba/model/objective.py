@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mvba.model.network import MVBA
 from mvba.model.outputs import Binding, Painting, Rendering
+from mvba.model.teacher import teacher_loss
 
 
 def sample_pixels(inputs: Tensor, jitter: Tensor, edge_share: float) -> tuple[Tensor, Tensor]:
@@ -24,13 +25,17 @@ def sample_pixels(inputs: Tensor, jitter: Tensor, edge_share: float) -> tuple[Te
 
 
 def objective(
-    model: MVBA, inputs: Tensor, jitter: Tensor | None, ramp: Tensor | float
+    model: MVBA,
+    inputs: Tensor,
+    jitter: Tensor | None,
+    ramp: Tensor | float,
+    lessons: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """`loss` = `error` + ramp · (segment_cost · Σ_k √area_k + blur_cost · mean(1 - Σ_k mask_k²)).
 
     √a + √b > √(a + b), so one slot is cheaper than two on one object, and spare slots go empty.
-    A term of the user's is added, and given as `loss_CLASS`. `alpha_*` are means over slots.
-    `slots_used` counts those that have more than half of some pixel.
+    With `lessons`, the teacher's cost is added. So is a term of the user's, as `loss_CLASS`.
+    `alpha_*` are means over slots. `slots_used` counts those with most of some pixel.
     """
     recipe, target = model.recipe, inputs.flatten(2)
     pixels, weights = None, torch.ones_like(target[:, 0])
@@ -46,6 +51,9 @@ def objective(
         blur = ((1 - out.masks.square().sum(1)) * weights).mean()
         figures["loss"] = error + ramp * (recipe.segment_cost * segments + recipe.blur_cost * blur)
         figures |= {"segment_cost": segments, "blur_cost": blur}
+    if lessons is not None:
+        figures["teacher_cost"] = teacher_loss(bound.features, bound.maps, lessons, pixels)
+        figures["loss"] = figures["loss"] + recipe.teacher_cost * figures["teacher_cost"]
     figures["slots_used"] = (out.masks.detach().amax(2) > 0.5).sum() / len(inputs)
     if model.loss is not None:
 

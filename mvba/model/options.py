@@ -103,9 +103,11 @@ class Recipe:
         width: Channels of the encoder.
         stride: Pixels for each feature along a side, in the strided encoder.
         position_channels: Learned position channels joined to the features.
-        attention: local (slots with a place in the image), paper, release (the authors' code), or
-            plain (Locatello et al.'s).
-        heads: Attention heads, except in local attention.
+        feature_dropout: The share of a backbone's channels that the encoder loses in training.
+        attention: local (slots with a place in the image), clustered (slots start from clusters),
+            paper, release (the authors' code), or plain (Locatello et al.'s).
+        heads: Attention heads, except in local and clustered attention.
+        join_below: Clusters that are nearer than this share one slot; 0 to use every slot.
         dropout: Dropout in the slots' MLP, and in the release's WHAT.
         seeding: Start local slots from the most distinct places of the image.
         locality: Starting weight of the penalty on distance from a slot's centre; 0 for none.
@@ -126,6 +128,12 @@ class Recipe:
         segment_cost: Weight of the cost of splitting a region among slots.
         blur_cost: Weight of the cost of sharing a pixel among slots.
         cost_ramp: Steps over which both costs grow to full weight.
+        teacher_cost: Weight of the cost of grouping patches unlike the backbone's own attention.
+        retries: Outside training, rounds of starting a local slot anew where the image is rebuilt
+            worst.
+        colour_noise: Fit the masks to the pixels by Bayes' rule, with at least this spread; 0
+            leaves them as they are painted.
+        smoothing: Rounds of smoothing the masks along the image's edges.
     """
 
     standardise: Literal["generic", "published"] = "generic"
@@ -155,6 +163,12 @@ class Recipe:
     segment_cost: float = 0.15
     blur_cost: float = 0.1
     cost_ramp: int = 300
+    retries: int = 1
+    colour_noise: float = 0.05
+    smoothing: int = 0
+    feature_dropout: float = 0.0
+    join_below: float = 0.5
+    teacher_cost: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("encoder", "attention", "decoder"):
@@ -171,7 +185,7 @@ class Recipe:
             "experimental.alpha must be above 0 and at most 3",
         )
         require(0 < self.alpha_min <= 1.5, "experimental.alpha_min must be above 0 and at most 1.5")
-        for name in ("dropout", "edge_share"):
+        for name in ("dropout", "feature_dropout", "edge_share"):
             require(getattr(self, name) < 1, f"experimental.{name} must be below 1")
         for name, factor in (("width", 8), ("where_channels", 4)):
             value = getattr(self, name)

@@ -24,18 +24,25 @@ class Decomposition:
     alpha_where: Tensor | None  # B x K
     alpha_what: Tensor | None  # B x K
     features: Tensor | None = None  # B x C x h x w: a backbone's features, rebuilt
+    painted_masks: Tensor | None = None  # the decoder's, where `masks` are not
 
     @property
     def presence(self) -> Tensor:
         """B x K in [0, 1]: above 0.5 where a slot holds an object, as `count_accuracy` counts.
 
-        It rises with the share of the image that the slot wins. The largest is the background.
+        It rises with the share of the image that the slot wins. The background, which has 0, is the
+        slot that wins most of the image's border.
         """
-        winners = self.masks.flatten(2).max(1).indices
-        areas = torch.zeros_like(self.masks[:, :, 0, 0])
-        areas.scatter_add_(1, winners, torch.ones_like(winners, dtype=areas.dtype))
-        found = (areas / (2 * VISIBLE * winners.shape[1])).clamp(max=1)
-        return found.scatter_(1, areas.argmax(1, keepdim=True), 0)
+        winners = self.masks.max(1).indices
+        border = torch.cat([winners[:, [0, -1]], winners.mT[:, [0, -1]]], 2)
+
+        def shares(labels: Tensor) -> Tensor:
+            ones = self.masks.new_ones(labels.flatten(1).shape)
+            counts = ones.new_zeros(self.masks.shape[:2]).scatter_add_(1, labels.flatten(1), ones)
+            return counts / ones.shape[1]
+
+        found = (shares(winners) / (2 * VISIBLE)).clamp(max=1)
+        return found.scatter_(1, shares(border).argmax(1, keepdim=True), 0)
 
 
 def joined(parts: Sequence[Decomposition]) -> Decomposition:

@@ -17,6 +17,9 @@ PARTS = {
         "local": Part(
             "local_attention.LocalSlotAttention", "iterations dropout seeding locality rivalry"
         ),
+        "clustered": Part(
+            "clustered_attention.ClusteredSlotAttention", "iterations dropout join_below"
+        ),
         "paper": Part("slot_attention.PaperSlotAttention", "iterations dropout heads"),
         "plain": Part("slot_attention.PlainSlotAttention", "iterations dropout heads"),
         "release": Part("slot_attention.ReleaseSlotAttention", "iterations dropout heads"),
@@ -27,7 +30,7 @@ PARTS = {
         "paper": Part("decoders.ConvDecoder"),
     },
 }
-ON_PATCHES = Part("encoders.PatchEncoder", "width position_channels")
+ON_PATCHES = Part("encoders.PatchEncoder", "width position_channels feature_dropout")
 POWER_LAW = Part("enhancement.PowerLaw")
 # By `experimental.mlps`.
 WHERE = {

@@ -16,9 +16,11 @@ from mvba.metrics import floors
 from mvba.metrics.conjunctions import conjunction_scores
 from mvba.metrics.reconstruction import reconstruction_scores
 from mvba.metrics.segmentation import at_size, protocol_scores, segmentation_scores
+from mvba.model.teacher import POWER
 from mvba.module import MVBAModule
 
 _MEAN_IMAGE_SCENES, _TUNING_SCENES = 8000, 40
+_ALONG_EDGES = ("colour components", "colour regions")  # no step could fit them closer
 Floor = Callable[[Batch], Tensor]
 """Gives labels B x H x W, or soft masks B x K x h x w."""
 
@@ -40,10 +42,20 @@ def floor_means(module: MVBAModule, data: SceneDataModule) -> tuple[pd.DataFrame
         found["mean image"] = _means(_of_mean_image(data, module.device))
     if data.batch("test", [0]).masks is None:
         return pd.DataFrame(found), {}
+    recipe = module.model.recipe
+    steps = 0.0 if module.model.backbone else recipe.colour_noise, recipe.smoothing
     for name, candidates in _candidates(module, data).items():
-        settings[name] = _choose(candidates, data)
+        settings[name] = best = _choose(candidates, data)
+        if any(steps) and name not in _ALONG_EDGES:
+            label = ", ".join(filter(None, [best, "fitted to the pixels"]))
+            candidates = {label: partial(_fitted, candidates[best], *steps), best: candidates[best]}
+            settings[name] = _choose(candidates, data)
         found[name] = _means(_scores(candidates[settings[name]], data, "test"))
     return pd.DataFrame(found), settings
+
+
+def _fitted(floor: Floor, colour_noise: float, smoothing: int, batch: Batch) -> Tensor:
+    return floors.fitted(floor(batch), batch.images, colour_noise, smoothing)
 
 
 def _candidates(module: MVBAModule, data: SceneDataModule) -> dict[str, dict[str, Floor]]:
@@ -57,8 +69,13 @@ def _candidates(module: MVBAModule, data: SceneDataModule) -> dict[str, dict[str
         examples = module.transfer_batch_to_device(batch, module.device, 0)
         return F.normalize(module.inputs_of(examples).cpu(), dim=1)
 
-    def on_features(mean: Tensor | float, power: float | None, batch: Batch) -> Tensor:
-        return floors.feature_clusters(F.normalize(features(batch) - mean, dim=1), slots, power)
+    def on_features(mean: Tensor | float, method: str, power: float, batch: Batch) -> Tensor:
+        centred = F.normalize(features(batch) - mean, dim=1)
+        return floors.feature_clusters(centred, slots, method, power)
+
+    def on_attention(method: str, power: float, batch: Batch) -> Tensor:
+        rows = module.attention_of(batch).mT.unflatten(2, (module.model.side, -1))
+        return floors.feature_clusters(rows, slots, method, power)
 
     found = {
         "colour components": {"": on_pixels(floors.colour_components)},
@@ -74,11 +91,19 @@ def _candidates(module: MVBAModule, data: SceneDataModule) -> dict[str, dict[str
         if len(data.scenes("val")):
             sample = torch.cat(list(map(features, data.in_order("val", limit=_TUNING_SCENES))))
             means["centred"] = sample.mean((0, 2, 3), keepdim=True)
-        found["feature k-means"] = {n: partial(on_features, x, None) for n, x in means.items()}
+        for method in ("k-means", "linkage"):
+            found[f"feature {method}"] = {
+                name: partial(on_features, mean, method, 1.0) for name, mean in means.items()
+            }
         found["feature Ward"] = {
-            f"{name}, size to the power {power}": partial(on_features, mean, power)
+            f"{name}, size to the power {power}": partial(on_features, mean, "Ward", power)
             for name, mean in means.items()
             for power in (1.0, 0.5)
+        }
+    if module.model.is_taught:
+        found["attention linkage"] = {"": partial(on_attention, "linkage", 1.0)}
+        found["attention Ward"] = {
+            f"size to the power {POWER}": partial(on_attention, "Ward", POWER)
         }
     return found
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mvba.console import note, warn
 from mvba.examples import as_examples
+from mvba.model.clustered_attention import ClusteredSlotAttention
 from mvba.model.layers import full_precision
 from mvba.model.network import MVBA
 from mvba.model.objective import objective
@@ -28,6 +29,8 @@ def obstacle(built: Built, own_callbacks: Sequence[Any]) -> str | None:
     trainer = built.config.trainer
     if trainer.devices * trainer.num_nodes * trainer.accumulate > 1:
         return "a step is shared among devices or passes"
+    if built.model.is_taught or isinstance(built.model.slot_attention, ClusteredSlotAttention):
+        return "this recipe clusters patches on the host"
     kinds = [maker.kind for maker in built.model.own_makers().values()]
     for kind in [*kinds, *map(type, own_callbacks)]:
         if not (getattr(kind, "replayable", False) or kind in _ONLOOKERS):
@@ -86,9 +89,11 @@ class GraphedModule(MVBAModule):
             trials.append([scenes, jitter, *(inputs.new_full((), x) for x in values)])
         return list(trials)
 
-    def step_on(self, inputs: Tensor, jitter: Tensor | None, ramp: Tensor) -> dict[str, Tensor]:
+    def step_on(
+        self, inputs: Tensor, jitter: Tensor | None, ramp: Tensor, lessons: Tensor | None
+    ) -> dict[str, Tensor]:
         if self.replay is None:
-            return super().step_on(inputs, jitter, ramp)
+            return super().step_on(inputs, jitter, ramp, lessons)
         rates = [ramp.new_full((), own["lr"]) for own in self.trainer.optimizers[0].param_groups]
         return self.replay(inputs, jitter, ramp, *rates)
 

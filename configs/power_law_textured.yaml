@@ -6,3 +6,4 @@ study:
   arms:
     full_fixed: {config: textured}
     full: {config: textured}
+experimental: {retries: 0, colour_noise: 0}  # the masks as they are painted

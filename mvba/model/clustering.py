@@ -55,21 +55,26 @@ def ward(
 
 
 @torch.compiler.disable
-def average_linkage(points: Tensor, width: int, count: int, join_below: float = 0.0) -> Tensor:
+def average_linkage(points: Tensor, width: int, count: int, join_above: float = 1.0) -> Tensor:
     """Labels B x N for unit-length points B x N x C, by cosine and place; 0 is the largest.
 
-    There are at most `count` clusters, and fewer if two would be nearer than `join_below`.
+    There are at most `count` clusters, and fewer while the next two to join have means whose
+    cosine is above `join_above`.
     """
     size, grid = points.shape[1], coordinates(points.shape[1] // width, width, points.device)
     gaps = (1 - points @ points.mT).clamp(min=0).nan_to_num() + _PLACE * torch.cdist(grid, grid)
     rows, columns = np.triu_indices(size, 1)
     labels = np.zeros((len(points), size), np.int64)
-    for own, pairs in zip(labels, gaps.detach().cpu().numpy()[:, rows, columns], strict=True):
+    for own, x, pairs in zip(
+        labels, points.cpu(), gaps.cpu().numpy()[:, rows, columns], strict=True
+    ):
         members = {n: [n] for n in range(size)}
-        for new, (a, b, gap, _) in enumerate(linkage(pairs, "average").tolist(), size):
-            if len(members) <= count and gap >= join_below:
-                break
-            members[new] = members.pop(int(a)) + members.pop(int(b))
+        for new, (a, b) in enumerate(linkage(pairs, "average")[:, :2].astype(int).tolist(), size):
+            if len(members) <= count:
+                likeness = F.cosine_similarity(x[members[a]].sum(0), x[members[b]].sum(0), 0)
+                if likeness.clamp(max=1) <= join_above:
+                    break
+            members[new] = members.pop(a) + members.pop(b)
         for label, cells in enumerate(sorted(members.values(), key=len, reverse=True)):
             own[cells] = label
     return torch.from_numpy(labels).to(points.device)

@@ -107,7 +107,7 @@ class Recipe:
         attention: local (slots with a place in the image), clustered (slots start from clusters),
             paper, release (the authors' code), or plain (Locatello et al.'s).
         heads: Attention heads, except in local and clustered attention.
-        join_below: Clusters that are nearer than this share one slot; 0 to use every slot.
+        join_above: Clusters whose cosine is above this share one slot; 1 to use every slot.
         dropout: Dropout in the slots' MLP, and in the release's WHAT.
         seeding: Start local slots from the most distinct places of the image.
         locality: Starting weight of the penalty on distance from a slot's centre; 0 for none.
@@ -167,7 +167,7 @@ class Recipe:
     colour_noise: float = 0.05
     smoothing: int = 0
     feature_dropout: float = 0.0
-    join_below: float = 0.5
+    join_above: float = 0.7
     teacher_cost: float = 0.0
 
     def __post_init__(self) -> None:

@@ -18,7 +18,7 @@ PARTS = {
             "local_attention.LocalSlotAttention", "iterations dropout seeding locality rivalry"
         ),
         "clustered": Part(
-            "clustered_attention.ClusteredSlotAttention", "iterations dropout join_below"
+            "clustered_attention.ClusteredSlotAttention", "iterations dropout join_above"
         ),
         "paper": Part("slot_attention.PaperSlotAttention", "iterations dropout heads"),
         "plain": Part("slot_attention.PlainSlotAttention", "iterations dropout heads"),

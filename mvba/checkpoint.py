@@ -18,7 +18,9 @@ from mvba.model.weights import load_with_other_slots
 
 CHECKPOINT_VERSION = 1
 Checkpoint = dict[str, Any]
-_SHIPPED = {"mvba-full": Path(__file__).parent / "weights" / "full.ckpt"}
+_SHIPPED = {
+    f"mvba-{n}": Path(__file__).parent / "weights" / f"{n}.ckpt" for n in ("full", "photos")
+}
 
 
 class DamagedCheckpoint(InputError):
@@ -152,7 +154,7 @@ def seed_weights(model: MVBA, source: str) -> list[str]:
 
 def load(path: str | Path, *, allow_imports: bool = False) -> MVBA:
     """The model of a run folder (its `last.ckpt`) or a checkpoint, in eval mode on the CPU.
-    "mvba-full" is the trained model that comes with the package.
+    "mvba-full" and "mvba-photos" are the trained models that come with the package.
 
     A model with a stage of your own loads only with `allow_imports=True`, since that runs the
     file which the checkpoint names.

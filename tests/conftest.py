@@ -95,12 +95,15 @@ def shared_data():
     return SHARED / "data"
 
 
+def unpacked(path, folder) -> Path:
+    with tarfile.open(path) as archive:
+        archive.extractall(folder, filter="data")
+    return folder / path.name.partition(".")[0]
+
+
 @pytest.fixture(scope="session")
 def published(shared_data, tmp_path_factory) -> Path:
-    folder = tmp_path_factory.mktemp("published")
-    with tarfile.open(shared_data / "simple_objects.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder / "simple_objects"
+    return unpacked(shared_data / "simple_objects.tar.xz", tmp_path_factory.mktemp("published"))
 
 
 @pytest.fixture(scope="session")
@@ -146,7 +149,4 @@ def crash_at(cli, monkeypatch):
 
 @pytest.fixture(scope="session")
 def coco_sample(shared_data, tmp_path_factory) -> Path:
-    folder = tmp_path_factory.mktemp("coco")
-    with tarfile.open(shared_data / "coco_sample.tar") as archive:
-        archive.extractall(folder, filter="data")
-    return folder / "coco_sample"
+    return unpacked(shared_data / "coco_sample.tar", tmp_path_factory.mktemp("coco"))

@@ -50,7 +50,7 @@ class Rescoring:
         """Returns the folder that it wrote."""
         require(
             self.checkpoint.get("data", True) or overrides,
-            f"{self.source} was trained on a loader of your own, so name the data with --data.root",
+            f"{self.source} does not say where its data is, so name that with --data.root",
         )
         config = resolve(overrides, start=self.trained)
         model = self.model.with_slots(slots or self.model.options.slots)

@@ -15,7 +15,9 @@ from tests.support import SMALL_PROBE_FLAGS, read
 def test_it_is_small_and_is_the_default_run():
     assert locate("mvba-full").stat().st_size < 2e6
     _, config, checkpoint = restore(locate("mvba-full"), allow_imports=False)
-    assert not experiment_changes(Config(), config) and checkpoint["global_step"] == 2000
+    after_training = {"experimental.retries", "experimental.colour_noise"}
+    assert experiment_changes(Config(), config).keys() == after_training
+    assert checkpoint["global_step"] == 2000
 
 
 def test_it_splits_a_picture_that_it_never_saw(cli):

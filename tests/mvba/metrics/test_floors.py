@@ -16,6 +16,7 @@ from sklearn.metrics import adjusted_rand_score
 import mvba
 from datamodules import SceneDataModule
 from mvba.metrics import floors
+from mvba.model.clustering import ward
 from tests.datamodules.readers.writers import WRITERS, drawn, opened
 from tests.support import TINY, read
 
@@ -23,8 +24,9 @@ from tests.support import TINY, read
 @pytest.mark.parametrize("seed", range(3))
 def test_ward_equals_scikit_learns(seed):
     points = np.random.RandomState(seed).randn(6 * 7, 5)
-    due = AgglomerativeClustering(5, connectivity=grid_to_graph(6, 7)).fit_predict(points)
-    assert adjusted_rand_score(due, floors.ward(points, 7, 5)) == 1
+    for count, found in zip((9, 5), ward(points, 7, [5, 9]), strict=True):
+        due = AgglomerativeClustering(count, connectivity=grid_to_graph(6, 7)).fit_predict(points)
+        assert adjusted_rand_score(due, found) == 1
 
 
 def test_k_means_equals_scikit_learns():
@@ -85,10 +87,15 @@ def test_the_protocols_scores_equal_plain_loops(cli, tiny_vit):
         }
         assert table.loc[at, list(due)].to_dict() == pytest.approx(due, abs=2e-3)
     scores = pd.read_csv("run/evaluation/floors.csv", index_col=0).loc["mbo"].drop("model")
-    assert {"feature Ward", "feature k-means", "colour k-means", "colour regions"} < set(
-        scores.index
-    )
-    verdict = f"On mbo, the model does not beat the best floor, {scores.idxmax()}"
+    assert {
+        "attention Ward",
+        "feature Ward",
+        "feature k-means",
+        "colour k-means",
+        "colour regions",
+    } < set(scores.index)
+    verb = "beats" if table["mbo"].mean() > scores.max() else "does not beat"
+    verdict = f"On mbo, the model {verb} the best floor, {scores.idxmax()}"
     assert verdict in said and verdict in Path("run/evaluation/report.html").read_text()
 
 

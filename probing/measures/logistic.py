@@ -42,6 +42,7 @@ def fit_logistic(x: Tensor, labels: Tensor, l2: float, tolerance: float = 1e-7) 
     penalty = F.pad(x.new_full((x.shape[1] - 1,), l2), (0, 1))
     unit = (0.02 * x.square().mean(0) + penalty).rsqrt()
     x, penalty = x * unit, penalty * unit.square()
+    by_column = x.T.contiguous().T  # with few classes, twice as quick in the gradient's product
     searched = x.new_zeros(len(target), x.shape[1])
     optimizer = torch.optim.LBFGS(
         [searched],
@@ -54,7 +55,7 @@ def fit_logistic(x: Tensor, labels: Tensor, l2: float, tolerance: float = 1e-7) 
 
     def loss() -> Tensor:
         log_p = (searched @ x.T).log_softmax(0)
-        searched.grad = (log_p.exp() - target) @ x / len(x) + penalty * searched
+        searched.grad = (log_p.exp() - target) @ by_column / len(x) + penalty * searched
         return (penalty * searched.square()).sum() / 2 - (log_p * target).sum() / len(x)
 
     optimizer.step(loss)

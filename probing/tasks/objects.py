@@ -6,8 +6,9 @@ from typing import Any
 
 from datamodules.drawn.stimuli import Images
 from probing.measures.arrays import Design
-from probing.measures.binding import ALPHA, measure
+from probing.measures.binding import ALPHA, Measurement, measure
 from probing.measures.holm import holm
+from probing.measures.parallel import side_by_side
 from probing.options import ProbeOptions
 from probing.result import Row
 from probing.tasks.base import PooledTask, Progress, quiet
@@ -35,8 +36,13 @@ def layer_rows(
     """`bound` is corrected over the layers, by Holm's method."""
     rows, count = list[Row](), len(features)
     settings = options.seed, options.l2, options.surrogates, options.mlp
-    for at, (layer, values) in enumerate(features.items(), 1):
-        found = measure(values, design, f"{name}, layer {layer}", *settings, max(1999, 100 * count))
+
+    def measured(layer: str) -> Measurement:
+        about = f"{name}, layer {layer}"
+        return measure(features[layer], design, about, *settings, max(1999, 100 * count))
+
+    results = side_by_side(measured, list(features))
+    for at, (found, layer) in enumerate(zip(results, features, strict=True), 1):
         rows.append({"backbone": name, "layer": layer, **vars(found), "depth": at / count})
         progress(f"{name}: linear probes", at, count)
     adjusted = holm([row["p"] for row in rows])

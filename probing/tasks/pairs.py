@@ -8,6 +8,7 @@ from datamodules.drawn.stimuli import Images
 from datamodules.pairs import CONTROLS
 from datamodules.sample import Pairs
 from probing.measures.behaviour import pair_scores
+from probing.measures.parallel import side_by_side
 from probing.options import ProbeOptions
 from probing.result import Row
 from probing.tasks.base import PooledTask, Progress
@@ -24,8 +25,10 @@ class PairTask(PooledTask):
         self, name: str, features: Mapping[str, Any], options: ProbeOptions, progress: Progress
     ) -> list[Row]:
         rows, settings = [], (options.pair_rank, options.pair_steps, options.seed)
-        for done, (variant, (train, test)) in enumerate(self.variants.items(), 1):
-            scores = pair_scores(features, train, test, *settings)
+        splits = list(self.variants.values())
+        results = side_by_side(lambda own: pair_scores(features, *own, *settings), splits)
+        for done, (scores, variant) in enumerate(zip(results, self.variants, strict=True), 1):
+            test = self.variants[variant][1]
             about = {"backbone": name, "variant": variant, "objects": self.objects}
             about |= {"control": variant in CONTROLS, "test_pairs": len(test.a)}
             task = f"pairs, {variant}" + f", {self.objects} objects" * bool(self.objects)

@@ -101,3 +101,20 @@ def test_nan_features_are_named(counted):
     counted[0][0].bias.data[0] = torch.nan
     with pytest.raises(mvba.InputError, match="layer 0 gives NaN"):
         probing.probe(counted[0], **QUICK)
+
+
+def test_fits_side_by_side_equal_those_in_turn():
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(3, 6, 4, 4), torch.nn.ReLU(), torch.nn.Conv2d(6, 6, 2, 2)]
+    model, before, results = torch.nn.Sequential(*layers), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            results.append(probing.probe(model, **SMALL_PROBE | {"mlp": True}))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    for table in ("layers", "pairs"):
+        first, second = (getattr(x, table).query("backbone == 'Sequential'") for x in results)
+        assert len(first)
+        pd.testing.assert_frame_equal(first, second)

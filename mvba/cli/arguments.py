@@ -68,7 +68,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_model_source(self) -> None:
-        about = "a run folder, a checkpoint, or mvba-full for the model that comes with the package"
+        about = "a run folder, a checkpoint, or a shipped model: mvba-full, mvba-photos"
         self.add_argument("run", type=path, metavar="DIR", help=about)
         self.add_argument("--device", default="auto", help="auto, cpu, cuda or mps")
         about = "use this many slots in place of the model's own"

@@ -74,7 +74,8 @@ def predict(model: MVBA, images: dict[str, Path], out: Path) -> None:
             rebuilt = rebuilt.resize(image.size, Image.Resampling.BILINEAR)
             write_file(out / f"{name}_reconstruction.png", png(rebuilt))
         buffer = io.BytesIO()
-        np.savez_compressed(buffer, slots=result.slots[0].numpy(), masks=result.masks[0].numpy())
+        kept = {key: getattr(result, key)[0].numpy() for key in ("slots", "masks", "presence")}
+        np.savez_compressed(buffer, **kept)
         write_file(out / f"{name}_slots.npz", buffer.getvalue())
         if len(shown) < _IN_REPORT:
             shown[name] = arrays

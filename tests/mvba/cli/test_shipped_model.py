@@ -3,12 +3,16 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
+from huggingface_hub import try_to_load_from_cache
 from PIL import Image, ImageDraw
+from skimage import data
 
 import mvba
-from mvba.checkpoint import locate, restore
+from mvba.checkpoint import locate, read_checkpoint, restore, stored_config
 from mvba.config.effects import experiment_changes
 from mvba.config.options import Config
+from mvba.config.resolving import resolve
 from tests.support import SMALL_PROBE_FLAGS, read
 
 
@@ -42,3 +46,24 @@ def test_it_can_be_scored_and_probed(cli):
 def test_a_folder_of_that_name_comes_first(trained):
     shutil.copytree(trained, Path("mvba-full"))
     assert mvba.load("mvba-full").image_size == 16
+
+
+def test_the_model_for_photographs_is_small_and_is_its_recipe():
+    path = locate("mvba-photos")
+    config = stored_config(read_checkpoint(path), path, allow_imports=False)
+    assert path.stat().st_size < 10e6 and not experiment_changes(resolve({}, "photos"), config)
+
+
+def test_it_keeps_a_large_object_whole_and_parts_smaller_ones(cli):
+    if not try_to_load_from_cache("facebook/dinov2-small", "model.safetensors"):
+        pytest.skip("facebook/dinov2-small has not been downloaded")
+    for name in ("chelsea", "astronaut"):
+        Image.fromarray(getattr(data, name)()).save(f"{name}.png")
+    cli("predict", "mvba-photos", "chelsea.png", "astronaut.png", "--out=o").ok()
+    cat, scene = (np.asarray(Image.open(f"o/{n}_segments.png")) for n in ("chelsea", "astronaut"))
+    assert Image.open("o/chelsea_overlay.png").size == (451, 300)
+    assert len(np.unique(cat[40:260, 60:340])) == 1
+    assert (np.load("o/chelsea_slots.npz")["presence"] > 0.5).sum() <= 3
+    suit, helmet, flag = scene[330, 90], scene[450, 380], scene[100, 30]
+    assert len({suit, helmet, flag}) == 3
+    cli("evaluate", "mvba-photos", "--out=e").refused("--data.root")

@@ -21,3 +21,4 @@ experimental:
   pixels: 0
   segment_cost: 0
   blur_cost: 0
+  colour_noise: 0

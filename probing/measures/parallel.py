@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import torch
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 _MOST = 4  # beyond this, threads wait for Python's lock
 
 

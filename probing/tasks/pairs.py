@@ -26,7 +26,7 @@ class PairTask(PooledTask):
     ) -> list[Row]:
         rows, settings = [], (options.pair_rank, options.pair_steps, options.seed)
         splits = list(self.variants.values())
-        results = side_by_side(lambda own: pair_scores(features, *own, *settings), splits)
+        results = side_by_side(lambda own: pair_scores(features, own[0], own[1], *settings), splits)
         for done, (scores, variant) in enumerate(zip(results, self.variants, strict=True), 1):
             test = self.variants[variant][1]
             about = {"backbone": name, "variant": variant, "objects": self.objects}

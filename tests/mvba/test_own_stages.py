@@ -66,10 +66,11 @@ def test_a_resume_says_that_the_file_has_changed(cli, crash_at):
 
 def test_a_loss_term_is_added_and_sees_whole_masks():
     images, jitter = torch.rand(2, 3, 16, 16), torch.rand(2, 32)
-    plain, own = (mvba.MVBAModule(s, CONFIG).model for s in ({}, {"model.loss": "mine.py:Loss"}))
+    settings = {"experimental.retries": 0}, {"model.loss": "mine.py:Loss"}
+    plain, own = (mvba.MVBAModule(s, CONFIG).model for s in settings)
     before, after = (objective(m, m.prepare(images), jitter, 1.0) for m in (plain, own))
     out = plain.decompose(images)
-    term = out.masks.diff(dim=3).abs().mean() + out.slots.mean() ** 2
+    term = out.painted_masks.diff(dim=3).abs().mean() + out.slots.mean() ** 2
     torch.testing.assert_close([after["loss"] - before["loss"], after["loss_Loss"]], [term] * 2)
 
 
@@ -159,7 +160,7 @@ def test_a_recipe_may_hold_more_than_one_variant_needs(cli):
 OTHER = {"standardise": "published", "encoder": "paper", "attention": "plain", "decoder": "paper"}
 OTHER |= {"alpha": 2.0, "alpha_as": "gain", "where_kernels": [3], "alpha_min": 0.5, "stride": 4}
 OTHER |= {"dropout": 0.5, "edge_share": 0.1, "heads": 2, "position_channels": 4}
-OTHER |= {"first_weights": "release", "mlps": "release"}
+OTHER |= {"first_weights": "release", "mlps": "release", "feature_dropout": 0.5, "join_above": 0.5}
 
 
 @pytest.mark.parametrize("variant", ["baseline", "spatial", "feature_fixed", "full"])
@@ -169,14 +170,18 @@ def test_a_model_key_is_idle_just_where_it_changes_nothing(recipe, variant):
         model, knobs = build_model(config), config.experimental
         torch.manual_seed(0)
         jitter = torch.rand(2, knobs.pixels) if knobs.pixels else None
-        inputs = model.prepare(torch.rand(2, 3, 16, 16))
+        images = torch.rand(2, 3, 16, 16)
+        inputs = model.prepare(images)
         total = objective(model, inputs, jitter, 1 / knobs.cost_ramp)["loss"]
-        return total.item(), model(inputs).maps.square().sum().item()
+        maps, masks = model(inputs).maps, model.decompose(images).masks
+        return total.item(), maps.square().sum().item(), masks.double().square().sum().item()
 
     base = read_settings(find_config(recipe)) | {"model.variant": variant, "data.image_size": 16}
     config = build(base)
     usual, idle = loss(config), idle_keys(config)
     for key, value in settings_of(config).items():
+        if key == "experimental.retries" and key not in idle:
+            continue  # no try helps an untrained model; test_masks.py has a trained one
         if key.startswith("experimental.") or key == "model.iterations":
             other = OTHER.get(key.partition(".")[2])
             if other is None:
@@ -214,7 +219,9 @@ def test_the_shipped_model_seeds_a_run_with_more_slots(cli):
     still += ["--data.val_scenes=2", "--data.train_scenes=16", "--trainer.init_from=mvba-full"]
     assert "except" not in cli("train", "--config=textured", *still, "--out=run").ok().out
     images = torch.rand(2, 3, 64, 64)
-    expected = mvba.load("mvba-full").decompose(images, slots=7).masks
+    new = {"experimental.retries": 1, "experimental.colour_noise": 0.05}
+    shipped = mvba.MVBAModule.load_from_checkpoint("mvba-full", settings=new).model
+    expected = shipped.decompose(images, slots=7).masks
     torch.testing.assert_close(mvba.load("run").decompose(images).masks, expected)
     cli("train", *still, "--model.slot_dim=32", "--out=other").refused("init_from", "shape")
 

@@ -1,4 +1,4 @@
-"""Callbacks that measure a real `mvba train` from inside. Each writes its figures to `out`."""
+"""Callbacks that measure a real `mvba train` from inside. Each writes its results to `out`."""
 
 import json
 import resource
@@ -13,8 +13,8 @@ from lightning import Callback, Trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mvba.callbacks.health import Health
-from mvba.callbacks.history import History
-from mvba.optimizer import clip_gradients
+from mvba.callbacks.steps import RateMonitor, StopOnDivergence
+from mvba.optim import clip_gradients
 
 GOALS = {"paper_mse": (-1, 0.335), "fg_ari": (1, 0.85)}
 
@@ -23,10 +23,10 @@ class Gauge(Callback):
     replayable = True
 
     def __init__(self, out: str) -> None:
-        self.out, self.figures = Path(out), dict[str, Any]()
+        self.out, self.results = Path(out), dict[str, Any]()
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self.out.write_text(json.dumps(self.figures))
+        self.out.write_text(json.dumps(self.results))
 
 
 def _now(module: Any) -> float:
@@ -50,8 +50,8 @@ class Clock(Gauge):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         peak *= 1 if sys.platform == "darwin" else 2**10
         peak = torch.cuda.max_memory_allocated() if pl_module.device.type == "cuda" else peak
-        self.figures["ms"] = 1000 * np.ptp(self.marks) / (trainer.max_steps - self.skip)
-        self.figures |= {"MB": peak / 2**20, "graph": bool(getattr(pl_module, "replay", None))}
+        self.results["ms"] = 1000 * np.ptp(self.marks) / (trainer.max_steps - self.skip)
+        self.results |= {"MB": peak / 2**20, "graph": bool(getattr(pl_module, "replay", None))}
         super().on_train_end(trainer, pl_module)
 
 
@@ -60,21 +60,21 @@ class HostClock(Clock):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         names = "loss error segment_cost blur_cost slots_used alpha_where alpha_what grad_norm"
-        figures = dict.fromkeys(names.split(), torch.ones((), device=pl_module.device))
+        losses = dict.fromkeys(names.split(), torch.ones((), device=pl_module.device))
         pl_module.model.prepare = lambda images: images
-        pl_module.step_on = lambda *_: figures
+        pl_module.compute_losses = lambda *_: losses
         pl_module.backward = pl_module.optimizer_zero_grad = lambda *_: None
         pl_module.optimizer_step = lambda *given: given[3]()
 
 
 class HealthClock(Clock):
-    """What the health figures cost on a CPU: their callbacks, and their operations done again."""
+    """What the health checks cost on a CPU: their callbacks, and their operations done again."""
 
     seconds = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, Health | History):
+            if isinstance(callback, Health | RateMonitor | StopOnDivergence):
                 callback.on_train_batch_end = self._timed(callback.on_train_batch_end)  # type: ignore[method-assign]
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
@@ -91,7 +91,7 @@ class HealthClock(Clock):
         return timed
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self.figures["health ms"] = 1000 * self.seconds / trainer.max_steps
+        self.results["health ms"] = 1000 * self.seconds / trainer.max_steps
         super().on_train_end(trainer, pl_module)
 
 
@@ -111,7 +111,7 @@ class Operations(Gauge):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
         self.mode.__exit__(None, None, None)
-        self.figures["operations"] = self.mode.count
+        self.results["operations"] = self.mode.count
 
 
 class Race(Gauge):
@@ -128,6 +128,6 @@ class Race(Gauge):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         for name, (sign, goal) in GOALS.items():
             if sign * trainer.callback_metrics[f"val/{name}"] >= sign * goal:
-                self.figures.setdefault(f"{name} {goal}: s", self.seconds)
-        trainer.should_stop |= len(self.figures) == len(GOALS)
+                self.results.setdefault(f"{name} {goal}: s", self.seconds)
+        trainer.should_stop |= len(self.results) == len(GOALS)
         self.since = _now(pl_module)

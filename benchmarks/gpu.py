@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from datamodules.support.files import read_json, write_json
+from datamodules.utils.files import read_json, write_json
 
 _SAVING = 30  # seconds that a part gets to save in
 

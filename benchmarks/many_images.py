@@ -8,8 +8,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from datamodules.drawn.generated import GeneratedScenes
 from datamodules.options import DataOptions
+from datamodules.synthetic.generated import GeneratedScenes
 
 
 def first_checkpoint(root: Path, run: Path) -> str:

@@ -16,8 +16,8 @@ from typing import Any
 import pandas as pd
 import torch
 
-from mvba.model.options import VARIANTS
-from mvba.run import hardware
+from mvba import hardware
+from mvba.models.options import VARIANTS
 from probing.device import pick_device
 
 Row = dict[str, Any]

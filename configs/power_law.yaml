@@ -4,4 +4,4 @@ study:
   seeds: 8
   metric: paper_mse
   contrasts: ["full_fixed:full", "feature:full", "spatial:full"]
-experimental: {retries: 0, colour_noise: 0}  # the masks as they are painted
+experimental: {retries: 0, colour_noise: 0}  # the decoder's own masks

@@ -6,4 +6,4 @@ study:
   arms:
     full_fixed: {config: textured}
     full: {config: textured}
-experimental: {retries: 0, colour_noise: 0}  # the masks as they are painted
+experimental: {retries: 0, colour_noise: 0}  # the decoder's own masks

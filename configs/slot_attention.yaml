@@ -1,5 +1,5 @@
-# Plain Slot Attention, as a reference: random slots, a broadcast decoder and squared error alone.
-# The encoder, optimiser and budget are those of the default recipe.
+# MVBA's `baseline` variant with plain attention, random slots and a broadcast decoder.
+# It keeps the default encoder, optimiser and budget. `slot_attention_published` is the one to cite.
 model: {variant: baseline}
 experimental:
   position_channels: 8

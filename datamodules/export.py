@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from datamodules.drawn.stimuli import Canvas
 from datamodules.pairs import VARIANTS, PairDataModule
 from datamodules.sample import SPLITS
 from datamodules.scenes import SceneDataModule
-from datamodules.support.tables import write_table
+from datamodules.synthetic.stimuli import Canvas
+from datamodules.utils.tables import write_table
 
 
 def _save(image: Image.Image, path: Path) -> None:

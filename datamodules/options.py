@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal, get_args, get_origin, get_type_hints
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from datamodules.vocabulary import COLOURS, SHAPES, parse_colour
 
 LayoutName = Literal[
@@ -60,6 +60,7 @@ class DataOptions:
         val_scenes: Number of validation scenes (at most, for stored data).
         test_scenes: Size of the drawn test set. A stored one is always scored whole.
         batch_size: Scenes in one optimiser step, over all devices.
+        eval_batch_size: Scenes that are scored at once; null for as many as fit in about 0.5 GiB.
         workers: Loader processes for each device; null for none on a CPU and up to 8 on a GPU.
     """
 
@@ -100,6 +101,7 @@ class DataOptions:
     draw_held_out: bool = False
     rules: int = 2
     any_colour: bool = False
+    eval_batch_size: int | None = None
 
     def __post_init__(self) -> None:
         for name in _LISTS:  # from Python, one value may stand for a list of it
@@ -147,7 +149,7 @@ class DataOptions:
             not (self.any_colour and self.held_out), "data.held_out cannot go with data.any_colour"
         )
         require(self.looks(), "data.held_out: no combination is left to draw")
-        for name in ("train_scenes", "val_scenes", "test_scenes", "batch_size"):
+        for name in ("train_scenes", "val_scenes", "test_scenes", "batch_size", "eval_batch_size"):
             value = getattr(self, name)
             require(value is None or 1 <= value <= 10**7, f"data.{name} must be from 1 to 10^7")
         require(self.seed >= 0, "data.seed cannot be negative")
@@ -163,5 +165,5 @@ class DataOptions:
         return [(colour, shapes) for colour, shapes in found if shapes]
 
     @property
-    def mask_side(self) -> int:
+    def true_mask_size(self) -> int:
         return (self.root is not None and self.mask_size) or self.image_size

@@ -1,17 +1,19 @@
 """Which scenes each batch holds: a pure function of seed and step, so a run can start anywhere."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+from lightning import Trainer
 from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
 from datamodules.batches import FILLER
 from datamodules.sample import ENDLESS
-from datamodules.support.draws import stable_hash
-from datamodules.support.errors import require
+from datamodules.utils.draws import stable_hash
+from datamodules.utils.errors import require
 
 STREAM_EPOCH = 8000  # scenes of an endless stream that count as an epoch
 
@@ -46,8 +48,9 @@ class Order:
     def passes(self, first: int, count: int) -> Iterator[list[int]]:
         """This rank's batches of the step that takes `count` scenes from place `first` on."""
         for part in range(self.rank * self.accumulate, (self.rank + 1) * self.accumulate):
-            start, stop = (first + at * count // self.parts for at in (part, part + 1))
-            yield list(map(self._scene, range(start, stop)))
+            start = first + part * count // self.parts
+            stop = first + (part + 1) * count // self.parts
+            yield [self._scene(place) for place in range(start, stop)]
 
     def _scene(self, place: int) -> int:
         if self.scenes == ENDLESS:  # each seed reads its own stretch of the stream
@@ -56,63 +59,75 @@ class Order:
         return int(_permutation(self.scenes, self.seed, epoch)[offset])
 
 
-@dataclass
 class StepBatches(RankBatches):
-    """The steps from `start` up to `stop` as one long epoch of full batches."""
+    """All of a Trainer's `max_steps` as one long epoch of full batches.
 
-    order: Order
-    start: int
-    stop: int
+    It goes on from the Trainer's step. Its length is still that of the whole run, since Lightning
+    counts the batches before a resume as fetched.
+    """
+
+    def __init__(self, order: Order, trainer: Trainer) -> None:
+        self.order = order
+        self.trainer = trainer
 
     def __len__(self) -> int:
-        return (self.stop - self.start) * self.order.accumulate
+        return self.trainer.max_steps * self.order.accumulate
 
     def __iter__(self) -> Iterator[list[int]]:
-        for step in range(self.start, self.stop):
+        for step in range(self.trainer.global_step, self.trainer.max_steps):
             yield from self.order.passes(step * self.order.batch_size, self.order.batch_size)
 
 
 class EpochBatches(RankBatches):
     """Each scene once, in a new order for each epoch. A last batch too small to share is left out.
 
-    `progress` gives the Trainer's epoch and step: on a resume, Lightning starts the loader before
-    it calls `set_epoch`, and does not skip the batches of that epoch that are done.
+    Under a Trainer, its step says which epoch this is and how much of it is done. Lightning would
+    not skip those batches by itself after a resume.
     """
 
-    def __init__(self, order: Order, progress: Callable[[], tuple[int, int]] | None = None) -> None:
-        self.order, self.progress, self.epoch = order, progress, 0
-        self.size = STREAM_EPOCH if order.scenes == ENDLESS else order.scenes
-        self.firsts = range(0, max(1, self.size - order.parts + 1), order.batch_size)
+    def __init__(self, order: Order, trainer: Trainer | None = None) -> None:
+        self.order = order
+        self.trainer = trainer
+        self.epoch = 0
+        self.epoch_size = STREAM_EPOCH if order.scenes == ENDLESS else order.scenes
+        self.offsets = range(0, max(1, self.epoch_size - order.parts + 1), order.batch_size)
 
     def __len__(self) -> int:
-        return len(self.firsts) * self.order.accumulate
+        return len(self.offsets) * self.order.accumulate
 
     def __iter__(self) -> Iterator[list[int]]:
-        epoch, step = self.progress() if self.progress else (self.epoch, 0)
-        if (done := step - epoch * len(self.firsts)) == len(self.firsts):
-            epoch += 1
+        epoch = self.epoch
+        offsets = self.offsets
+        if self.trainer is not None:
+            batches = min(len(self), self.trainer.num_training_batches)  # limit_train_batches
+            steps_per_epoch = max(1, math.ceil(batches / self.order.accumulate))
+            epoch, steps_done = divmod(self.trainer.global_step, steps_per_epoch)
+            offsets = offsets[steps_done:steps_per_epoch]
         self.epoch = epoch + 1
-        for first in self.firsts[done if 0 < done < len(self.firsts) else 0 :]:
-            count = max(self.order.parts, min(self.order.batch_size, self.size - first))
-            yield from self.order.passes(epoch * self.size + first, count)
+        for offset in offsets:
+            count = max(self.order.parts, min(self.order.batch_size, self.epoch_size - offset))
+            yield from self.order.passes(epoch * self.epoch_size + offset, count)
 
 
 class ScoringBatches(RankBatches):
     """Each scene once. Ranks take whole batches in turn, so no scene is repeated as padding.
 
-    A rank without a batch would skip the loop in which the others wait for it: it gets a filler.
+    A rank without a batch would skip the loop in which the others wait for it, so it gets a filler.
     """
 
     def __init__(self, scenes: int, batch_size: int, rank: int = 0, world_size: int = 1) -> None:
-        firsts = range(0, scenes, batch_size)[rank::world_size]
-        self.batches = [list(range(at, min(at + batch_size, scenes))) for at in firsts]
-        self.batches = self.batches or [[FILLER]]
+        self.batches = batches_in_order(scenes, batch_size)[rank::world_size] or [[FILLER]]
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[list[int]]:
         return iter(self.batches)
+
+
+def batches_in_order(scenes: int, batch_size: int) -> list[list[int]]:
+    positions = range(scenes)
+    return [list(positions[first : first + batch_size]) for first in positions[::batch_size]]
 
 
 @lru_cache(maxsize=2)

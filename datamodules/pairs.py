@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from datamodules.batches import as_floats
-from datamodules.drawn.bags import Bag, BagMaker, Looks
-from datamodules.drawn.stimuli import Canvas, Drawn, Placed, place
 from datamodules.sample import Pairs
-from datamodules.support.draws import Draws
-from datamodules.support.errors import require
+from datamodules.synthetic.bags import Bag, BagMaker, Looks
+from datamodules.synthetic.stimuli import Canvas, Drawn, Placed, place
+from datamodules.utils.draws import Draws
+from datamodules.utils.errors import require
 
 VARIANTS = ("original", "fixed", "swapped", "one_changed", "all_different")
 CONTROLS = ("fixed", "one_changed", "all_different")  # a bag of features can solve these

@@ -1,5 +1,5 @@
 """Where released programs find `Canvas`, for `PairDataModule(canvas=...)`."""
 
-from datamodules.drawn.stimuli import Canvas
+from datamodules.synthetic.stimuli import Canvas
 
 __all__ = ["Canvas"]

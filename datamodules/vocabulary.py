@@ -3,7 +3,7 @@
 import re
 
 from datamodules.sample import Colour
-from datamodules.support.errors import InputError
+from datamodules.utils.errors import InputError
 
 BACKGROUND: Colour = (240, 240, 240)
 COLOURS: dict[str, Colour] = {

@@ -1,23 +1,25 @@
-"""Train and compare the MVBA variants, from the command line or under your own Trainer."""
+"""Train and judge slot models, from the command line or under your own Trainer."""
 
 from typing import TYPE_CHECKING
 
 import lazy_loader
 
-from mvba import siblings
+from mvba import import_fallback
 
 if TYPE_CHECKING:
-    from datamodules.support.errors import InputError
+    from datamodules.utils.errors import InputError
     from mvba.callbacks.metrics import ReconstructionMetrics, SegmentationMetrics
     from mvba.checkpoint import load
     from mvba.contract import check_contract
+    from mvba.evaluation.evaluator import evaluate
+    from mvba.losses.rendering import Rendering
     from mvba.metrics.segmentation import score_masks
-    from mvba.model.enhancement import Enhancer
-    from mvba.model.outputs import Decomposition, Rendering
+    from mvba.models.decomposition import Decomposition
     from mvba.module import MVBAModule
-    from mvba.run.start import train
+    from mvba.nn.enhancement import Enhancer
+    from mvba.training.start import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Decomposition",
     "Enhancer",
@@ -27,6 +29,7 @@ __all__ = [
     "Rendering",
     "SegmentationMetrics",
     "check_contract",
+    "evaluate",
     "load",
     "score_masks",
     "train",
@@ -38,11 +41,13 @@ __getattr__, __dir__, _ = lazy_loader.attach(
         "checkpoint": ["load"],
         "config.options": ["InputError"],
         "contract": ["check_contract"],
+        "evaluation.evaluator": ["evaluate"],
+        "losses.rendering": ["Rendering"],
         "metrics.segmentation": ["score_masks"],
-        "model.enhancement": ["Enhancer"],
-        "model.outputs": ["Decomposition", "Rendering"],
+        "models.decomposition": ["Decomposition"],
         "module": ["MVBAModule"],
-        "run.start": ["train"],
+        "nn.enhancement": ["Enhancer"],
+        "training.start": ["train"],
     },
 )
-siblings.share_names()
+import_fallback.share_names()

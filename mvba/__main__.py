@@ -1,6 +1,6 @@
 import sys
 
-from mvba.siblings import claim_names
+from mvba.import_fallback import claim_names
 
 if __name__ == "__main__":
     claim_names()

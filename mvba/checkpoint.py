@@ -3,32 +3,56 @@
 import io
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from datamodules.support.errors import InputError, first_line, require, require_known_version
-from datamodules.support.files import write_file
+from datamodules.utils.errors import InputError, first_line, require, require_known_version
+from datamodules.utils.files import write_file
 from mvba.config.options import Config, config_from
 from mvba.console import warn
-from mvba.model.frozen import FrozenBackbone
-from mvba.model.network import MVBA
-from mvba.model.stages import place_of
-from mvba.model.weights import load_with_other_slots
+from mvba.models.base import SlotModel
+from mvba.models.build import build_model, custom_classes
+from mvba.models.mvba_stages import FORMS
+from mvba.nn.weights import load_with_other_slots
+from probing.backbones.weights import require_fit
 
 CHECKPOINT_VERSION = 1
 Checkpoint = dict[str, Any]
-_SHIPPED = {
-    f"mvba-{n}": Path(__file__).parent / "weights" / f"{n}.ckpt" for n in ("full", "photos")
-}
+_SHIPPED = {f"mvba-{file.stem}": file for file in Path(__file__).with_name("weights").iterdir()}
 
 
 class DamagedCheckpoint(InputError):
     pass
 
 
+class Restored(NamedTuple):
+    model: SlotModel
+    config: Config
+    checkpoint: Checkpoint
+
+
+def load(path: str | Path, *, allow_imports: bool = False) -> SlotModel:
+    """Returns the model of a run folder or a checkpoint, in eval mode on the CPU.
+
+    A run folder gives its `last.ckpt`. "mvba-full" and "mvba-photos" are trained models that come
+    with the package. A model with a class of your own loads only with `allow_imports=True`, since
+    that runs the file which the checkpoint names.
+    """
+    return restore(checkpoint_file(path), allow_imports).model
+
+
+def restore(path: Path, allow_imports: bool) -> Restored:
+    checkpoint = read_checkpoint(path)
+    config = stored_config(checkpoint, path, allow_imports)
+    model = build_model(config, checkpoint.get("home"))
+    check_origin(origin_of(model), checkpoint)
+    load_weights(model, checkpoint, path)
+    return Restored(model.eval(), config, checkpoint)
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Tensors and plain values only: no code in the file is ever run."""
+    """Reads tensors and plain values only. No code in the file is ever run."""
     try:
         with zipfile.ZipFile(path) as archive:
             # torch.load does not look at checksums, and would return flipped bits as weights.
@@ -38,9 +62,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"{path}: cannot read it ({first_line(error)})") from error
     except Exception as error:  # damage shows as many kinds of error
-        raise DamagedCheckpoint(
-            f"{path}: damaged, or not a checkpoint ({first_line(error)})"
-        ) from error
+        problem = f"damaged, or not a checkpoint ({first_line(error)})"
+        raise DamagedCheckpoint(f"{path}: {problem}") from error
     version = content.get("format_version") if isinstance(content, dict) else None
     require_known_version(version, CHECKPOINT_VERSION, path)
     return dict(content)
@@ -53,7 +76,7 @@ def write_checkpoint(path: Path, content: Checkpoint) -> None:
 
 
 def locate(source: str | Path) -> Path:
-    """The path itself; or, where nothing has that name, the shipped model that does."""
+    """The path itself. If nothing has that name, it is the shipped model that does."""
     path = Path(source).expanduser()
     return path if path.exists() else _SHIPPED.get(str(source), path)
 
@@ -69,94 +92,94 @@ def checkpoint_file(source: str | Path) -> Path:
     return last
 
 
-def model_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    state = checkpoint["state_dict"]
-    return {key.removeprefix("model."): state[key] for key in state if key.startswith("model.")}
-
-
-def build_model(config: Config, home: str | None = None) -> MVBA:
-    name, side = config.model.backbone, config.data.image_size
-    backbone = FrozenBackbone(name, side) if name else None
-    return MVBA(config.model, config.experimental, side, config.seed, backbone, home)
-
-
-def origin_of(model: MVBA) -> Checkpoint:
-    """What a model is made from besides its config and weights, as a checkpoint keeps it."""
-    origin: Checkpoint = {"backbone_digest": model.backbone.digest} if model.backbone else {}
-    if own := model.own_makers():
-        origin["code"] = {maker.title: maker.digest for maker in own.values()}
-        origin["home"] = next(iter(own.values())).home or str(Path.cwd())
-    return origin
-
-
-def check_origin(now: Checkpoint, checkpoint: Checkpoint, quiet: bool = False) -> None:
-    """Refuses another backbone. Warns of each class of the user's whose file has changed."""
-    digest = checkpoint.get("backbone_digest")
-    require(
-        digest in (None, now.get("backbone_digest", digest)),
-        f"model.backbone: {checkpoint.get('config', {}).get('model', {}).get('backbone')} no "
-        "longer has the weights that this model was trained on",
-    )
-    before = checkpoint.get("code", {})
-    changed = [name for name, code in now.get("code", {}).items() if before.get(name, code) != code]
-    for name in changed * (not quiet):
-        warn(f"{name}: its file has changed since step {checkpoint['global_step']} was saved")
-
-
 def stored_config(checkpoint: Checkpoint, source: object, allow_imports: bool) -> Config:
     try:
         config = config_from(checkpoint["config"])
     except (InputError, KeyError, TypeError) as error:
         raise InputError(f"{source}: its config cannot be used ({error})") from error
-    for stage in config.model.own_stages().values():
+    for class_path in custom_classes(config.model):
         require(
             allow_imports,
-            f"{source}: loading it imports {stage.class_path}; if you trust that code, pass "
+            f"{source}: loading it imports {class_path}; if you trust that code, pass "
             "--allow_imports (allow_imports=True in Python)",
         )
     return config
 
 
-def restore(path: Path, allow_imports: bool) -> tuple[MVBA, Config, Checkpoint]:
-    checkpoint = read_checkpoint(path)
-    config = stored_config(checkpoint, path, allow_imports)
-    model = build_model(config, checkpoint.get("home"))
-    check_origin(origin_of(model), checkpoint)
-    load_weights(model, checkpoint, path)
-    return model.eval(), config, checkpoint
+def origin_of(model: SlotModel) -> Checkpoint:
+    """What a model is made from besides its config and weights, as a checkpoint keeps it."""
+    origin: Checkpoint = {}
+    if model.backbone:
+        origin["backbone_digest"] = model.backbone.digest
+    if specs := list(model.custom_components.values()):
+        origin["code"] = {spec.title: spec.digest for spec in specs}
+        origin["home"] = specs[0].home or str(Path.cwd())
+    return origin
 
 
-def load_choices(model: MVBA, checkpoint: Checkpoint) -> None:
-    if model.options.masks == "auto":
+def check_origin(now: Checkpoint, checkpoint: Checkpoint, quiet: bool = False) -> None:
+    """Refuses another backbone, and warns of each class of the user's whose file has changed."""
+    digest = checkpoint.get("backbone_digest")
+    if digest is not None and now.get("backbone_digest", digest) != digest:
+        name = checkpoint["config"]["model"]["backbone"] or "the default backbone"
+        raise InputError(
+            f"model.backbone: {name} no longer has the weights that this model was trained on"
+        )
+    saved_code = checkpoint.get("code", {})
+    for title, code in now.get("code", {}).items():
+        if saved_code.get(title, code) != code and not quiet:
+            warn(f"{title}: its file has changed since step {checkpoint['global_step']} was saved")
+
+
+def model_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    state = checkpoint["state_dict"]
+    return {key.removeprefix("model."): state[key] for key in state if key.startswith("model.")}
+
+
+def load_mask_choice(model: SlotModel, checkpoint: Checkpoint) -> None:
+    if model.chooses_masks:
         model.masks_from = checkpoint.get("masks_from", model.masks_from)
 
 
-def load_weights(model: MVBA, checkpoint: Checkpoint, source: object) -> None:
-    load_choices(model, checkpoint)
-    try:
-        model.load_state_dict(model_weights(checkpoint))
-    except RuntimeError as error:
-        detail = str(error).splitlines()[1].strip()[:200]
-        raise InputError(f"{source}: its weights do not fit the model ({detail})") from error
+def load_weights(model: SlotModel, checkpoint: Checkpoint, source: object) -> None:
+    load_mask_choice(model, checkpoint)
+    weights = model_weights(checkpoint)
+    require_fit(source, model.state_dict(), weights)
+    model.load_state_dict(weights)
 
 
-def seed_weights(model: MVBA, source: str) -> list[str]:
-    """Copy the stages that another run shares with `model`. Returns what that run lacked."""
-    checkpoint, where = read_checkpoint(checkpoint_file(source)), f"trainer.init_from: {source}"
-    theirs = stored_config(checkpoint, where, allow_imports=True).model.own_stages()
-    # Between a user's class and ours, names of weights can only match by chance.
-    unlike = tuple(f"{place_of(name)}." for name in theirs.keys() ^ model.own_makers().keys())
-    other = {key: x for key, x in model_weights(checkpoint).items() if not key.startswith(unlike)}
-    grown = load_with_other_slots(model, other, model.options.slots, where, "slot_attention.")
-    lacking = {key.partition(".")[0] for key in model.state_dict() if key not in other}
-    return [*sorted(lacking), *(f"the added slots' {key}" for key in grown)]
+def seed_weights(model: SlotModel, source: str) -> list[str]:
+    """Copies the weights that another run shares with `model`. Returns what that run lacked."""
+    option = f"trainer.init_from: {source}"
+    checkpoint = read_checkpoint(checkpoint_file(source))
+    their_stages = stored_config(checkpoint, option, allow_imports=True).model.custom_stages()
+    # Between a user's class and ours, the names of weights can match only by chance.
+    custom_in_theirs = {FORMS[name].attribute for name in their_stages}
+    unlike = custom_in_theirs ^ (model.custom_components.keys() - {"net"})
+    weights = model_weights(checkpoint)
+    weights = {key: x for key, x in weights.items() if key.partition(".")[0] not in unlike}
+    require(weights.keys() & model.state_dict().keys(), f"{option}: it shares no weights with this")
+    untrained = load_with_other_slots(model, weights, model.slot_count, model.slot_layers, option)
+    lacking = {key.partition(".")[0] for key in model.state_dict() if key not in weights}
+    return [*sorted(lacking), *(f"the added slots' {key}" for key in untrained)]
 
 
-def load(path: str | Path, *, allow_imports: bool = False) -> MVBA:
-    """The model of a run folder (its `last.ckpt`) or a checkpoint, in eval mode on the CPU.
-    "mvba-full" and "mvba-photos" are the trained models that come with the package.
+def loop_progress(step: int, accumulate: int) -> Checkpoint:
+    """The `loops` entry that Lightning writes at the end of this step's last batch.
 
-    A model with a stage of your own loads only with `allow_imports=True`, since that runs the
-    file which the checkpoint names.
+    A run folder's checkpoints hold only the step. Lightning's own entry counts batches, which would
+    tie a checkpoint to one value of `accumulate`.
     """
-    return restore(checkpoint_file(path), allow_imports)[0]
+
+    def tracker(**counts: int) -> Checkpoint:
+        return {"total": counts, "current": dict(counts)}
+
+    count = step * accumulate
+    batches = tracker(ready=count, started=count, processed=count, completed=count - 1)
+    optimizer = {"step": tracker(ready=step, completed=step), "zero_grad": tracker()}
+    fit_loop = {
+        "epoch_loop.batch_progress": {**batches, "is_last_batch": False},
+        "epoch_loop.automatic_optimization.optim_progress": {"optimizer": optimizer},
+        "epoch_loop.state_dict": {"_batches_that_stepped": step - 1},
+    }
+    return {"fit_loop": fit_loop}

@@ -28,22 +28,28 @@ def progress(shown: bool = True) -> Iterator[Callable[..., None]]:
     """
     from rich.progress import Progress  # slow to import
 
-    bar, said = Progress(transient=True, redirect_stderr=False), time.monotonic()
-    row, current, drawn = bar.add_task(""), ("", 0), said
+    bar = Progress(transient=True, redirect_stderr=False)
+    row = bar.add_task("")
+    current_task = ("", 0)
+    last_drawn = last_printed = time.monotonic()
 
     def report(task: str, done: int, total: int, note: str = "") -> None:
-        nonlocal said, drawn, current
-        if (task, total) == current and done < total and time.monotonic() - drawn < 0.1:
-            return
-        drawn = time.monotonic()
-        if (task, total) != current:
-            current = task, total
+        nonlocal current_task, last_drawn, last_printed
+        now = time.monotonic()
+        if (task, total) != current_task:
+            current_task = task, total
             bar.reset(row, total=total, completed=done)
+        elif done < total and now - last_drawn < 0.1:
+            return
+        last_drawn = now
         text = f"{task} {done:,}/{total:,}{note}"
         bar.update(row, completed=done, description=text.replace("[", r"\["))
-        if shown and not bar.live.is_started and time.monotonic() - said > 20:
-            said, left = time.monotonic(), bar.tasks[0].time_remaining
-            say(text + ("" if left is None else f"  {timedelta(seconds=left)} left"))
+        if shown and not bar.live.is_started and now - last_printed > 20:
+            last_printed = now
+            seconds_left = bar.tasks[0].time_remaining
+            if seconds_left is not None:
+                text += f"  {timedelta(seconds=seconds_left)} left"
+            say(text)
 
     with bar if shown and bar.console.is_terminal else nullcontext():
         yield report

@@ -1,80 +1,141 @@
 """A frozen backbone's patch features, computed once for each image and kept on disk."""
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from datamodules.batches import Batch as SceneBatch
 from datamodules.batches import as_floats
+from datamodules.order import batches_in_order
 from datamodules.sample import ENDLESS, Split
 from datamodules.scenes import SceneDataModule
-from mvba.model.frozen import FrozenBackbone
-from mvba.model.teacher import lessons_from
+from datamodules.utils.draws import stable_hash
+from datamodules.utils.files import write_file
+from mvba.losses.teacher import pseudo_labels_from
+from mvba.models.base import SlotModel
+from mvba.nn.layers import resize
 from probing.features.cache import FeatureCache, Features, cache_folder, read_chunk, write_chunk
 
-_KEPT_BYTES = 2**30
+_BYTES_IN_MEMORY = 2**30
+_IMAGES_AT_ONCE = 16
+_PSEUDO_LABELS = "lessons"  # their name in the cache's files
+
+
+class WithFeatures(NamedTuple):
+    """A batch of scenes, with what the cache holds for them."""
+
+    scenes: SceneBatch
+    inputs: Tensor | None  # B x C x h x w, in half precision
+    pseudo_labels: Tensor | None
+
+
+@dataclass
+class FeatureLookup:
+    """Adds cached features to a batch. It holds no model, so a loader's worker can run it."""
+
+    cache: FeatureCache
+    bytes_left: int  # for keeping features in memory
+    _kept: dict[Path, Features] = field(default_factory=dict)
+
+    def __call__(self, scenes: SceneBatch) -> WithFeatures:
+        """If an image is not in the cache, the model is left to compute the whole batch."""
+        rows = [self._read(self.cache.path(pixels)) for pixels in scenes.pixels]
+        if not all(rows):
+            return WithFeatures(scenes, None, None)
+        stacked = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        return WithFeatures(scenes, stacked["patches"], stacked.get(_PSEUDO_LABELS))
+
+    def _read(self, path: Path) -> Features:
+        if path in self._kept:
+            return self._kept[path]
+        features = read_chunk(path) or {}
+        features.pop("attention", None)  # training does not need it
+        if features and self.bytes_left > 0:
+            self._kept[path] = features
+            self.bytes_left -= features["patches"].nbytes
+        return features
 
 
 class FeatureStore:
-    """Features are found by an image's pixels, so no loader can be given another image's.
+    """The cache of one model's backbone, for the scenes of one data module.
 
-    With `is_taught`, the backbone's attention and the teacher's labels are kept beside them.
+    Features are found by an image's pixels, so no loader can be given another image's. For a model
+    with a teacher, the backbone's attention and the pseudo-labels are kept beside them.
     """
 
-    def __init__(self, frozen: FrozenBackbone, device: torch.device, is_taught: bool) -> None:
-        self.frozen, self.device, self.is_taught = frozen, device, is_taught
-        frozen.backbone.module.to(device)
-        kind = "patches" + " and lessons" * is_taught
-        self._cache = FeatureCache(cache_folder(), f"{frozen.backbone.identity()} {kind}")
-        self._read = lru_cache(_KEPT_BYTES // (2 * frozen.channels * frozen.side**2))(_for_training)
+    def __init__(self, model: SlotModel, data: SceneDataModule, device: torch.device | str) -> None:
+        assert model.backbone is not None
+        self.frozen = model.backbone
+        self.image_size = model.image_size
+        self.keeps_attention = model.has_teacher or model.takes_attention
+        self.data = data
+        self.device = device
+        self.frozen.backbone.module.to(device)
+        identity = f"{self.frozen.backbone.identity()} patches"
+        if self.keeps_attention:
+            identity += f" and {_PSEUDO_LABELS}"
+        if model.image_size != data.options.image_size:
+            identity += f" resized to {model.image_size}"
+        self._cache = FeatureCache(cache_folder(), identity)
 
-    def __call__(self, pixels: Tensor) -> Features:
-        """`inputs` and any `lessons` of 8-bit images B x H x W x 3, if all are stored."""
-        try:
-            rows = [self._read(self._cache.path(image)) for image in pixels]
-        except FileNotFoundError:
-            return {}
-        found = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
-        return {"inputs": found.pop("patches").float(), **found}
+    def lookup(self) -> FeatureLookup:
+        return FeatureLookup(self._cache, _BYTES_IN_MEMORY // max(1, self.data.workers))
 
-    def attention(self, pixels: Tensor) -> Tensor:
-        return torch.stack([own["attention"] for own in self._stored(pixels)]).float()
+    def inputs_for(self, model: SlotModel, pixels: Tensor) -> Tensor:
+        """What a model on this backbone takes for 8-bit images B x H x W x 3, on the CPU."""
+        rows = self._read_or_embed(pixels)
+        if not model.takes_attention:
+            return torch.stack([row["patches"] for row in rows]).float()
+        attention = torch.stack([row["attention"] for row in rows]).float()
+        return attention.mT.unflatten(2, (self.frozen.grid_size, -1))
 
     def fill(
         self,
-        data: SceneDataModule,
         splits: Iterable[Split],
-        place: tuple[int, int],
+        rank: int,
+        world_size: int,
         report: Callable[[str, int, int], None],
     ) -> None:
-        """Embeds what is missing of the share of each finite split that falls to this rank."""
+        """Embeds what is missing of this rank's share of each finite split.
+
+        A share that is done leaves a marker, so that a resume does not read every image again.
+        """
         for split in splits:
-            count, (rank, ranks) = len(data.scenes(split)), place
-            for first in range(0, count * (count != ENDLESS), 16)[rank::ranks]:
-                done = self._stored(data.batch(split, range(count)[first : first + 16]).pixels)
-                report(f"Embedding {split}", first + len(done), count)
+            count = len(self.data.scenes(split))
+            share = stable_hash(self.data.identity(), split, rank, world_size)
+            marker = self._cache.folder / f"{share:x}.complete"
+            if count in (0, ENDLESS) or marker.exists():
+                continue
+            batches = batches_in_order(count, _IMAGES_AT_ONCE)[rank::world_size]
+            for batch in self.data.loader(split, batches, self.data.workers):
+                self._read_or_embed(batch.pixels)
+                report(f"Embedding {split}", int(batch.position[-1]) + 1, count)
+            write_file(marker, "")
 
-    def _stored(self, pixels: Tensor) -> list[Features]:
-        files = list(map(self._cache.path, pixels))
-        found = [read_chunk(file) or {} for file in files]
-        if missing := [row for row, own in enumerate(found) if not own]:
-            fresh = self._embedded(as_floats(pixels.to(self.device)))
-            for row in missing:
-                found[row] = {name: values[row].cpu() for name, values in fresh.items()}
-                write_chunk(files[row], found[row])
-        return found
+    def _read_or_embed(self, pixels: Tensor) -> list[Features]:
+        files = [self._cache.path(image) for image in pixels]
+        rows = [read_chunk(file) or {} for file in files]
+        if all(rows):
+            return rows
+        fresh = self._embed(as_floats(pixels.to(self.device)))
+        for index, file in enumerate(files):
+            if not rows[index]:
+                rows[index] = {name: values[index] for name, values in fresh.items()}
+                write_chunk(file, rows[index])
+        return rows
 
-    def _embedded(self, images: Tensor) -> Features:
-        if not self.is_taught:
-            return {"patches": self.frozen(images).half()}
-        patches, rows = self.frozen.with_attention(images)
-        lessons = lessons_from(rows, self.frozen.side)
-        return {"patches": patches.half(), "attention": rows.half(), "lessons": lessons}
-
-
-def _for_training(path: Path) -> Features:
-    if (found := read_chunk(path)) is None:
-        raise FileNotFoundError(path)
-    return {name: values for name, values in found.items() if name != "attention"}
+    def _embed(self, images: Tensor) -> Features:
+        images = resize(images, (self.image_size, self.image_size))
+        if not self.keeps_attention:
+            return {"patches": self.frozen(images).half().cpu()}
+        patches, attention = self.frozen.with_attention(images)
+        attention = attention.cpu()
+        return {
+            "patches": patches.half().cpu(),
+            "attention": attention.half(),
+            _PSEUDO_LABELS: pseudo_labels_from(attention, self.frozen.grid_size),
+        }

@@ -1,83 +1,152 @@
-"""Finds a class in the user's own code, and builds it with their arguments."""
+"""Finds a class by its name, in the user's code or ours, and builds it with their arguments."""
 
 import hashlib
 import inspect
 import pkgutil
+import re
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser
 
-from datamodules.support.errors import InputError, first_line, require
+from datamodules.utils.errors import InputError, first_line, require
 
-T = TypeVar("T")
-
-
-def find_class(where: str, class_path: str, base: type[T], home: str | None = None) -> type[T]:
-    """`module.Class` or `file.py:Class`, from the working folder, or else from `home`."""
-    folders = [Path.cwd(), *([Path(home)] if home else [])]
-    source, _, name = class_path.replace(".py:", ".py.").replace(":", ".").rpartition(".")
-    require(source, f"{where} is not of the form module.Class or path/file.py:Class")
-    try:
-        if source.endswith(".py"):
-            files = [folder / Path(class_path[: len(source)]).expanduser() for folder in folders]
-            path = next(filter(Path.exists, files), files[0]).resolve()
-            found = getattr(_run_file(path, path.read_bytes()), name)
-        else:
-            _look_in(*folders)
-            found = pkgutil.resolve_name(f"{source}:{name}")
-    except Exception as error:  # the user's file may raise anything
-        raise InputError(f"{where} cannot be imported ({first_line(error)})") from error
-    require(
-        isinstance(found, type) and issubclass(found, base),
-        f"{where} is not a subclass of {base.__module__.partition('.')[0]}'s {base.__name__}",
-    )
-    return found
+_CLASS_PATH = re.compile(r".+\.py:\w+|[\w.]+:[\w.]+|(\w+\.)+[A-Z]\w*")
+_GIVEN_CLASSES: dict[str, type] = {}
 
 
-def _look_in(*folders: Path) -> None:
-    """Last, so that nothing there hides an installed package."""
+class ContractError(InputError, AssertionError):
+    """A class departs from the form that is due. `check_contract` promises an AssertionError."""
+
+
+@dataclass
+class ComponentSpec:
+    """A class, with the arguments that the config gives it.
+
+    Args:
+        option: The config key that names it, for messages.
+        class_path: `module.Class`, or `path/file.py:Class`.
+        base: What it must be a subclass of.
+        init_args: Arguments for its constructor.
+        home: Where to look for it, if it is not below the working folder.
+    """
+
+    option: str
+    class_path: str
+    base: type
+    init_args: Mapping[str, Any] = field(default_factory=dict)
+    home: str | None = None
+
+    def __post_init__(self) -> None:
+        self.title = f"{self.option}: {self.class_path}"
+        self.kind = self._find_class()
+        self.digest = code_digest(self.kind)
+
+    def build(self, expected: str = "", /, **arguments: Any) -> Any:
+        """Calls the constructor. If that fails, the message ends with the `expected` form."""
+        init_args = self._typed_init_args()
+        try:
+            return self.kind(**arguments, **init_args)
+        except InputError:
+            raise
+        except Exception as error:  # a user's constructor may raise anything
+            raise self.error(f"cannot be built ({first_line(error)})", expected) from error
+
+    def error(self, problem: str, expected: str = "") -> ContractError:
+        advice = f"; expected {expected}" if expected else ""
+        return ContractError(f"{self.title} {problem}{advice}")
+
+    def _find_class(self) -> type:
+        require(
+            "." in self.class_path or ":" in self.class_path,
+            f"{self.title} is not of the form module.Class or path/file.py:Class",
+        )
+        folders = [Path.cwd()] if self.home is None else [Path.cwd(), Path(self.home)]
+        try:
+            kind = _GIVEN_CLASSES.get(self.class_path) or _import(self.class_path, folders)
+        except Exception as error:  # a user's file may raise anything
+            raise InputError(f"{self.title} cannot be imported ({first_line(error)})") from error
+        library = self.base.__module__.partition(".")[0]
+        if not (isinstance(kind, type) and issubclass(kind, self.base)):
+            raise InputError(f"{self.title} is not a subclass of {library}'s {self.base.__name__}")
+        return kind
+
+    def _typed_init_args(self) -> dict[str, Any]:
+        """Converts text that the constructor wants as something else, such as YAML's 1e-3."""
+        parameters = inspect.signature(self.kind).parameters
+        annotated = {name for name, p in parameters.items() if p.annotation is not p.empty}
+        texts = {
+            name: value
+            for name, value in self.init_args.items()
+            if isinstance(value, str) and name in annotated
+        }
+        if not texts:
+            return dict(self.init_args)
+        parser = ArgumentParser(exit_on_error=False)
+        parser.add_class_arguments(self.kind, fail_untyped=False, skip=parameters.keys() - texts)
+        try:
+            parsed = parser.parse_object(texts, defaults=False)
+        except ArgumentError as error:
+            problem = " ".join(str(error).split())[:200]
+            raise InputError(f"{self.title}: bad init_args ({problem})") from error
+        return {**self.init_args, **{name: parsed[name] for name in texts}}
+
+
+def is_class_path(text: str) -> bool:
+    """Whether text looks like the name of a class, and not like that of a file or a model."""
+    return bool(_CLASS_PATH.fullmatch(text))
+
+
+def class_name(class_path: str) -> str:
+    """'mine.py:Net' -> 'Net'."""
+    return re.split(r"[.:]", class_path)[-1]
+
+
+def class_path_of(kind: type) -> str:
+    """Names a class that was given from Python.
+
+    This process finds it again by that name, even if it was defined inside a function.
+    """
+    class_path = f"{kind.__module__}:{kind.__qualname__}"
+    _GIVEN_CLASSES[class_path] = kind
+    return class_path
+
+
+def code_digest(kind: type) -> str | None:
+    """A digest of the file that defines a class. It is None without a file, as in a notebook."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if not file or not Path(file).is_file():
+        return None
+    return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+def _import(class_path: str, folders: list[Path]) -> object:
+    name = class_name(class_path)
+    source = class_path.removesuffix(name)[:-1]
+    if not source.endswith(".py"):
+        _add_to_import_path(*folders)
+        return pkgutil.resolve_name(class_path)
+    files = [folder / Path(source).expanduser() for folder in folders]
+    file = next(filter(Path.exists, files), files[0]).resolve()
+    return getattr(_run_file(file, file.read_bytes()), name)
+
+
+def _add_to_import_path(*folders: Path) -> None:
+    """They go last, so that nothing in them hides an installed package."""
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
 
 
 @cache
 def _run_file(path: Path, code: bytes) -> ModuleType:
-    """Once for each content, and never from bytecode that an edit has left stale."""
-    _look_in(path.parent, Path.cwd())
+    """Runs a file once for each content, and never from bytecode that an edit has left stale."""
+    _add_to_import_path(path.parent, Path.cwd())
     module = ModuleType(f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
     exec(compile(code, path, "exec"), vars(module))
     return module
-
-
-def typed_arguments(where: str, kind: type, init_args: Mapping[str, Any]) -> dict[str, Any]:
-    """Text that the constructor wants as something else, such as YAML's 1e-3, is converted."""
-    parser = ArgumentParser(exit_on_error=False)
-    named = inspect.signature(kind).parameters
-    texts = {
-        key: value
-        for key, value in init_args.items()
-        if type(value) is str and key in named and named[key].annotation is not named[key].empty
-    }
-    if not texts:
-        return dict(init_args)
-    parser.add_class_arguments(kind, fail_untyped=False, skip=named.keys() - texts.keys())
-    try:
-        parsed = parser.parse_object(texts, defaults=False)
-    except ArgumentError as error:
-        raise InputError(
-            f"{where}: bad init_args ({' '.join(str(error).split())[:200]})"
-        ) from error
-    return {**init_args, **{key: parsed[key] for key in texts}}
-
-
-def code_digest(kind: type) -> str | None:
-    """Of the file that defines a class. None for one with no file, as in a notebook."""
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    if not file or not Path(file).is_file():
-        return None
-    return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]

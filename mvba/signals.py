@@ -1,9 +1,11 @@
-"""SIGTERM, SIGUSR1 and Ctrl-C."""
+"""The ways in which a run ends early: SIGTERM, SIGUSR1, Ctrl-C, and a loss that is not finite."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from datamodules.utils.errors import InputError
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
 
@@ -14,6 +16,12 @@ class Stopped(BaseException):
     def __init__(self, number: int, advice: str = "") -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}. {advice}".strip())
         self.number = number
+
+
+class Diverged(InputError):
+    """A loss or a weight is not finite."""
+
+    exit_status = 3
 
 
 def stop_now(number: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.readers.labelled import read_feature_labels
-from datamodules.support.errors import InputError, first_line, require
+from datamodules.utils.errors import InputError, first_line, require
 from probing.measures.arrays import balanced_design
 from probing.options import ProbeOptions
 from probing.result import Result

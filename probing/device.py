@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 
 
 def pick_device(wanted: str = "auto", option: str = "device") -> str:
@@ -21,12 +22,19 @@ def pick_device(wanted: str = "auto", option: str = "device") -> str:
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
-    """cuDNN rounds convolutions to 10 bits unless told not to."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    """Turns off TF32, with which a GPU rounds convolutions and products to 10 bits.
+
+    It uses `fp32_precision`. Reading the older `allow_tf32` fails once a user has set that.
+    """
+    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 from torchmetrics import MetricCollection
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, MulticlassAccuracy
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from probing.device import evaluating
 
 

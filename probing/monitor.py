@@ -9,7 +9,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import nn
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from probing.backbones import open_backbone
 from probing.measures.patch_pairs import SCORES
 from probing.options import ProbeOptions

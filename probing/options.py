@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from datamodules.vocabulary import COLOURS, SHAPES
 
 TASKS = ("objects", "pairs", "ladder", "patches", "captions")

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from probing.backbones import Backbone, open_backbone
 from probing.backbones.floors import FLOORS
 from probing.device import pick_device

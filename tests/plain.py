@@ -29,7 +29,9 @@ def slot_attention(stage: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
         query = heads(stage.query(stage.norm(slots)))
         keys, values = heads(stage.key(inputs)), heads(stage.value(inputs))
         attention = (query @ keys.mT / query.shape[3] ** 0.5).softmax(2)
-        weights = attention / (attention.sum(3, keepdim=True) + 1e-8) if stage.plain else attention
+        weights = (
+            attention / (attention.sum(3, keepdim=True) + 1e-8) if stage.is_plain else attention
+        )
         slots = stage.update(slots, (weights @ values).transpose(1, 2).flatten(2))
     return slots, attention.mean(1)
 

@@ -54,6 +54,12 @@ def assert_same_course(first, second, tolerance):
         np.testing.assert_allclose(a[key], b[key], rtol=tolerance, err_msg=key)
 
 
+def losses_of(model, inputs, ramp=1.0, **others):
+    """The training losses of an MVBA, with the random pixels that the test gives."""
+    others = {name: value for name, value in others.items() if value is not None}
+    return model.training_losses(inputs, ramp=ramp, **others)
+
+
 def planted(seed, noise, interaction, per_class=45, dim=32, classes=(4, 3), effect=1.0):
     """Features = colour effect + shape effect + an interaction + noise, each with that spread."""
     draws = np.random.RandomState(seed)

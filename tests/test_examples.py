@@ -11,7 +11,7 @@ import pytest
 from lightning import Trainer
 from PIL import Image
 
-from tests.support import ROOT, TINY, read
+from tests.support import ROOT, SMALL_PROBE_FLAGS, TINY, read
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -53,6 +53,23 @@ def test_your_own_attention_and_loss_as_arms(cli):
     scores = pd.read_csv("s/seeds.csv", index_col="arm")["mse"]
     assert list(scores.index) == ["baseline", "k_means", "distinct"] and scores.is_unique
     assert "train/loss_Distinct" in pd.read_csv("s/cells/distinct-seed0/metrics.csv")
+
+
+def test_the_page_on_your_own_model_runs(cli):
+    """With fewer scenes, steps and seeds."""
+    shutil.copytree(ROOT / "examples", "examples")
+    source = Path("examples/my_model.py").read_text()
+    assert len(source.splitlines()) < 80 and "import mvba" not in source
+    page = (ROOT / "docs/your_model.md").read_text(encoding="utf-8")
+    commands = re.findall(r"^mvba (.*)", page.split("```")[3], re.MULTILINE)
+    few = ["--data.train_scenes=16", "--data.val_scenes=2", "--data.test_scenes=4"]
+    brief = [*few, "--trainer.max_steps=2"]
+    shorter = [brief, [*brief, "--seeds=1", "--jobs=2"], few, SMALL_PROBE_FLAGS]
+    for command, options in zip(commands, shorter, strict=True):
+        cli(*command.split(), *options).ok()
+    seeds = pd.read_csv("runs/my_study/seeds.csv")
+    assert seeds["arm"].tolist() == ["mine", "full", "slot_attention"]
+    assert "slots" in set(pd.read_csv("runs/my_probe/layers.csv")["layer"])
 
 
 def test_the_python_page_runs(monkeypatch):

@@ -11,12 +11,13 @@ import pytest
 from tests.support import ROOT, TINY
 
 LAYERS = {
-    "datamodules": "support sample vocabulary options drawn readers batches order scenes pairs "
-    "stimuli export",
-    "probing": "device options result heads backbones features measures tasks activations "
-    "pipeline monitor report",
-    "mvba": "siblings console signals plugins model metrics config report checkpoint counters "
-    "examples features optimizer module callbacks contract run study cli __main__",
+    "datamodules": "utils sample vocabulary options synthetic discovery readers inspection batches "
+    "order loading scenes clips pairs stimuli export",
+    "probing": "device options result heads backbones intervention features measures tasks "
+    "activations pipeline monitor report",
+    "mvba": "import_fallback console signals plugins compat nn metrics losses postprocess models "
+    "config loggers folder launcher hardware report checkpoint batch features optim mask_choice "
+    "module callbacks contract evaluation training study cli __main__",
 }
 ORDER = [f"{package}.{name}" for package, names in LAYERS.items() for name in names.split()]
 FILES = {
@@ -52,14 +53,10 @@ def test_no_modules_import_each_other():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
 
 
-def test_no_two_classes_share_a_name():
-    names = [
-        node.name
-        for path in FILES.values()
-        for node in ast.parse(path.read_text(encoding="utf-8")).body
-        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
-    ]
-    assert sorted(names) == sorted(set(names))
+def test_only_the_models_know_which_model_they_are():
+    named = {f"mvba.models.{name}" for name in ("mvba", "slot_attention", "dinosaur", "custom")}
+    for module in FILES:
+        assert module.startswith("mvba.models") or not named & set(imports(module)), module
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ shape. The first CLEVR release has no masks, and is read as a folder.
 from collections.abc import Iterator
 from typing import Any
 
+from datamodules.readers.base import Source
 from datamodules.readers.coco import Annotated, Entry, json_files
-from datamodules.readers.layout import Source
 from datamodules.readers.outlines import Outline
 
 

@@ -6,13 +6,13 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
+from datamodules.discovery.names import splits_in, stem
+from datamodules.discovery.pairing import Pairing
+from datamodules.readers.base import Source
 from datamodules.readers.folder import Folder
-from datamodules.readers.layout import Source
-from datamodules.readers.names import splits_in, stem
-from datamodules.readers.pairing import Pairing
 from datamodules.sample import Split
-from datamodules.support.errors import InputError, require
-from datamodules.support.files import read_json
+from datamodules.utils.errors import InputError, require
+from datamodules.utils.files import read_json
 
 _IMAGE = re.compile(r"(?:.*/)?(clevrtex(?:v2)?_[a-z]+)_(\d{6})\.png", re.IGNORECASE)
 

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from datamodules.readers.finder import Finder
+from datamodules.discovery.finder import Finder
+from datamodules.discovery.names import brief, folder_of, named_split, places, stem
+from datamodules.readers.base import Item, Reader, Source
 from datamodules.readers.images import natural_key, read_under_mask
-from datamodules.readers.layout import Item, Layout, Source
-from datamodules.readers.names import brief, folder_of, named_split, places, stem
 from datamodules.readers.outlines import Outline, box_outline, lay_out, polygons
 from datamodules.sample import Split
-from datamodules.support.errors import InputError, require
-from datamodules.support.files import read_json
+from datamodules.utils.errors import InputError, require
+from datamodules.utils.files import read_json
 
 MAX_BYTES = 2**30
 _SIDECARS = 200  # more JSON files than this in a folder describe one image each
@@ -47,7 +47,7 @@ def json_files(source: Source, mark: bytes, unless: str) -> list[str]:
     return found
 
 
-class Annotated(Layout):
+class Annotated(Reader):
     """Images that JSON files list. A subclass says which files, and what is in them."""
 
     takes = "images masks masks_on overlaps crowds"

@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from datamodules.discovery.pairing import Pairing, pair_up
+from datamodules.readers.base import Item, Reader, Source
 from datamodules.readers.images import read_image, read_under_mask
-from datamodules.readers.layout import Item, Layout, Source
 from datamodules.readers.masks import MaskCode, RawMask, mask_code, read_raw_mask, spread_over
-from datamodules.readers.pairing import Pairing, pair_up
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 
 
-class Folder(Layout):
+class Folder(Reader):
     takes = "images masks background ignore masks_on"
 
     @classmethod

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from datamodules.discovery.names import brief, named_split, splits_in, stem
+from datamodules.readers.base import Item, Reader, Source
 from datamodules.readers.images import MAX_PIXELS, to_rgb
 from datamodules.readers.layers import layer_code
-from datamodules.readers.layout import Item, Layout, Source
 from datamodules.readers.masks import RawMask, mask_code, spread_over
-from datamodules.readers.names import brief, named_split, splits_in, stem
 from datamodules.sample import Split
-from datamodules.support.errors import InputError, first_line, require
+from datamodules.utils.errors import InputError, first_line, require
 
 SUFFIXES = (".h5", ".hdf5", ".hdf")
 MAX_SCENES = 10**7
@@ -146,7 +146,7 @@ def _are_layers(sample: list[NDArray[Any]]) -> bool:
     )
 
 
-class Hdf5(Layout):
+class Hdf5(Reader):
     takes = "images masks background ignore planes"
 
     @classmethod

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from datamodules.discovery.names import is_plain
 from datamodules.readers.images import fit_image, list_files, read_image
-from datamodules.readers.names import is_plain
 from datamodules.sample import Pairs
-from datamodules.support.draws import Draws, stable_hash
-from datamodules.support.errors import InputError, require
-from datamodules.support.files import read_json
-from datamodules.support.tables import Table, column_key, read_table
+from datamodules.utils.draws import Draws, stable_hash
+from datamodules.utils.errors import InputError, require
+from datamodules.utils.files import read_json
+from datamodules.utils.tables import Table, column_key, read_table
 
 _FILE_COLUMNS = ("file", "image", "path", "filename", "file_name", "image_filename", "image_path")
 _NO_CONCEPTS = (*_FILE_COLUMNS, "index", "row", "id", "name", "split", "note", "notes", "comment")

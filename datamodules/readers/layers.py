@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from datamodules.readers.layout import Source
+from datamodules.readers.base import Source
 from datamodules.readers.masks import border
 from datamodules.sample import IGNORE
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 
 
 @dataclass

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ImageOps
 
+from datamodules.readers.base import Source
 from datamodules.readers.images import opened
-from datamodules.readers.layout import Source
 from datamodules.sample import IGNORE
-from datamodules.support.errors import InputError
+from datamodules.utils.errors import InputError
 
 T = TypeVar("T")
 _SAMPLED = 64

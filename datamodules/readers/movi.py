@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from datamodules.readers import names as naming
+from datamodules.discovery import names as naming
+from datamodules.readers.base import Item, Reader, Source
 from datamodules.readers.images import read_image
 from datamodules.readers.layers import LayerCode, layer_code
-from datamodules.readers.layout import Item, Layout, Source
 from datamodules.readers.masks import read_raw_mask, spread_over
-from datamodules.support.errors import InputError, require
+from datamodules.utils.errors import InputError, require
 
 _LAYER = re.compile(r"(.*\d)_mask_?(\d{1,3})\.\w+", re.IGNORECASE)
 
@@ -23,7 +23,7 @@ def _frame(name: str) -> str:
     return "/".join([*kept, re.sub(r"_(image|img|rgb)$", "", file)])
 
 
-class Movi(Layout):
+class Movi(Reader):
     description = "frames with a mask file for each object"
     takes = "images background ignore"
 

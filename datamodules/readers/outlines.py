@@ -11,7 +11,7 @@ from pycocotools import mask as rle
 from datamodules.options import DataOptions
 from datamodules.readers.images import MAX_OBJECTS
 from datamodules.sample import IGNORE
-from datamodules.support.errors import InputError, require
+from datamodules.utils.errors import InputError, require
 
 # pycocotools trips this in NumPy 2 on every mask, to no effect.
 warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.discovery.finder import Finder
+from datamodules.discovery.names import folder_of, stem
+from datamodules.readers.base import Source
 from datamodules.readers.coco import Annotated, Entry, coco_entries, is_crowd, json_files
-from datamodules.readers.finder import Finder
-from datamodules.readers.layout import Source
 from datamodules.readers.masks import read_raw_mask
-from datamodules.readers.names import folder_of, stem
 from datamodules.sample import IGNORE
-from datamodules.support.errors import InputError, require
+from datamodules.utils.errors import InputError, require
 
 
 class Panoptic(Annotated):

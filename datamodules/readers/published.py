@@ -4,19 +4,19 @@ import re
 
 import numpy as np
 
-from datamodules.drawn.shapes import draw_mask, flat_image
+from datamodules.discovery.names import named_split
+from datamodules.readers.base import Item, Reader, Source
 from datamodules.readers.images import read_image
-from datamodules.readers.layout import Item, Layout, Source
-from datamodules.readers.names import named_split
 from datamodules.sample import SceneObject
-from datamodules.support.errors import InputError, require
-from datamodules.support.files import read_json
+from datamodules.synthetic.shapes import draw_mask, flat_image
+from datamodules.utils.errors import InputError, require
+from datamodules.utils.files import read_json
 
 _METADATA = re.compile(r"(.*)metadata/metadata_(\d+)\.json")
 _IMAGE = re.compile(r"(.*)images/image_(\d+)\.png")
 
 
-class Published(Layout):
+class Published(Reader):
     description = "SimpleObjects with masks recovered from its metadata"
     takes = ""
 

@@ -8,17 +8,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from datamodules.discovery.finder import Finder
+from datamodules.discovery.pairing import Pairing
+from datamodules.discovery.splits import Members, hold_out
+from datamodules.readers.base import Reader, Source
 from datamodules.readers.coco import Coco
-from datamodules.readers.finder import Finder
 from datamodules.readers.folder import Folder
 from datamodules.readers.hdf5 import SUFFIXES, Hdf5, Hdf5Arrays
-from datamodules.readers.layout import Layout, Source
-from datamodules.readers.pairing import Pairing
 from datamodules.readers.published import Published
-from datamodules.readers.splits import Members, hold_out
 from datamodules.sample import SPLITS, Split
-from datamodules.support.errors import require
-from datamodules.support.files import read_text
+from datamodules.utils.errors import require
+from datamodules.utils.files import read_text
 
 _SPLITS: dict[str, Split] = {"train": "train", "training": "train", "val": "val", "valid": "val"}
 _SPLITS |= {"validation": "val", "test": "test", "testing": "test"}
@@ -115,11 +115,11 @@ class _Hdf5(Hdf5):
         return [_split([table.images, *[table.path.stem] * are_several]) for table in tables]
 
 
-LAYOUTS: dict[str, type[Layout]] = {"hdf5": _Hdf5, "published": Published, "coco": _Coco}
+LAYOUTS: dict[str, type[Reader]] = {"hdf5": _Hdf5, "published": Published, "coco": _Coco}
 LAYOUTS |= {"folder": _Folder}
 
 
-def split_up(layout: Layout) -> Members:
+def split_up(layout: Reader) -> Members:
     given = [split or "train" for split in layout.given_splits]
     members = {split: [at for at, own in enumerate(given) if own == split] for split in SPLITS}
     return hold_out(layout, members, dict(enumerate(layout.names)))

@@ -8,16 +8,16 @@ from functools import cached_property
 import numpy as np
 
 from datamodules.options import DataOptions
+from datamodules.readers.base import Findings, Item, Reader
 from datamodules.readers.images import fit_image, fit_mask
-from datamodules.readers.layout import Findings, Item, Layout
 from datamodules.sample import IGNORE, SPLITS, Scene, Split
-from datamodules.support.errors import InputError, UnreadableScene
+from datamodules.utils.errors import InputError, UnreadableScene
 
 
 @dataclass
 class StoredScenes:
-    layout: Layout  # the set's own; unlabelled members have another
-    members: list[tuple[Layout, int]]
+    layout: Reader  # the set's own; unlabelled members have another
+    members: list[tuple[Reader, int]]
     options: DataOptions
 
     def __len__(self) -> int:
@@ -27,7 +27,9 @@ class StoredScenes:
         try:
             return self.sized(self.item(index), index)
         except InputError as error:
-            raise UnreadableScene(str(error)) from error
+            unreadable = UnreadableScene(str(error))
+            unreadable.scene = self.name(index)
+            raise unreadable from error
 
     def item(self, index: int) -> Item:
         layout, at = self.members[index]
@@ -35,7 +37,7 @@ class StoredScenes:
 
     def sized(self, item: Item, index: int) -> Scene:
         (image, ids, objects, classes), options = item, self.options
-        side, how = options.mask_side, (options.fit, options.crop)
+        side, how = options.true_mask_size, (options.fit, options.crop)
         pixels = fit_image(image, options.image_size, *how)
         if ids is None:  # beside labelled scenes, nothing in it counts
             blank = np.full((side, side), IGNORE, np.int16)
@@ -57,7 +59,7 @@ class StoredData:
     splits: dict[Split, StoredScenes]
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> Reader:
         return self.splits["train"].layout
 
     def check(self, splits: Iterable[Split] = SPLITS) -> None:
@@ -92,10 +94,14 @@ class StoredData:
             digest.update(line.encode(errors="replace"))
         return digest.hexdigest()
 
-    def named_in(self, message: str) -> dict[str, object]:
-        """The signatures of the files that an error names."""
-        paths = {name: f"{self.layout.root / name}:" for name, _ in self.signatures}
-        for split, scenes in self.splits.items():
-            for layout, at in scenes.members:
-                paths[f"{split}/{layout.names[at]}"] = f"{layout.root / layout.names[at]}:"
-        return {name: signature for name, signature in self.signatures if paths[name] in message}
+    def damaged_files(self, scene: str) -> dict[str, object]:
+        """The first signatures of a scene that cannot be read, and of the masks that have changed.
+
+        A repair may change their bytes, so `fingerprint` excuses them.
+        """
+        first = dict(self.signatures)
+        damaged = [f"{split}/{scene}" for split in SPLITS]
+        for name in self.layout.annotations():
+            if self.layout.mask_digest(name) != first.get(name):
+                damaged.append(name)
+        return {name: first[name] for name in damaged if name in first}

@@ -2,10 +2,10 @@
 
 import re
 
+from datamodules.discovery.pairing import Pairing, pair_up
+from datamodules.readers.base import Source
 from datamodules.readers.folder import Folder
-from datamodules.readers.layout import Source
 from datamodules.readers.masks import RawMask
-from datamodules.readers.pairing import Pairing, pair_up
 
 CLASSES = (
     *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair"),

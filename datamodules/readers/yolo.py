@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import yaml
 
+from datamodules.discovery.names import matcher, places, stem
+from datamodules.readers.base import Item, Reader, Source
 from datamodules.readers.images import read_image
-from datamodules.readers.layout import Item, Layout, Source
 from datamodules.readers.masks import spread_over
-from datamodules.readers.names import matcher, places, stem
 from datamodules.readers.outlines import Outline, box_outline, lay_out
 from datamodules.sample import SPLITS
-from datamodules.support.errors import InputError, first_line, require
-from datamodules.support.files import read_text
+from datamodules.utils.errors import InputError, first_line, require
+from datamodules.utils.files import read_text
 
 
 def _key(name: str) -> str:
@@ -31,7 +31,7 @@ def _label_files(source: Source) -> dict[str, str]:
     return {_key(name): name for name in texts}
 
 
-class Yolo(Layout):
+class Yolo(Reader):
     description = "YOLO polygons"
     takes = "images masks overlaps"
 

@@ -11,63 +11,59 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from datamodules.support.errors import InputError, UnreadableScene
-from datamodules.support.files import write_file
-from mvba.callbacks.history import Diverged, due, is_logged
+from datamodules.utils.errors import InputError, UnreadableScene
+from datamodules.utils.files import write_file
 from mvba.callbacks.ranks import gather, together
+from mvba.callbacks.steps import is_due, is_logged
 from mvba.checkpoint import Checkpoint, write_checkpoint
 from mvba.signals import Stopped, on_stop
 
 _AGREE_EVERY = 10  # steps between the ranks' talks about signals and the clock
 
 
-class _Held(TorchCheckpointIO):
-    """Takes a checkpoint from Lightning in memory, and leaves the file to us: Lightning's own
-    save is not atomic across file systems, and hides a PermissionError.
-    """
-
-    def __init__(self) -> None:
-        self.checkpoint: Checkpoint = {}
-
-    def save_checkpoint(
-        self, checkpoint: Checkpoint, path: Any, storage_options: Any = None
-    ) -> None:
-        self.checkpoint = checkpoint
-
-
 class Checkpointer(Callback):
-    """Writes last.ckpt, previous.ckpt and best.ckpt into `folder`, which other ranks need not know.
+    """Writes last.ckpt, previous.ckpt and best.ckpt.
 
-    It acts as the next step begins, when the step before has been logged and validated, so it
-    must come before any callback that acts then too. `flush` is called between steps, and before
-    each write. `best` is the validation loss to beat.
+    It acts as the next step begins, when the step before has been logged and validated. So it
+    must come before any callback that acts then too.
+
+    Args:
+        folder: Where to write. Ranks other than 0 need not know it.
+        every: Steps between checkpoints.
+        minutes: The longest time between checkpoints.
+        best_loss: The validation loss to beat.
+        flush: Is called after each logged step, and before each write.
     """
 
     def __init__(
         self,
         folder: Path | None,
         every: int,
-        minutes: float = math.inf,
-        best: float = math.inf,
-        flush: Callable[[], None] = lambda: None,
+        minutes: float,
+        best_loss: float,
+        flush: Callable[[], None],
     ) -> None:
-        self.folder, self.every, self.minutes, self.best, self.flush = (
-            folder,
-            every,
-            minutes,
-            best,
-            flush,
-        )
-        self._signal, self._saved_at, self._is_best = 0, time.monotonic(), False
+        self.folder = folder
+        self.every = every
+        self.minutes = minutes
+        self.best_loss = best_loss
+        self.flush = flush
+        self._signal = 0
+        self._saved_at = time.monotonic()
+        self._is_best = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
-        on_stop(lambda number: setattr(self, "_signal", number))
+        on_stop(self._note_signal)
+
+    def _note_signal(self, number: int) -> None:
+        self._signal = number
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loss = float(trainer.callback_metrics.get("val/loss", math.nan))
-        if loss <= self.best and not trainer.sanity_checking:
-            self.best, self._is_best = loss, True
+        if loss <= self.best_loss and not trainer.sanity_checking:
+            self.best_loss = loss
+            self._is_best = True
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -84,31 +80,25 @@ class Checkpointer(Callback):
         """A scene is read between steps, so the state is whole. Other ranks could not be asked."""
         is_training = trainer.state.fn == "fit" and 0 < trainer.global_step < trainer.max_steps
         if isinstance(exception, UnreadableScene) and trainer.world_size == 1 and is_training:
-            self._write(["last"], self._take(trainer), is_writer=True)
+            self._write(["last"], _take_checkpoint(trainer), is_writer=True)
 
     def after_step(self, trainer: Trainer, is_last: bool) -> None:
-        self._step, signal, late = trainer.global_step, 0, False
-        if trainer.world_size == 1 or is_last or due(trainer, _AGREE_EVERY):
-            late = time.monotonic() - self._saved_at > 60 * self.minutes
-            signal, late = max(gather((self._signal, late)))
-        names = ["best"] * self._is_best
-        names += ["last"] * bool(signal or late or is_last or due(trainer, self.every))
-        checkpoint, self._is_best = self._take(trainer) if names else {}, False
+        self._step = trainer.global_step
+        signal = 0
+        is_overdue = False
+        if trainer.world_size == 1 or is_last or is_due(trainer, _AGREE_EVERY):
+            is_overdue = time.monotonic() - self._saved_at > 60 * self.minutes
+            signal, is_overdue = max(gather((self._signal, is_overdue)))
+
+        names = ["best"] if self._is_best else []
+        self._is_best = False
+        if signal or is_overdue or is_last or is_due(trainer, self.every):
+            names.append("last")
+        checkpoint = _take_checkpoint(trainer) if names else {}
         if names or is_logged(trainer):
             together(lambda: self._write(names, checkpoint, trainer.is_global_zero))
         if signal:
             raise Stopped(signal, f"Saved step {self._step}.")
-
-    def _take(self, trainer: Trainer) -> Checkpoint:
-        before, held = trainer.strategy.checkpoint_io, _Held()
-        trainer.strategy.checkpoint_io = held
-        try:
-            trainer.save_checkpoint("held", weights_only=False)
-        finally:
-            trainer.strategy.checkpoint_io = before
-        if not all(p.isfinite().all() for p in trainer.lightning_module.parameters()):
-            raise Diverged("a weight", trainer.global_step)
-        return held.checkpoint
 
     def _write(self, names: list[str], checkpoint: Checkpoint, is_writer: bool) -> None:
         if "last" in names:
@@ -125,10 +115,37 @@ class Checkpointer(Callback):
             write_checkpoint(path, checkpoint)
 
 
+class _InMemory(TorchCheckpointIO):
+    """Takes a checkpoint from Lightning, and leaves the file to us.
+
+    Lightning's own save is not atomic across file systems, and it hides a PermissionError.
+    """
+
+    def __init__(self) -> None:
+        self.checkpoint: Checkpoint = {}
+
+    def save_checkpoint(
+        self, checkpoint: Checkpoint, path: Any, storage_options: Any = None
+    ) -> None:
+        self.checkpoint = checkpoint
+
+
+def _take_checkpoint(trainer: Trainer) -> Checkpoint:
+    usual = trainer.strategy.checkpoint_io
+    in_memory = _InMemory()
+    trainer.strategy.checkpoint_io = in_memory
+    try:
+        trainer.save_checkpoint("unused", weights_only=False)
+    finally:
+        trainer.strategy.checkpoint_io = usual
+    return in_memory.checkpoint
+
+
 def _require_plain(name: str, state: object) -> None:
     """Checkpoints are never unpickled, so one with other objects in it could not be resumed."""
+    buffer = io.BytesIO()
     try:
-        torch.save(state, buffer := io.BytesIO())
+        torch.save(state, buffer)
         torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     except Exception as error:  # pickling fails in many ways
         raise InputError(

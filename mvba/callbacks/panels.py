@@ -5,8 +5,8 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from PIL.Image import Image
 
+from mvba.batch import as_batch
 from mvba.callbacks.metrics import parts_of
-from mvba.examples import as_examples
 from mvba.report.pictures import contact_sheet, overlays, picture_arrays, scene_rows
 
 _SHOWN = 6
@@ -28,8 +28,9 @@ class ScenePanels(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if trainer.is_global_zero and (room := _SHOWN - len(self._rows)):
-            images, truth, *_ = as_examples(batch)
+        room = _SHOWN - len(self._rows)
+        if trainer.is_global_zero and room:
+            images, truth, *_ = as_batch(batch)
             out = {name: part[:room] for name, part in parts_of(outputs).items()}
             truth = None if truth is None else truth[:room]
             arrays = picture_arrays(images[:room], out, truth)
@@ -37,9 +38,12 @@ class ScenePanels(Callback):
             self._overlays += [overlays(arrays, row) for row in range(len(arrays["image"]))]
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for logger in trainer.loggers if self._rows and not trainer.sanity_checking else ():
+        if not self._rows or trainer.sanity_checking:
+            return
+        step = trainer.global_step
+        images = [row[0] for row in self._rows]
+        captions = [f"scene {number}, step {step}" for number in range(len(images))]
+        for logger in trainer.loggers:
             if hasattr(logger, "log_image"):
-                logger.log_image("val/scenes", [contact_sheet(self._rows)], trainer.global_step)
-                images, step = [row[0] for row in self._rows], trainer.global_step
-                captions = [f"scene {n}, step {step}" for n in range(len(images))]
+                logger.log_image("val/scenes", [contact_sheet(self._rows)], step)
                 logger.log_image("val/masks", images, step, caption=captions, masks=self._overlays)

@@ -4,13 +4,14 @@ from contextlib import ExitStack
 
 from lightning import LightningModule, Trainer
 
-from mvba.callbacks.history import StepCallback, is_logged
+from mvba.callbacks.steps import StepCallback, is_logged
 from mvba.console import progress
 
 
 class ProgressReport(StepCallback):
     def __init__(self) -> None:
-        self._open, self._note = ExitStack(), ""
+        self._open = ExitStack()
+        self._note = ""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -18,9 +19,9 @@ class ProgressReport(StepCallback):
 
     def on_step(self, trainer: Trainer, step: int) -> None:
         if is_logged(trainer):
-            found = trainer.callback_metrics
-            shown = [key for key in ("train/loss", "val/fg_ari") if key in found]
-            self._note = "".join(f"  {key} {float(found[key]):.3f}" for key in shown)
+            metrics = trainer.callback_metrics
+            shown = [key for key in ("train/loss", "val/fg_ari") if key in metrics]
+            self._note = "".join(f"  {key} {float(metrics[key]):.3f}" for key in shown)
         self._report("step", step, trainer.max_steps, self._note)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

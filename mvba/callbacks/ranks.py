@@ -5,23 +5,17 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from datamodules.support.errors import InputError
+from datamodules.utils.errors import InputError
 
 T = TypeVar("T")
 
 
-def place() -> tuple[int, int]:
-    """This process's rank, and how many there are."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return 0, 1
-
-
 def gather(item: T) -> list[T]:
-    """Every rank's item, on every rank."""
-    items: list[Any] = [item] * place()[1]
-    if len(items) > 1:
-        dist.all_gather_object(items, item)
+    """Returns every rank's item, on every rank."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return [item]
+    items: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(items, item)
     return items
 
 
@@ -32,6 +26,6 @@ def together(action: Callable[[], object]) -> None:
         action()
     except InputError as error:
         failure = error
-    for found in gather(failure):
-        if found:
-            raise found
+    for any_failure in gather(failure):
+        if any_failure:
+            raise any_failure

@@ -7,21 +7,21 @@ import io
 import os
 import sys
 
-from datamodules.support.errors import InputError, first_line
+from datamodules.utils.errors import InputError, first_line
 
 _COMMANDS = {
-    "train": "train one variant and evaluate it, or resume a run",
-    "evaluate": "score a trained run, on its own test set or on other data",
-    "predict": "split your own images with a trained run",
+    "train": "train a model and evaluate it, or resume a run",
+    "evaluate": "score any model, beside the methods that need no training",
+    "predict": "split your own images into objects",
     "study": "train arms x seeds, and compare them",
-    "compare": "paired statistics on run folders or per-image CSV files",
+    "compare": "paired statistics on run folders or CSV files",
     "probe": "measure binding in a vision model, layer by layer",
     "data": "look at a data set, or export drawn scenes and pairs",
 }
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Run a command and return its exit status."""
+    """Runs a command, and returns its exit status."""
     argv = sys.argv[1:] if argv is None else argv
     # Importing Lightning makes a million objects. Searching them for cycles, again and again and
     # once more at exit, would take a fifth of the start-up time.
@@ -47,7 +47,7 @@ def main(argv: list[str] | None = None) -> int:
         name = getattr(error, "filename", None)
         message = f"{name}: {first_line(error)}" if name else " ".join(str(error).splitlines())
         print(f"error: {message}", file=sys.stderr)
-        return 1
+        return getattr(error, "exit_status", 1)
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)
         return 130

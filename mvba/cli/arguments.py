@@ -5,9 +5,9 @@ import textwrap
 from pathlib import Path
 from typing import NoReturn
 
-from datamodules.support.errors import InputError, require
+from datamodules.utils.errors import InputError, require
 from mvba.config.options import Config, Settings, WandbOptions
-from mvba.config.reading import build, checked, documented_keys
+from mvba.config.reading import build, checked, documented_keys, require_known
 
 
 def path(text: str) -> Path:
@@ -19,9 +19,9 @@ def listed(text: str) -> list[str]:
 
 
 def wandb_options(settings: Settings) -> WandbOptions:
-    """For a command that logs only when it is given some `wandb` key."""
-    own = {key: value for key, value in settings.items() if key.startswith("wandb.")}
-    options: WandbOptions = build(own or {"wandb.mode": "disabled"}).wandb
+    """The options of a command that logs to W&B only when it is given some `wandb` key."""
+    given = {key: value for key, value in settings.items() if key.startswith("wandb.")}
+    options: WandbOptions = build(given or {"wandb.mode": "disabled"}).wandb
     return options
 
 
@@ -42,7 +42,8 @@ class Parser(argparse.ArgumentParser):
         prefix: str | tuple[str, ...] = "",
     ) -> None:
         super().__init__(f"mvba {command}", description=description, allow_abbrev=False)
-        self.keys, self.prefix = keys, prefix
+        self.keys = keys
+        self.prefix = prefix
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
@@ -68,12 +69,22 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_model_source(self) -> None:
-        about = "a run folder, a checkpoint, or a shipped model: mvba-full, mvba-photos"
-        self.add_argument("run", type=path, metavar="DIR", help=about)
+        about = (
+            "a run folder or checkpoint; a shipped model, such as mvba-full or mvba-photos; a "
+            "baseline, such as colour_regions; or a class of your own, as in mine.py:Net"
+        )
+        self.add_argument("model", metavar="MODEL", help=about)
+        self.add_weights("the weights of a class that MODEL names")
+        self.add_config()
         self.add_argument("--device", default="auto", help="auto, cpu, cuda or mps")
         about = "use this many slots in place of the model's own"
         self.add_argument("--model.slots", dest="slots", type=_slots, metavar="K", help=about)
         self.add_allow_imports()
+
+    def add_weights(self, about: str) -> None:
+        self.add_argument("--weights", type=path, metavar="FILE", help=about)
+        about = "which model of a training checkpoint to take, such as teacher, student or ema"
+        self.add_argument("--weights_key", "--weights-key", metavar="KEY", help=about)
 
     def add_allow_imports(self) -> None:
         self.add_argument(
@@ -84,20 +95,25 @@ class Parser(argparse.ArgumentParser):
         )
 
     def parse(self, argv: list[str]) -> tuple[argparse.Namespace, Settings]:
-        """The command's own options, and the config keys given."""
-        own = {name for action in self._actions for name in action.option_strings}
-        rest, given, words = [], list[tuple[str, str]](), iter(argv)
+        """Returns the command's own options, and the config keys that were given."""
+        own_options = {name for action in self._actions for name in action.option_strings}
+        own_words = []
+        keys_and_values = []
+        words = iter(argv)
         for word in words:
-            name, equals, value = word.partition("=")
-            if self.keys is None or not word.startswith("--") or name in own:
-                rest.append(word)
+            name, has_value, value = word.partition("=")
+            if self.keys is None or not word.startswith("--") or name in own_options:
+                own_words.append(word)
                 continue
             key = name[2:].replace("-", "_")
-            given.append((key, value if equals else next(words, "--")))
-            if not equals and given[-1][1].startswith("--"):
-                checked({key: "?"}, kind=self.keys, names_only=True)
-                raise InputError(f"{name} needs a value")
-        arguments, settings = self.parse_args(rest), checked(given, kind=self.keys or Config)
+            if not has_value:
+                value = next(words, "--")
+                if value.startswith("--"):
+                    require_known(key, kind=self.keys)
+                    raise InputError(f"{name} needs a value")
+            keys_and_values.append((key, value))
+        arguments = self.parse_args(own_words)
+        settings = checked(keys_and_values, kind=self.keys or Config)
         for key in settings:
             require(key.startswith(self.prefix), f"{self.prog} does not take --{key}")
         return arguments, settings

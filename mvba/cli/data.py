@@ -1,12 +1,12 @@
 """Summarise a data set, drawn or stored, with a contact sheet; or export scenes and pairs."""
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from mvba.cli.arguments import Parser, path
+from mvba.config.files import read_settings
 from mvba.config.options import Config
 from mvba.config.reading import build
-from mvba.config.resolving import config_layers
 from mvba.console import say
-from mvba.run.folder import check_out, locked
+from mvba.folder import check_out, locked
 
 
 def main(argv: list[str]) -> None:
@@ -21,7 +21,7 @@ def main(argv: list[str]) -> None:
         help="also write the scenes, or the binding pairs, as PNG and CSV",
     )
     given, overrides = parser.parse(argv)
-    options = build(*(settings for _, settings in config_layers(given.config)), overrides).data
+    options = build(read_settings(given.config), overrides).data
     check_out(given.out)
     for kind in given.export:
         require(not (given.out / kind).exists(), f"--out: {given.out / kind} exists already")

@@ -1,17 +1,16 @@
-"""Score a run's last checkpoint, or a checkpoint file, and write a report."""
+"""Score a model beside the methods that need no training, and write a report."""
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from mvba.cli.arguments import Parser, listed, path, wandb_options
 from mvba.config.options import Config
-from mvba.config.resolving import resolve
-from mvba.config.shifts import SHIFTS, shifted
+from mvba.config.shifts import SHIFTS
 from mvba.console import say
-from mvba.run.folder import read_evaluation_meta
-from mvba.run.tracking import Tracker, new_run_id
+from mvba.folder import read_evaluation_meta
+from mvba.loggers.wandb_run import WandbRun, new_run_id
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("evaluate", __doc__, Config, prefix=("data.", "wandb."))
+    parser = Parser("evaluate", __doc__, Config, prefix=("data.", "model.", "seed", "wandb."))
     parser.add_model_source()
     parser.add_argument("--out", type=path, metavar="DIR", help="default: inside the run folder")
     parser.add_argument("--alpha", type=float, help="score with this α in place of the model's own")
@@ -19,25 +18,25 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--shifts", type=listed, default=[], metavar="NAMES", help=about)
     given, settings = parser.parse(argv)
     require(given.alpha is None or 0 < given.alpha <= 3, "--alpha must be above 0 and at most 3")
-    overrides = {key: value for key, value in settings.items() if key.startswith("data.")}
 
-    from mvba.run.rescoring import Rescoring
-    from mvba.run.shifts import drops, score_shifts
-    from mvba.run.showing import show_evaluation
+    import pandas as pd
 
-    model = Rescoring(given.run, given.device, given.allow_imports, given.alpha)
-    if given.shifts:  # refused before any work
-        shifted(given.shifts, resolve(overrides, start=model.trained).data, "--shifts")
-    out, table = model.evaluate(overrides, given.slots, given.out), None
+    from mvba.evaluation.evaluator import Evaluator
+    from mvba.evaluation.shifts import main_drops
+    from mvba.evaluation.sources import open_model
+    from mvba.evaluation.wandb_media import log_evaluation
+
+    for_model = {key: value for key, value in settings.items() if not key.startswith("wandb.")}
+    opened = open_model(
+        given.model, for_model, given.config, given.weights, given.weights_key, given.allow_imports
+    )
+    evaluator = Evaluator(opened, given.device, given.slots, given.alpha)
+    out = evaluator.evaluate(given.out, given.shifts)
     if given.shifts:
-        table = score_shifts(model, given.shifts, overrides, given.slots, out)
-        shown = drops(table, ["shift", "slots"]).to_string(
-            index=False, na_rep="", float_format="{:+.4f}".format
-        )
-        say(f"The drop under each shift, from {out / 'shifts.csv'}:\n{shown}")
-    meta = read_evaluation_meta(out)
-    tracker = Tracker(wandb_options(settings), out, new_run_id(), meta["config"], "evaluate")
-    show_evaluation(tracker, out)
-    if table is not None:
-        tracker.log_table("test/shifts", table, meta["step"])
-    tracker.finish()
+        drops = main_drops(pd.read_csv(out / "shifts.csv"))
+        say(f"The drop under each shift, from {out / 'shifts.csv'}:")
+        say(drops.to_string(index=False, na_rep="", float_format="{:+.4f}".format))
+    config = read_evaluation_meta(out)["config"]
+    wandb_run = WandbRun(wandb_options(settings), out, new_run_id(), config, "evaluate")
+    log_evaluation(wandb_run, out)
+    wandb_run.finish()

@@ -2,15 +2,16 @@
 
 from argparse import Namespace
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from mvba.cli.arguments import Parser, path
+from mvba.config.files import read_settings
 from mvba.config.options import WandbOptions
 from mvba.config.reading import build
-from mvba.config.resolving import config_layers
 from mvba.console import progress, say
-from mvba.run.folder import RunFolder, check_out, locked
+from mvba.folder import RunFolder, check_out, locked
 from probing.options import ProbeOptions
 
 if TYPE_CHECKING:
@@ -30,10 +31,9 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
         action="append",
         default=[],
         metavar="NAME|DIR",
-        help="a timm or Hugging Face model, its folder, an MVBA run or mvba-full; repeatable",
+        help="a timm or Hugging Face model, a run, mvba-full, or mine.py:Net; repeatable",
     )
     for name, kind, about in (
-        ("weights", "FILE", "fine-tuned weights for the last --backbone"),
         ("features", "FILE.npz", "activations computed elsewhere: an N x d array for each layer"),
         ("labels", "FILE", "concept labels of the features or your images: CSV, or CLEVR's JSON"),
         ("pairs", "FILE.csv", "your own image pairs: columns a, b, same"),
@@ -42,8 +42,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
         ("out", "DIR", "default: runs/probe"),
     ):
         parser.add_argument(f"--{name}", type=path, metavar=kind, help=about)
-    about = "which model of a training checkpoint to take, such as teacher, student or ema"
-    parser.add_argument("--weights_key", "--weights-key", metavar="KEY", help=about)
+    parser.add_weights("weights for the last --backbone")
     parser.add_config()
     parser.add_allow_imports()
     given, overrides = parser.parse(argv)
@@ -57,8 +56,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
         for name in ("weights", "pairs", "images", "scenes"):
             require(not getattr(given, name), f"--{name} needs --backbone, not --features")
     require(not given.images or given.labels or given.pairs, "--images needs --labels or --pairs")
-    layers = [settings for _, settings in config_layers(given.config, ProbeConfig)]
-    return given, build(*layers, overrides, kind=ProbeConfig)
+    return given, build(read_settings(given.config, ProbeConfig), overrides, kind=ProbeConfig)
 
 
 def main(argv: list[str]) -> None:
@@ -66,10 +64,10 @@ def main(argv: list[str]) -> None:
     if given.out:
         check_out(given.out, [given.labels, given.pairs], ["layers.csv", "pairs.csv", "angles.csv"])
 
+    from mvba.hardware import tuned_process
+    from mvba.loggers.run_logger import RunLogger
+    from mvba.loggers.wandb_run import WandbRun, new_run_id
     from mvba.report.probe import save_probe
-    from mvba.run.hardware import tuned_process
-    from mvba.run.logger import RunLogger
-    from mvba.run.tracking import Tracker, new_run_id
     from probing.activations import probe_activations
     from probing.monitor import log_result
     from probing.pipeline import probe_all
@@ -87,28 +85,49 @@ def main(argv: list[str]) -> None:
     with locked(out):
         for sentence in save_probe(out, result, tasks, asdict(config) | sources):
             say(sentence)
-        tracker = Tracker(config.wandb, out, new_run_id(), asdict(config) | sources, "probe")
-        log_result(RunLogger(None, tracker), result, 0, by_backbone=True)
-        tracker.finish()
+        wandb_run = WandbRun(config.wandb, out, new_run_id(), asdict(config) | sources, "probe")
+        log_result(RunLogger(None, wandb_run), result, 0, by_backbone=True)
+        wandb_run.finish()
     say(f"Report: {out / 'report.html'}")
 
 
 def _backbones(given: Namespace, config: ProbeConfig) -> list["Backbone"]:
-    from mvba.checkpoint import load, locate
-    from mvba.model.probed import Stages
-    from probing.backbones import open_backbone
     from probing.device import pick_device
 
-    found, device = [], pick_device(config.device)
-    for number, name in enumerate(given.backbone, 1):
-        weights = given.weights if number == len(given.backbone) else None
-        place = locate(name)
-        is_run = place.is_file() or (place / "run.json").exists()
-        source = Stages(name, load(place, allow_imports=given.allow_imports)) if is_run else name
-        found.append(open_backbone(source, config.layers, weights, weights and given.weights_key))
-        found[-1].module.to(device)
-        if weights:
-            found[-1].name += f" + {weights.name}" + f" ({given.weights_key})" * bool(
-                given.weights_key
-            )
-    return found
+    *others, last = given.backbone
+    backbones = [_open(name, config, given.allow_imports) for name in others]
+    backbones.append(_open(last, config, given.allow_imports, given.weights, given.weights_key))
+    for backbone in backbones:
+        backbone.module.to(pick_device(config.device))
+    return backbones
+
+
+def _open(
+    name: str,
+    config: ProbeConfig,
+    allow_imports: bool,
+    weights: Path | None = None,
+    weights_key: str | None = None,
+) -> "Backbone":
+    from torch import nn
+
+    from mvba.checkpoint import load, locate
+    from mvba.nn.weights import seeded
+    from mvba.plugins import ComponentSpec, is_class_path
+    from probing.backbones import open_backbone
+
+    place = locate(name)
+    source: str | nn.Module = name
+    if place.is_file() or (place / "run.json").exists():
+        require(weights is None, f"weights: {name} brings its own")
+        source = load(place, allow_imports=allow_imports)
+    elif not place.exists() and is_class_path(name):
+        with seeded(config.seed, "model"):
+            source = ComponentSpec("--backbone", name, nn.Module).build()
+    backbone = open_backbone(source, config.layers, weights, weights_key)
+    backbone.name = name
+    if weights:
+        backbone.name += f" + {weights.name}"
+    if weights_key:
+        backbone.name += f" ({weights_key})"
+    return backbone

@@ -9,16 +9,17 @@ from dataclasses import replace
 
 import pandas as pd
 
-from datamodules.support.errors import InputError, require
+from datamodules.utils.errors import InputError, require
 from mvba.cli.arguments import Parser, path
+from mvba.config.files import read_configs, read_settings
 from mvba.config.reading import build, with_absolute_paths
-from mvba.config.resolving import config_layers, refuse
+from mvba.config.resolving import refuse
 from mvba.console import say
+from mvba.folder import locked
+from mvba.loggers.wandb_run import WandbRun
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from mvba.run.folder import locked
-from mvba.run.tracking import Tracker
 from mvba.signals import Stopped
-from mvba.study.checks import idle_in_study, try_own_classes
+from mvba.study.checks import try_custom_classes, unused_in_study
 from mvba.study.design import Cell, arm_overrides, expand
 from mvba.study.folder import StudyFolder
 from mvba.study.launch import run_cells, wandb_group
@@ -58,31 +59,32 @@ def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig, list[C
         folder.exists() or not (given.status or given.report_only),
         f"{given.out}: no study is there",
     )
-    layers = config_layers(given.config, StudyConfig)
+    layers = read_configs(given.config, StudyConfig)
     if folder.exists() and not layers:
-        layers = config_layers(folder.config_file, StudyConfig)
+        layers = read_configs(folder.config_file, StudyConfig)
     overrides |= {} if given.seeds is None else {"study.seeds": given.seeds}
     values = [folder.kept_settings(), *(settings for _, settings in layers), overrides]
     config: StudyConfig = build(*values, kind=StudyConfig)
     with_absolute_paths(config)
-    arms = arm_overrides(config.study.arms).values()
+    arms = arm_overrides(config).values()
     for key in overrides:
         is_void = key in config.study.axes or all(key in arm for arm in arms)
         require(not is_void, f"--{key} would have no effect: every arm sets it (see --study.arms)")
     cells, plan = expand(config)
-    if idle := list(idle_in_study(config, cells, plan, overrides, layers)):
+    unused = list(unused_in_study(config, cells, plan, overrides, layers))
+    if unused:
         # An earlier release let these run, and such a study must still open.
-        refuse([text for text in idle if text not in _idle_as_stored(folder)])
-        plan.notes = [f"{text}." for text in idle]
+        refuse([text for text in unused if text not in _unused_as_stored(folder)])
+        plan.notes = [f"{text}." for text in unused]
     return given, folder, config, cells, plan
 
 
-def _idle_as_stored(folder: StudyFolder) -> list[str]:
+def _unused_as_stored(folder: StudyFolder) -> list[str]:
     if not folder.exists():
         return []
-    ((_, settings),) = config_layers(folder.config_file, StudyConfig)
+    settings = read_settings(folder.config_file, StudyConfig)
     config = build(folder.kept_settings(), settings, kind=StudyConfig)
-    return list(idle_in_study(config, *expand(config), settings, []))
+    return list(unused_in_study(config, *expand(config), settings, []))
 
 
 def main(argv: list[str]) -> int:
@@ -98,36 +100,36 @@ def main(argv: list[str]) -> int:
     require(chosen, f"--cell: the study has no cell {given.cell}; --dry_run lists them")
     published = read_published(given.published) if given.published else None
     if not given.report_only:
-        try_own_classes([cell for cell in chosen if not folder.run(cell).exists()])
+        try_custom_classes([cell for cell in chosen if not folder.run(cell).exists()])
     with locked(folder.path, _PATIENCE):
         folder.require_unchanged(cells)
         folder.write(config, cells, plan)
     try:
         run_cells(folder, [] if given.report_only else chosen, given.jobs, given.minutes)
     except Stopped as stop:
-        say_how = f"mvba study --out {shlex.quote(str(folder.path))}"
-        say_how += f" --published {shlex.quote(str(given.published))}" * bool(published)
+        command = f"mvba study --out {shlex.quote(str(folder.path))}"
+        if published:
+            command += f" --published {shlex.quote(str(given.published))}"
         why = f"Stopped after {given.minutes:g} minutes." if stop.number == signal.SIGALRM else stop
-        print(f"{why} Go on with: {say_how}", file=sys.stderr)
+        print(f"{why} Go on with: {command}", file=sys.stderr)
         return 128 + stop.number
     table = _status_table(folder, chosen)
     if given.cell is None:
         with locked(folder.path, _PATIENCE):
             _report(folder, config, cells, plan, table, published)
-    if len(left := table[table["status"] != "finished"]):
-        cell, *_, state, cause = left.iloc[0]
-        raise InputError(
-            f"{len(left)} of {len(table)} cells did not finish; cell {cell} is {state}"
-            + f": {cause}" * bool(cause)
-        )
+    unfinished = table[table["status"] != "finished"]
+    if len(unfinished):
+        cell, *_, state, cause = unfinished.iloc[0]
+        state = f"{state}: {cause}" if cause else state
+        count = f"{len(unfinished)} of {len(table)}"
+        raise InputError(f"{count} cells did not finish; cell {cell} is {state}")
     return 0
 
 
 def _status_table(folder: StudyFolder, cells: list[Cell]) -> pd.DataFrame:
     rows = [(cell.number, cell.arm, cell.config.seed, *folder.status(cell)) for cell in cells]
-    return pd.DataFrame(rows, columns=["cell", "arm", "seed", "status", "cause"]).sort_values(
-        "cell"
-    )
+    table = pd.DataFrame(rows, columns=["cell", "arm", "seed", "status", "cause"])
+    return table.sort_values("cell")
 
 
 def _report(
@@ -138,19 +140,15 @@ def _report(
     status: pd.DataFrame,
     published: PaperResults | None,
 ) -> None:
-    from mvba.run.showing import show_comparison
+    from mvba.evaluation.wandb_media import log_comparison
     from mvba.study.analysis import analyse
     from mvba.study.results import save_comparison  # matplotlib and scipy are slow to import
     from mvba.study.shifts import by_arm, scored_shifts
 
-    finished = set(status.loc[status["status"] == "finished", "cell"])
-    inputs = [
-        replace(
-            read_scores(folder.run(cell).path, LOWER_IS_BETTER | HIGHER_IS_BETTER), arm=cell.arm
-        )
-        for cell in cells
-        if cell.number in finished
-    ]
+    numbers = set(status.loc[status["status"] == "finished", "cell"])
+    finished = [cell for cell in cells if cell.number in numbers]
+    metrics = LOWER_IS_BETTER | HIGHER_IS_BETTER
+    inputs = [replace(read_scores(folder.run(c).path, metrics), arm=c.arm) for c in finished]
     runs = [(cell.arm, folder.run(cell).path) for cell in cells]
     beside = published and save_beside(folder.path, published, inputs, runs)
     if not inputs:
@@ -162,16 +160,18 @@ def _report(
         analysis.notes.append("The metric, contrasts or margin changed after the first results.")
     if left_out := len(info["cells"]) - len(cells):
         analysis.notes.append(f"{left_out} cells of earlier plans are not in this one.")
-    if names := config.study.shifts:
-        done, device = (
-            [cell for cell in cells if cell.number in finished],
-            config.trainer.accelerator,
-        )
-        analysis.shifts = by_arm(
-            [(c.arm, scored_shifts(folder.run(c), names, c.config.data, device)) for c in done]
-        )
+    if config.study.shifts:
+        device = config.trainer.accelerator
+        tables = [
+            (
+                cell.arm,
+                scored_shifts(folder.run(cell), config.study.shifts, cell.config.data, device),
+            )
+            for cell in finished
+        ]
+        analysis.shifts = by_arm(tables)
     save_comparison(folder.path, analysis, status, beside)
     wandb = replace(config.wandb, group=wandb_group(folder, config.wandb.group), name="comparison")
-    tracker = Tracker(wandb, folder.path, info["wandb_id"], {"arms": plan.arms}, "compare")
-    show_comparison(tracker, folder.path, len(inputs))
-    tracker.finish()
+    wandb_run = WandbRun(wandb, folder.path, info["wandb_id"], {"arms": plan.arms}, "compare")
+    log_comparison(wandb_run, folder.path, len(inputs))
+    wandb_run.finish()

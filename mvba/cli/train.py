@@ -1,4 +1,4 @@
-"""Train one variant, evaluate it and write a report. Any config key is an option."""
+"""Train a model, evaluate it and write a report. Any config key is an option."""
 
 import sys
 from contextlib import redirect_stdout
@@ -7,8 +7,8 @@ from mvba.cli.arguments import Parser, path
 from mvba.config.options import Config
 from mvba.config.reading import to_yaml
 from mvba.console import say
-from mvba.run.start import fork_run, request, start
 from mvba.signals import Stopped
+from mvba.training.start import fork_run, request, start
 
 
 def main(argv: list[str]) -> int:
@@ -23,7 +23,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--print_config", action="store_true", help="show the config and stop")
     arguments, overrides = parser.parse(argv)
     if arguments.fork and not arguments.print_config:
-        arguments.resume, arguments.out = fork_run(arguments.resume, arguments.out), None
+        arguments.resume = fork_run(arguments.resume, arguments.out)
+        arguments.out = None
     with redirect_stdout(sys.stderr if arguments.print_config else sys.stdout):
         config, folder = request(overrides, arguments.config, arguments.out, arguments.resume)
     if arguments.print_config:

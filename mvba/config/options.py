@@ -5,15 +5,17 @@ from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from datamodules.options import DataOptions
-from datamodules.support.errors import InputError, require
-from mvba.model.options import ModelOptions, Recipe, choose_parts
+from datamodules.utils.errors import InputError, require
+from mvba.compat import with_older_values
+from mvba.models.build import check_options
+from mvba.models.mvba_recipe import Recipe
+from mvba.models.options import ModelOptions
 
 T = TypeVar("T")
 Settings = dict[str, Any]
 """Dotted keys and checked values: one layer of a config."""
-_BEFORE: Settings = {"experimental.retries": 0, "experimental.colour_noise": 0.0}
-KEPT_KEYS = ("data.rules", *_BEFORE)
-"""Their defaults have changed. The command that began a run or study goes on with its values."""
+_ARCHITECTURE = "model.architecture.class_path"
+_ARGUMENTS = "model.architecture.init_args"
 
 
 @dataclass
@@ -28,6 +30,7 @@ class OptimizerOptions:
         warmup_steps: Steps over which the rate rises from 0.
         decay: The last share of the run, over which the rate falls to 0; 0 for a level rate.
         clip: Largest gradient norm; 0 for no limit.
+        half_life: Steps over which the rate halves, all through the run; 0 for never.
     """
 
     name: Literal["muon", "adam"] = "muon"
@@ -37,11 +40,12 @@ class OptimizerOptions:
     warmup_steps: int = 50
     decay: float = 0.6
     clip: float = 1.0
+    half_life: int = 0
 
     def __post_init__(self) -> None:
         for name in ("lr", "muon_factor"):
             require(0 < getattr(self, name) < float("inf"), f"optimizer.{name} must be above 0")
-        for name in ("warmup_steps", "clip"):
+        for name in ("warmup_steps", "clip", "half_life"):
             require(getattr(self, name) >= 0, f"optimizer.{name} cannot be negative")
         require(0 <= self.beta2 < 1, "optimizer.beta2 must be at least 0 and below 1")
         require(0 <= self.decay <= 1, "optimizer.decay must be from 0 to 1")
@@ -95,6 +99,10 @@ class TrainerOptions:
                 require(value > 0, f"trainer.{name} must be above 0")
         require(self.probe_every >= 0, "trainer.probe_every cannot be negative")
 
+    @property
+    def processes(self) -> int:
+        return self.devices * self.num_nodes
+
 
 @dataclass
 class WandbOptions:
@@ -136,70 +144,66 @@ class Config:
     experimental: Recipe = field(default_factory=Recipe)
 
     def __post_init__(self) -> None:
-        trainer, recipe = self.trainer, self.experimental
-        parts = trainer.devices * trainer.num_nodes * trainer.accumulate
+        parts = self.trainer.processes * self.trainer.accumulate
         require(self.seed >= 0, "seed cannot be negative")
         require(
             self.data.batch_size % parts == 0,
             f"data.batch_size ({self.data.batch_size}) must be a multiple of trainer.devices x "
             f"num_nodes x accumulate ({parts})",
         )
-        taken = {
-            key for part in choose_parts(self.model, recipe).values() for key in part.init_args
-        }
-        require(
-            "heads" not in taken or self.model.slot_dim % recipe.heads == 0,
-            f"model.slot_dim must be a multiple of experimental.heads ({recipe.heads})",
-        )
-        require(
-            "stride" not in taken or self.data.image_size % recipe.stride == 0,
-            f"data.image_size must be a multiple of experimental.stride ({recipe.stride})",
-        )
+        check_options(self)
 
 
 def from_dict(kind: type[T], values: Mapping[str, Any]) -> T:
     """The inverse of `dataclasses.asdict`."""
     hints = get_type_hints(kind)
-    if unknown := [key for key in values if key not in hints]:
-        raise InputError(f"unknown option {unknown[0]!r}")
-    return kind(
-        **{
-            key: from_dict(hints[key], value) if is_dataclass(hints[key]) else value
-            for key, value in values.items()
-        }
-    )
-
-
-def as_stored(settings: Settings) -> Settings:
-    """A key that an earlier release did not store takes the value that gives its behaviour."""
-    return {"data.rules": 1 if settings.get("data.root") else 2} | _BEFORE | settings
+    arguments = {}
+    for key, value in values.items():
+        if key not in hints:
+            raise InputError(f"unknown option {key!r}")
+        arguments[key] = from_dict(hints[key], value) if is_dataclass(hints[key]) else value
+    return kind(**arguments)
 
 
 def config_from(stored: Mapping[str, Any]) -> Config:
-    """Of a checkpoint or an evaluation."""
-    return from_dict(Config, nested(as_stored(dict(flatten(stored)))))
+    """Reads the config that a checkpoint or an evaluation holds."""
+    return from_dict(Config, nested(with_older_values(dict(flatten(stored)))))
 
 
-def nested(*layers: Settings) -> dict[str, Any]:
-    """The inverse of `flatten`. Later layers win."""
-    found: dict[str, Any] = {}
-    for key, value in (item for layer in layers for item in layer.items()):
+def merged(*layers: Settings) -> Settings:
+    """Later layers win. An architecture's arguments add up, until a layer names another one."""
+    settings: Settings = {}
+    for layer in layers:
+        architecture = settings.get(_ARCHITECTURE)
+        is_same = layer.get(_ARCHITECTURE, architecture) == architecture
+        inherited = settings.get(_ARGUMENTS, {}) if is_same else {}
+        settings |= layer
+        if _ARGUMENTS in settings:
+            settings[_ARGUMENTS] = inherited | layer.get(_ARGUMENTS, {})
+    return settings
+
+
+def nested(settings: Settings) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    root: dict[str, Any] = {}
+    for key, value in settings.items():
         *sections, name = key.split(".")
-        node = found
+        node = root
         for section in sections:
             node = node.setdefault(section, {})
         node[name] = value
-    return found
+    return root
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys and their values. A mapping whose keys are the user's stays one value."""
-    for key, value in values.items():
-        is_whole = f"{prefix}{key}".lower().endswith(("init_args", "study.arms", "study.axes"))
-        if isinstance(value, Mapping) and not is_whole:
-            yield from flatten(value, f"{prefix}{key}.")
+    """Yields dotted keys and their values. A mapping whose keys are the user's stays one value."""
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        has_users_keys = key.lower().endswith(("init_args", "study.arms", "study.axes"))
+        if isinstance(value, Mapping) and not has_users_keys:
+            yield from flatten(value, f"{key}.")
         else:
-            yield f"{prefix}{key}", value
+            yield key, value
 
 
 def settings_of(config: Any) -> Settings:

@@ -1,4 +1,4 @@
-"""Turns YAML files and option strings into a checked `Config`."""
+"""Turns keys and values, as people type them, into checked settings and then a `Config`."""
 
 import difflib
 import json
@@ -14,160 +14,119 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
-from datamodules.support.errors import InputError, require
-from datamodules.support.files import read_text
-from mvba.config.options import Config, Settings, flatten, from_dict, nested, settings_of
-from mvba.model.options import STAGES
+from datamodules.utils.errors import InputError, require
+from mvba.config.options import Config, Settings, flatten, from_dict, merged, nested, settings_of
+from mvba.plugins import class_path_of
 
-_MAX_VALUES = 100_000
-_CALLBACK_KEYS = ("trainer.callbacks", "trainer.callbacks.class_path")
-SHIPPED = Path(__file__).parents[1] / "configs"
-if not SHIPPED.is_dir():  # a checkout or an editable install
-    SHIPPED = Path(__file__).parents[2] / "configs"
-
-
-def find_config(name: str) -> Path:
-    """A file, or the name of a shipped config."""
-    names = sorted(path.stem for path in SHIPPED.glob("*.yaml"))
-    if Path(name).expanduser().is_file():
-        return Path(name).expanduser()
-    require(name in names, f"--config: {name!r} is not a file, nor one of {', '.join(names)}")
-    return SHIPPED / f"{name}.yaml"
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML lets the later of two equal keys win in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value).lower() in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
-            seen.add(str(key.value).lower())
-        return super().construct_mapping(node, deep)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path, 2**20).replace("\xa0", " ").expandtabs(2)
-    require(text.strip(), f"{path}: the file is empty")
-    try:
-        content = yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        line = f", line {mark.line + 1}" if mark else ""
-        raise InputError(
-            f"{path}{line}: not valid YAML ({problem or 'unreadable text'})"
-        ) from error
-    require(isinstance(content, dict | None), f"{path}: expected 'key: value' lines")
-    pending = [content]
-    for count, item in enumerate(pending):  # aliases can make a small file endless
-        require(count < _MAX_VALUES, f"{path}: has over {_MAX_VALUES:,} values")
-        pending += item.values() if isinstance(item, dict) else item if type(item) is list else []
-    return dict(content or {})
-
-
-def read_settings(path: Path, kind: type = Config) -> Settings:
-    """A config file's settings. Its `study` section is for `mvba study` alone."""
-    values = {
-        key: value
-        for key, value in read_yaml(path).items()
-        if "study.arms" in _hints(kind) or str(key).lower().partition(".")[0] != "study"
-    }
-    return checked(values, f"{path}: ", kind)
+_CALLBACKS = "trainer.callbacks"
+_TYPE_NAMES: dict[Any, str] = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    list: "a list of the right kind",
+    dict: "a mapping",
+    type(None): "null",
+}
 
 
 @cache
-def parser_of(kind: type) -> ArgumentParser:
+def key_types(kind: type) -> dict[str, Any]:
+    """The type of each dotted key of a config class."""
+    types: dict[str, Any] = {}
+    for name, hint in get_type_hints(kind).items():
+        if isinstance(hint, type) and is_dataclass(hint):
+            types |= {f"{name}.{key}": inner for key, inner in key_types(hint).items()}
+        else:
+            types[name] = hint
+    return types
+
+
+@cache
+def _parser(kind: type) -> ArgumentParser:
     parser = ArgumentParser(exit_on_error=False, add_help=False)
     parser.add_class_arguments(kind)
     return parser
 
 
-@cache
-def _hints(kind: type) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, hint in get_type_hints(kind).items():
-        if isinstance(hint, type) and is_dataclass(hint):
-            found |= {f"{name}.{key}": inner for key, inner in _hints(hint).items()}
-        else:
-            found[name] = hint
-    return found
-
-
 def documented_keys(kind: type) -> Iterator[tuple[str, str, str]]:
-    """Each key, its default and what its class's docstring says about it."""
-    hints, defaults = _hints(kind), settings_of(kind())
-    for action in parser_of(kind)._actions:
-        if (hint := hints.get(action.dest)) is not None:
-            choices = f" ({', '.join(get_args(hint))})" if get_origin(hint) is Literal else ""
-            text = " ".join(str(action.help).split())
-            yield action.dest, json.dumps(defaults[action.dest]), text + choices
+    """Yields each key, its default, and what its class's docstring says about it."""
+    types = key_types(kind)
+    defaults = settings_of(kind())
+    for action in _parser(kind)._actions:
+        if action.dest not in types:
+            continue
+        text = " ".join(str(action.help).split())
+        if get_origin(types[action.dest]) is Literal:
+            text += f" ({', '.join(get_args(types[action.dest]))})"
+        yield action.dest, json.dumps(defaults[action.dest]), text
 
 
 def checked(
-    values: Mapping[str, Any] | Iterable[tuple[str, Any]],
-    source: str = "",
-    kind: type = Config,
-    names_only: bool = False,
+    values: Mapping[str, Any] | Iterable[tuple[str, Any]], source: str = "", kind: type = Config
 ) -> Settings:
-    """Nested or dotted values, from a file or as typed, converted to each key's type."""
-    hints, settings = _hints(kind), Settings()
-    pairs = values.items() if isinstance(values, Mapping) else values
-    for key, value in (leaf for pair in pairs for leaf in flatten(dict([pair]))):
-        if key.endswith("trainer.callbacks.init_args") and isinstance(value, Mapping):
-            for argument, item in value.items():
-                _add_callbacks(settings, argument, item, source)
-            continue
-        start, marker, end = key.partition(".init_args.")
-        key = start.strip().lower().replace("-", "_") + marker + end
-        if key in [f"model.{stage}" for stage in STAGES]:
-            key += ".class_path"
-        owner, _, argument = key.partition(".init_args.")
-        if "trainer.callbacks" in hints and owner.rstrip("+") in _CALLBACK_KEYS:
-            if not names_only:
-                _add_callbacks(settings, argument, value, source)
-            continue
-        if argument and f"{owner}.init_args" in hints:
-            key, value = f"{owner}.init_args", {argument: _typed(Any, value)}
-            value = settings.get(key, {}) | value
-        if key not in hints:
-            if value is None and any(name.startswith(f"{key}.") for name in hints):
+    """Converts nested or dotted values, from a file or as typed, to each key's type."""
+    types = key_types(kind)
+    settings: Settings = {}
+    for name, given in values.items() if isinstance(values, Mapping) else values:
+        for spelled, value in flatten({name: given}):
+            key, argument = _split_key(spelled, types)
+            if key == _CALLBACKS and key in types:
+                _add_callbacks(settings.setdefault(key, []), argument, value, source)
+            elif value is None and any(known.startswith(f"{key}.") for known in types):
                 continue  # a section with nothing under it
-            raise InputError(f"{source}unknown option {key!r}{_suggestion(key, hints)}")
-        if names_only:
-            continue
-        try:
-            settings[key] = _converted(kind, key, _typed(hints[key], _named(value)))
-        except (ArgumentError, TypeError, KeyError, ValueError) as error:
-            raise InputError(f"{source}{key}: {value!r} is not {_expected(hints[key])}") from error
+            else:
+                require_known(spelled, source, kind)
+                if argument:
+                    value = settings.get(key, {}) | {argument: _from_shorthand(Any, value)}
+                settings[key] = _converted(kind, key, value, source)
     return settings
 
 
-def _named(value: Any) -> Any:
-    """From Python, a class stands for its name, and a path for its text."""
-    if isinstance(value, type):
-        if "<locals>" in value.__qualname__:
-            raise ValueError
-        return f"{value.__module__}:{value.__qualname__}"
-    return list(value) if type(value) is tuple else str(value) if isinstance(value, Path) else value
-
-
-def _add_callbacks(settings: Settings, argument: str, value: Any, source: str) -> None:
-    """Each as {class_path, init_args}. An `argument` is for the last one, as in LightningCLI."""
-    found, where = settings.setdefault("trainer.callbacks", []), f"{source}trainer.callbacks"
-    if argument:
-        require(found, f"{where}.init_args.{argument} must follow the callback that it is for")
-        found[-1]["init_args"][argument] = _typed(Any, value)
+def require_known(spelled: str, source: str = "", kind: type = Config) -> None:
+    types = key_types(kind)
+    key, _ = _split_key(spelled, types)
+    if key in types:
         return
+    same_end = [name for name in types if name.split(".")[-1] == key.split(".")[-1]]
+    close = same_end or difflib.get_close_matches(key, list(types), 1)
+    advice = f"; did you mean {close[0]}?" if close else ""
+    raise InputError(f"{source}unknown option {key!r}{advice}")
+
+
+def _split_key(spelled: str, types: Mapping[str, Any]) -> tuple[str, str | None]:
+    """The key as the config spells it, and the constructor's argument that it sets, if any.
+
+    `model.where` is short for `model.where.class_path`. An argument keeps its letter case, and is
+    the empty text for a whole mapping of them.
+    """
+    owner, has_arguments, argument = spelled.partition(".init_args")
+    owner = owner.strip().lower().replace("-", "_")
+    argument = argument.removeprefix(".")
+    if owner.rstrip("+").removesuffix(".class_path") == _CALLBACKS:
+        return _CALLBACKS, argument if has_arguments else None
+    if has_arguments:
+        return f"{owner}.init_args", argument
+    return f"{owner}.class_path" if f"{owner}.class_path" in types else owner, None
+
+
+def _add_callbacks(
+    callbacks: list[dict[str, Any]], argument: str | None, value: Any, source: str
+) -> None:
+    """Adds entries of class_path and init_args. Arguments are for the last, as in LightningCLI."""
+    where = f"{source}{_CALLBACKS}"
     try:
+        if argument is not None:
+            require(callbacks, f"{where}.init_args must follow the callback that it is for")
+            for name, item in ({argument: value} if argument else dict(value)).items():
+                callbacks[-1]["init_args"][name] = _from_shorthand(Any, item)
+            return
         if isinstance(value, str):
             value = yaml.safe_load(value if value.startswith(("[", "{")) else f"[{value}]")
-        for item in filter(None, value if isinstance(value, list | tuple) else [value]):
-            entry = {"init_args": {}, **(item if isinstance(item, dict) else {"class_path": item})}
-            name, arguments = _named(entry.pop("class_path")), entry.pop("init_args") or {}
-            if entry or not isinstance(name, str):
-                raise ValueError
-            found.append({"class_path": name, "init_args": json.loads(json.dumps(dict(arguments)))})
+        items = value if isinstance(value, list | tuple) else [value]
+        callbacks += [_callback_entry(item) for item in items if item]
+    except InputError:
+        raise
     except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{where}: {value!r} is not a list of classes, each alone or as class_path with "
@@ -175,70 +134,94 @@ def _add_callbacks(settings: Settings, argument: str, value: Any, source: str) -
         ) from error
 
 
-def _converted(kind: type, key: str, value: Any) -> Any:
-    """jsonargparse would read a name such as 1e3 or `on` as YAML, so what fits is left alone."""
-    hint = _hints(kind)[key]
-    options = get_args(hint) if get_origin(hint) in (Literal, UnionType) else (hint,)
-    if type(value) in options or (isinstance(value, str) and value in options):
-        return value
-    parsed = parser_of(kind).parse_object({key: value}, defaults=False).get(key)
-    if parsed is None:
-        raise TypeError
-    return json.loads(json.dumps(parsed))  # checkpoints hold plain values
+def _callback_entry(item: Any) -> dict[str, Any]:
+    entry = dict(item) if isinstance(item, dict) else {"class_path": item}
+    class_path = _as_plain(entry.pop("class_path"))
+    init_args = dict(entry.pop("init_args", None) or {})
+    if entry or not isinstance(class_path, str):
+        raise ValueError
+    return {"class_path": class_path, "init_args": json.loads(json.dumps(init_args))}
 
 
-def _typed(hint: Any, value: Any) -> Any:
-    """Shorthands that jsonargparse lacks: a,b for a list, None for null, a number as a name."""
-    options = get_args(hint) or (hint,)
-    if isinstance(value, str) and type(None) in options and value in ("None", "null"):
-        return None
-    if listed := [option for option in (hint, *options) if get_origin(option) is list]:
-        if isinstance(value, str) and not value.startswith(("[", "{")):
-            value = [part.strip() for part in value.split(",")]
-        if isinstance(value, list):
-            return [_typed(get_args(listed[0])[0], item) for item in value]
-        return [_typed(get_args(listed[0])[0], value)] if type(value) is int else value
-    if int in options and isinstance(value, float | str):  # 2000.0, 1e4, 25_000
-        with suppress(ValueError, OverflowError):
-            return int(float(value)) if float(value) == int(float(value)) < 2**53 else value
-    if get_origin(hint) is Literal and isinstance(value, str):
-        return value.strip().lower()
-    if hint is Any and isinstance(value, str):
-        try:
-            return json.loads(value)
-        except ValueError:
+def _as_plain(value: Any) -> Any:
+    """From Python, a class stands for its name, a path for its text, and a tuple for a list."""
+    if isinstance(value, type):
+        return class_path_of(value)
+    if isinstance(value, Path):
+        return str(value)
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _converted(kind: type, key: str, given: Any, source: str) -> Any:
+    hint = key_types(kind)[key]
+    allowed = get_args(hint) if get_origin(hint) in (Literal, UnionType) else (hint,)
+    try:
+        value = _from_shorthand(hint, _as_plain(given))
+        # jsonargparse would read a name such as 1e3 or `on` as YAML, so what fits is left alone.
+        if type(value) in allowed or (isinstance(value, str) and value in allowed):
             return value
-    if get_origin(hint) not in (list, dict) and str in options and type(value) in (int, float):
+        parsed = _parser(kind).parse_object({key: value}, defaults=False).get(key)
+        if parsed is None:
+            raise TypeError
+        return json.loads(json.dumps(parsed))  # checkpoints hold plain values
+    except (ArgumentError, TypeError, KeyError, ValueError) as error:
+        expected = "a class or its name" if key.endswith(".class_path") else _type_name(hint)
+        shown = " ".join(repr(given).split())[:80]
+        raise InputError(f"{source}{key}: {shown} is not {expected}") from error
+
+
+def _from_shorthand(hint: Any, value: Any) -> Any:
+    """Reads the shorthands that jsonargparse lacks.
+
+    These are a,b for a list, None for null, 1e4 for a whole number, and a number as a name.
+    """
+    allowed = get_args(hint) or (hint,)
+    is_text = isinstance(value, str)
+    if is_text and type(None) in allowed and value in ("None", "null"):
+        return None
+    if lists := [option for option in (hint, *allowed) if get_origin(option) is list]:
+        if is_text and not value.startswith(("[", "{")):
+            value = [part.strip() for part in value.split(",")]
+        elif type(value) is int:
+            value = [value]
+        if not isinstance(value, list):
+            return value
+        return [_from_shorthand(get_args(lists[0])[0], item) for item in value]
+    if int in allowed and isinstance(value, float | str):
+        with suppress(ValueError, OverflowError):
+            number = float(value)
+            return int(number) if number.is_integer() and number < 2**53 else value
+    if is_text and get_origin(hint) is Literal:
+        return value.strip().lower()
+    if is_text and hint is Any:
+        with suppress(ValueError):
+            return json.loads(value)
+    if get_origin(hint) is not dict and str in allowed and type(value) in (int, float):
         return str(value)
     return value
 
 
-def _suggestion(key: str, known: Iterable[str]) -> str:
-    same_end = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    close = same_end or difflib.get_close_matches(key.lower(), list(known), 1)
-    return f"; did you mean {close[0]}?" if close else ""
-
-
-def _expected(hint: Any) -> str:
+def _type_name(hint: Any) -> str:
     if get_origin(hint) is Literal:
         return "one of " + ", ".join(get_args(hint))
-    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    words |= {list: "a list of the right kind", dict: "a mapping", type(None): "null"}
-    kind = get_origin(hint) or hint
-    return words.get(kind) or " or ".join(map(_expected, get_args(hint)))
+    return _TYPE_NAMES.get(get_origin(hint) or hint) or " or ".join(map(_type_name, get_args(hint)))
 
 
 def build(*layers: Settings, kind: Any = Config) -> Any:
     """The defaults, overridden by each layer in turn."""
-    return from_dict(kind, nested(*layers))
+    return from_dict(kind, nested(merged(*layers)))
 
 
 def with_absolute_paths(config: Config) -> Config:
-    """So that a run finds its data from any working folder."""
+    """Lets a run find its data from any working folder."""
+
+    def absolute(path: str) -> str:
+        return os.path.abspath(Path(path).expanduser())
+
     if config.data.root is not None:
-        config.data.root = os.path.abspath(Path(config.data.root).expanduser())
-    if folders := config.data.unlabelled:
-        config.data.unlabelled = [os.path.abspath(Path(x).expanduser()) for x in folders]
+        config.data.root = absolute(config.data.root)
+    if config.data.unlabelled:
+        config.data.unlabelled = list(map(absolute, config.data.unlabelled))
     return config
 
 

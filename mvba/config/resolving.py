@@ -2,75 +2,82 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from datamodules.support.errors import InputError
-from mvba.config.effects import SIZES, idle_keys
-from mvba.config.options import KEPT_KEYS, Config, Settings, settings_of
-from mvba.config.reading import SHIPPED, build, find_config, read_settings, with_absolute_paths
+from datamodules.utils.errors import InputError
+from mvba.compat import KEYS_WITH_NEW_DEFAULTS
+from mvba.config.effects import unused_keys
+from mvba.config.files import SHIPPED, ConfigFile, Files, read_configs
+from mvba.config.options import Config, Settings, settings_of
+from mvba.config.reading import build, with_absolute_paths
 from mvba.console import note
-from mvba.model.options import VARIANTS
+from mvba.models.options import VARIANTS
 
-Files = str | Path | Sequence[str | Path]
-"""Shipped configs by name, or YAML files; later ones win."""
-
-
-def config_layers(names: Files, kind: type = Config) -> list[tuple[Path, Settings]]:
-    files = [find_config(str(n)) for n in ([names] if isinstance(names, str | Path) else names)]
-    return [(file, read_settings(file, kind)) for file in files]
+# Scripts pass these for drawn and stored data alike, so they get a note and not a refusal.
+_SIZE_KEYS = ("data.train_scenes", "data.test_scenes")
 
 
 def resolve(
     given: Settings, files: Files = (), start: Config | None = None, stored: Config | None = None
 ) -> Config:
-    """`start` or the defaults, then the files, then the options `given`.
+    """Lays the files, and then the options `given`, over `start` or the defaults.
 
     What a `stored` run already has is never refused, or that run could not go on.
     """
-    layers = config_layers(files)
-    kept = {key: settings_of(stored)[key] for key in KEPT_KEYS} if stored else {}
-    below = [settings_of(start or Config()), kept, *(settings for _, settings in layers)]
-    config: Config = with_absolute_paths(build(*below, given))
-    refuse(idle_options([config], given, layers, start, stored))
+    configs = read_configs(files)
+    kept = {key: settings_of(stored)[key] for key in KEYS_WITH_NEW_DEFAULTS} if stored else {}
+    layers = [settings_of(start or Config()), kept, *(file.settings for file in configs), given]
+    config = with_absolute_paths(build(*layers))
+    refuse(unused_options([config], given, configs, start, stored))
     return config
 
 
-def idle_options(
+def unused_options(
     configs: Sequence[Config],
     given: Settings,
-    layers: Sequence[tuple[Path, Settings]] = (),
+    files: Sequence[ConfigFile] = (),
     start: Config | None = None,
     stored: Config | None = None,
 ) -> list[str]:
-    """A complaint for each option that was set and acts in none of `configs`.
+    """Returns a complaint for each option that was set, and that acts in none of the `configs`.
 
     A file is a recipe that variants and data sets share, so it may hold more than one run needs.
-    Its classes must act. Its other keys get a note where they act in no variant.
+    The classes that it names must act. Its other keys get a note if they act in no variant.
     """
-    values, asked, in_files = settings_of(start or Config()), Settings(), Settings()
-    for file, settings in layers:
-        changed = {key: value for key, value in settings.items() if value != values.get(key)}
-        in_files |= {} if file.parent == SHIPPED else changed
+    values = settings_of(start or Config())
+    in_files: Settings = {}
+    for path, settings in files:
+        if path.parent != SHIPPED:
+            in_files |= {key: value for key, value in settings.items() if value != values.get(key)}
         values |= settings
-    asked |= {key: value for key, value in in_files.items() if key.endswith(".class_path")}
-    asked |= {key: value for key, value in given.items() if value != values.get(key)}
-    kept, final = settings_of(stored) if stored else {}, settings_of(configs[0])
-    variants = [replace(c, model=replace(c.model, variant=v)) for c in configs for v in VARIANTS]
-    idle, never = _idle_in_all(configs), _idle_in_all(variants) if in_files else {}
+    demanded = {key: value for key, value in in_files.items() if key.endswith(".class_path")}
+    demanded |= {key: value for key, value in given.items() if value != values.get(key)}
+
+    unused = _unused_in_all(configs)
+    unused_in_every_variant = _unused_in_all(_every_variant(configs)) if in_files else {}
+    already_stored = settings_of(stored) if stored else {}
+    final = settings_of(configs[0])
     complaints = []
-    for key, value in (in_files | asked).items():
-        if key not in idle or (key in kept and kept[key] == value) or value is None:
+    for key, value in (in_files | demanded).items():
+        if key not in unused or value is None or already_stored.get(key) == value:
             continue
-        text = f"{key.removesuffix('.class_path')} would have no effect: {idle[key]}"
-        if key in asked and key not in SIZES:
-            complaints.append(text)
-        elif (key in asked or key in never) and final[key] == value:
-            note(text)
+        complaint = f"{key.removesuffix('.class_path')} would have no effect: {unused[key]}"
+        if key in demanded and key not in _SIZE_KEYS:
+            complaints.append(complaint)
+        elif (key in demanded or key in unused_in_every_variant) and final[key] == value:
+            note(complaint)
     return complaints
 
 
-def _idle_in_all(configs: Sequence[Config]) -> dict[str, str]:
-    first, *others = map(idle_keys, configs)
+def _every_variant(configs: Sequence[Config]) -> list[Config]:
+    return [
+        replace(config, model=replace(config.model, variant=variant))
+        for config in configs
+        for variant in VARIANTS
+    ]
+
+
+def _unused_in_all(configs: Sequence[Config]) -> dict[str, str]:
+    first, *others = map(unused_keys, configs)
     return {key: why for key, why in first.items() if all(key in other for other in others)}
 
 

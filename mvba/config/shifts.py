@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from datamodules.options import DataOptions
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from datamodules.vocabulary import COLOURS, parse_colour
 
 Changes = dict[str, Any]
@@ -22,7 +22,9 @@ def _unseen_colours(data: DataOptions) -> Changes | str:
         return "training was on any colours"
     seen = set(map(parse_colour, data.colours))
     unseen = [c for c in [*_OTHER_COLOURS.split(), *COLOURS] if parse_colour(c) not in seen]
-    return {"colours": unseen[:8], "held_out": []} if unseen else "every colour was trained on"
+    if not unseen:
+        return "every colour was trained on"
+    return {"colours": unseen[:8], "held_out": []}
 
 
 def _unseen_combinations(data: DataOptions) -> Changes | str:
@@ -34,7 +36,8 @@ def _textures(data: DataOptions) -> Changes | str:
     return {"kind": "textured"} if data.kind == "simple" else f"training was on {data.kind} scenes"
 
 
-SHIFTS: dict[str, Callable[[DataOptions], Changes | str]] = {  # its changes, or why it has none
+# Each returns the `data` keys that it sets, or else says why it does not apply.
+SHIFTS: dict[str, Callable[[DataOptions], Changes | str]] = {
     "more_objects": _more_objects,
     "unseen_colours": _unseen_colours,
     "unseen_combinations": _unseen_combinations,
@@ -45,11 +48,13 @@ SHIFTS: dict[str, Callable[[DataOptions], Changes | str]] = {  # its changes, or
 def shifted(names: Sequence[str], data: DataOptions, option: str) -> dict[str, Changes]:
     """The `data` keys that each shift sets. `all` stands for those that apply."""
     require(not names or data.root is None, f"{option}: shifts are of drawn scenes, not data.root")
-    found = {}
-    for name in (each for given in names for each in (SHIFTS if given == "all" else [given])):
+    wanted = [name for given in names for name in (SHIFTS if given == "all" else [given])]
+    shifts = {}
+    for name in wanted:
         require(name in SHIFTS, f"{option}: {name!r} is not all or one of {', '.join(SHIFTS)}")
-        if isinstance(changes := SHIFTS[name](data), str):
+        changes = SHIFTS[name](data)
+        if isinstance(changes, str):
             require(name not in names, f"{option}: {name} does not apply, since {changes}")
         else:
-            found[name] = {f"data.{key}": value for key, value in changes.items()}
-    return found
+            shifts[name] = {f"data.{key}": value for key, value in changes.items()}
+    return shifts

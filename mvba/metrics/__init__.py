@@ -1,5 +1,8 @@
 """Scores for each image. docs/metrics.md defines them."""
 
+VISIBLE_AREA = 0.0025
+"""The share of an image from which a segment or an object is counted."""
+
 LOWER_IS_BETTER = frozenset(
     {"mse", "l1", "paper_mse", "paper_l1", "slot_mse", "feature_mse"}
     | {"conjunction_error", "miss_rate"}

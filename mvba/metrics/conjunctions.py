@@ -9,8 +9,10 @@ CONJUNCTION_KEYS = ("conjunction_error", "miss_rate")
 
 
 def conjunction_scores(rebuilt: Tensor, images: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    """The share of visible objects whose mean rebuilt colour is nearest to another object's
-    colour (`conjunction_error`) or to the background's (`miss_rate`).
+    """Matches each visible object's mean rebuilt colour to the nearest colour of its scene.
+
+    `conjunction_error` is the share that get another object's colour, and `miss_rate` the share
+    that get the background's.
 
     A model that draws nothing makes no conjunction error, so the two are read together.
     Both are NaN unless the scene is flat and has at least two object colours.
@@ -25,10 +27,13 @@ def _errors(
 ) -> tuple[float, float]:
     """Colours are 3 x N, and `truth` is N long."""
     if truth.min() < 0:
-        rebuilt, image, truth = rebuilt[:, truth >= 0], image[:, truth >= 0], truth[truth >= 0]
+        counted = truth >= 0
+        rebuilt, image, truth = rebuilt[:, counted], image[:, counted], truth[counted]
     if not len(truth) or truth.min() > 0:
         return np.nan, np.nan
-    truth = np.unique(truth, return_inverse=True)[1] if truth.max() > 255 else truth.astype(np.intp)
+    if truth.max() > 255:
+        truth = np.unique(truth, return_inverse=True)[1]
+    truth = truth.astype(np.intp)
     areas = np.bincount(truth)
     example = np.zeros(len(areas), np.intp)  # a pixel of each label
     example[truth] = np.arange(len(truth))

@@ -5,31 +5,36 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mvba.model.options import PIXEL_UNITS
+from mvba.nn.pixel_units import PIXEL_UNITS
 
-RECONSTRUCTION_KEYS = [a + b for a in ("", "paper_") for b in ("mse", "l1", "psnr", "ssim")]
+_KEYS = ("mse", "l1", "psnr", "ssim")
+RECONSTRUCTION_KEYS = (*_KEYS, *(f"paper_{key}" for key in _KEYS))
 _LUMA = (0.299, 0.587, 0.114)
 
 
 def reconstruction_scores(rebuilt: Tensor, images: Tensor) -> dict[str, Tensor]:
     """The usual four scores on [0, 1] pixels, and the paper's four on standardised ones."""
-    x, y = (z.to(torch.float64, memory_format=torch.contiguous_format) for z in (rebuilt, images))
+    x = rebuilt.to(torch.float64, memory_format=torch.contiguous_format)
+    y = images.to(torch.float64, memory_format=torch.contiguous_format)
     mean, std = map(x.new_tensor, PIXEL_UNITS["published"])
     error = x - y
-    squares, sizes = error.square().mean((2, 3)), error.abs().mean((2, 3))  # B x 3
-    mse, paper_mse = squares.mean(1), (squares / std.square()).mean(1)
+    squared = error.square().mean((2, 3))  # B x 3
+    absolute = error.abs().mean((2, 3))
+    mse = squared.mean(1)
+    paper_mse = (squared / std.square()).mean(1)
     luma = x.new_tensor(_LUMA) / std
-    a, b = (luma @ z.flatten(2) - luma @ mean for z in (x, y))
+    x_luma = luma @ x.flatten(2) - luma @ mean
+    y_luma = luma @ y.flatten(2) - luma @ mean
     return {
         "mse": mse,
-        "l1": sizes.mean(1),
+        "l1": absolute.mean(1),
         "psnr": -10 * mse.log10(),
         "ssim": ssim(x, y),
         "paper_mse": paper_mse,
-        "paper_l1": (sizes / std).mean(1),
+        "paper_l1": (absolute / std).mean(1),
         "paper_psnr": -10 * (paper_mse + 1e-8).log10(),
         # The paper's SSIM has one window, over the whole standardised luma image.
-        "paper_ssim": _similarity(a, b, _mean),
+        "paper_ssim": _similarity(x_luma, y_luma, lambda z: z.mean(1)),
     }
 
 
@@ -50,18 +55,18 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
         weights = torch.exp(-offset.square() / (2 * 1.5**2)) * (offset.abs() <= 5)
         return weights / weights.sum(1, keepdim=True)
 
-    down, across = windows(x.shape[2]).T, windows(x.shape[3]).T
+    down = windows(x.shape[2]).T
+    across = windows(x.shape[3]).T
     return _similarity(x, y, lambda z: (z @ across).mT.contiguous() @ down).mean((1, 2, 3))
 
 
-def _mean(x: Tensor) -> Tensor:
-    return x.mean(1)
-
-
-def _similarity(a: Tensor, b: Tensor, mean: Callable[[Tensor], Tensor]) -> Tensor:
-    """SSIM, from the windows' means of a, b and their products."""
-    x, y, squares, product = map(mean, (a, b, (a * a).addcmul_(b, b), a * b))
-    both, each = x * y, (x * x).addcmul_(y, y)
-    return (
-        (2 * both + 1e-4) / (each + 1e-4) * (2 * (product - both) + 9e-4) / (squares - each + 9e-4)
-    )
+def _similarity(a: Tensor, b: Tensor, window_mean: Callable[[Tensor], Tensor]) -> Tensor:
+    """The SSIM of each window."""
+    mean_a = window_mean(a)
+    mean_b = window_mean(b)
+    product_of_means = mean_a * mean_b
+    squared_means = (mean_a * mean_a).addcmul_(mean_b, mean_b)
+    covariance = window_mean(a * b) - product_of_means
+    variances = window_mean((a * a).addcmul_(b, b)) - squared_means
+    luminance = (2 * product_of_means + 1e-4) / (squared_means + 1e-4)
+    return luminance * (2 * covariance + 9e-4) / (variances + 9e-4)

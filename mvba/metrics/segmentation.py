@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,31 +14,44 @@ from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from datamodules.support.errors import require
-from mvba.model.outputs import VISIBLE
+from datamodules.utils.errors import require
+from mvba.metrics import VISIBLE_AREA
+from mvba.nn.layers import resize_labels
 
-SEGMENTATION_KEYS = ("ari", "fg_ari", "miou", "mbo", "count_accuracy")
+
+class Scores(NamedTuple):
+    """Of one image."""
+
+    ari: float = np.nan
+    fg_ari: float = np.nan
+    miou: float = np.nan
+    mbo: float = np.nan
+    count_accuracy: float = np.nan
+
+
+SEGMENTATION_KEYS = Scores._fields
 PROTOCOL_KEYS = ("mbo_class", "miou_all")
-
 Table = NDArray[np.float64]
+"""The pixels that each true label (a row; the background first) shares with each segment."""
 
 
 def score_masks(found: Any, truth: Any) -> pd.DataFrame:
-    """Score any model's segments: a row for each image, with the columns of `per_image.csv`.
+    """Scores any model's segments. Returns a row for each image, as in `per_image.csv`.
 
     Both are N x H x W whole numbers, as tensors or arrays. Any values may name the segments of
     `found`. In `truth`, 0 is the background and negative pixels are left out.
     """
-    found, truth = _labels(found, "found"), _labels(truth, "truth")
+    segments = _as_labels(found, "found")
+    truth = _as_labels(truth, "truth")
     require(
-        found.shape == truth.shape,
-        f"found has shape {found.shape}, but truth has {truth.shape}; resize one of them",
+        segments.shape == truth.shape,
+        f"found has shape {segments.shape}, but truth has {truth.shape}; resize one of them",
     )
-    rows = [_scores(_table(a, b)) for a, b in zip(found, truth, strict=True)]
+    rows = [table_scores(contingency(a, b)) for a, b in zip(segments, truth, strict=True)]
     return pd.DataFrame(rows, columns=list(SEGMENTATION_KEYS)).rename_axis("index")
 
 
-def _labels(values: Any, name: str) -> NDArray[np.integer]:
+def _as_labels(values: Any, name: str) -> NDArray[np.integer]:
     array = np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
     require(
         array.ndim == 3 and array.size,
@@ -50,77 +63,94 @@ def _labels(values: Any, name: str) -> NDArray[np.integer]:
 
 
 def segmentation_scores(segments: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    rows = [_scores(_table(a.numpy(), b.numpy())) for a, b in zip(segments, truth, strict=True)]
-    return dict(zip(SEGMENTATION_KEYS, torch.tensor(rows, dtype=torch.float64).T, strict=True))
+    """Both are B x H x W, on the CPU. Each score is B long."""
+    pairs = zip(segments.numpy(), truth.numpy(), strict=True)
+    rows = torch.tensor([table_scores(contingency(a, b)) for a, b in pairs], dtype=torch.float64)
+    return dict(zip(SEGMENTATION_KEYS, rows.T, strict=True))
 
 
-def at_size(found: Tensor, truth: Tensor) -> Tensor:
-    """Labels at the size of `truth`, from labels B x H x W or soft masks B x K x h x w."""
+def segments_at_size(masks: Tensor, truth: Tensor) -> Tensor:
+    """Turns labels B x h x w or soft masks B x K x h x w into labels at the size of `truth`."""
     size = truth.shape[1:]
-    if found.ndim == 4:
-        found = found if found.shape[2:] == size else F.interpolate(found, size, mode="bilinear")
-        return found.max(1).indices.cpu()
-    if found.shape[1:] == size:
-        return found
-    return F.interpolate(found[:, None].float(), size, mode="nearest-exact")[:, 0].long()
+    if masks.ndim == 3:
+        return resize_labels(masks, size).cpu()
+    if masks.shape[2:] != size:
+        masks = F.interpolate(masks, size, mode="bilinear")
+    return masks.max(1).indices.cpu()
 
 
 def protocol_scores(
     segments: Tensor, truth: Tensor, classes: Sequence[Sequence[str]], keys: Collection[str]
 ) -> dict[str, Tensor]:
     """Those of `PROTOCOL_KEYS` that are asked for. `classes` has a name for each true object."""
-    found: dict[str, list[float]] = {key: [] for key in keys}
-    for at in range(len(truth) * bool(keys)):
-        table = _table(segments[at].numpy(), truth[at].numpy())
-        if "mbo_class" in keys:  # all objects of a class are one mask
-            names = np.array(classes[at][: len(table) - 1])
-            merged = [table[1:][names == name].sum(0) for name in np.unique(names)]
-            found["mbo_class"].append(_scores(np.stack([table[0], *merged]))[3])
-        if "miou_all" in keys:  # the background is a mask too, and a spare segment scores 0
-            table = table[table.any(1)][:, table.any(0)]
-            iou = table / (table.sum(1, keepdims=True) + table.sum(0) - table)
-            total = iou[linear_sum_assignment(iou, maximize=True)].sum()
-            found["miou_all"].append(total / max(table.shape) if table.size else np.nan)
-    return {key: torch.tensor(values, dtype=torch.float64) for key, values in found.items()}
+    scores: dict[str, list[float]] = {key: [] for key in keys}
+    if not keys:
+        return {}
+    for image_segments, image_truth, names in zip(segments, truth, classes, strict=True):
+        table = contingency(image_segments.numpy(), image_truth.numpy())
+        if "mbo_class" in keys:
+            scores["mbo_class"].append(_mbo_over_classes(table, names))
+        if "miou_all" in keys:
+            scores["miou_all"].append(_miou_with_background(table))
+    return {key: torch.tensor(values, dtype=torch.float64) for key, values in scores.items()}
 
 
-def _table(segments: NDArray[np.integer], truth: NDArray[np.integer]) -> Table:
-    """Pixels that each true label (row; the background first) shares with each segment."""
+def _mbo_over_classes(table: Table, classes: Sequence[str]) -> float:
+    """All objects of a class count as one mask."""
+    names = np.array(classes[: len(table) - 1])
+    by_class = [table[1:][names == name].sum(0) for name in np.unique(names)]
+    return table_scores(np.stack([table[0], *by_class])).mbo
+
+
+def _miou_with_background(table: Table) -> float:
+    """The background is a mask too, and a spare segment scores 0."""
+    table = table[table.any(1)][:, table.any(0)]
+    if not table.size:
+        return np.nan
+    iou = table / (table.sum(1, keepdims=True) + table.sum(0) - table)
+    return float(iou[linear_sum_assignment(iou, maximize=True)].sum() / max(table.shape))
+
+
+def contingency(segments: NDArray[np.integer], truth: NDArray[np.integer]) -> Table:
     counted = truth >= 0
     if segments.min() < 0 or segments.max() >= segments.size:  # such as colours as ids
         segments = np.unique(segments, return_inverse=True)[1]
     if truth.max() > 1000:
         truth = np.searchsorted(np.union1d(truth[counted], [0]), truth)
-    rows, columns = max(int(truth.max()), 0) + 1, int(segments.max()) + 1
+    rows = max(int(truth.max()), 0) + 1
+    columns = int(segments.max()) + 1
     cells = (truth.astype(np.int64) * columns + segments)[counted]
     return np.bincount(cells, minlength=rows * columns).reshape(rows, columns).astype(np.float64)
 
 
-def _scores(table: Table) -> list[float]:
+def table_scores(table: Table) -> Scores:
     objects = table[1:][table[1:].sum(1) > 0]
     if not len(objects):
-        return [np.nan] * len(SEGMENTATION_KEYS)
-    sizes, areas = table.sum(0), objects.sum(1)
-    iou = objects / (areas[:, None] + sizes - objects)
+        return Scores()
+    segment_areas = table.sum(0)
+    object_areas = objects.sum(1)
+    iou = objects / (object_areas[:, None] + segment_areas - objects)
     matched = iou[linear_sum_assignment(iou, maximize=True)]
-    least = VISIBLE * table.sum()
-    found = max((sizes >= least).sum() - 1, 0)  # the largest segment is taken as the background
-    return [
-        _adjusted_rand(table),
-        _adjusted_rand(objects),
-        matched.sum() / len(objects),  # an object left without a segment scores 0
-        iou.max(1).mean(),
-        float(found == (areas >= least).sum()),
-    ]
+    smallest = VISIBLE_AREA * table.sum()
+    objects_found = max((segment_areas >= smallest).sum() - 1, 0)  # one segment is the background
+    return Scores(
+        ari=_adjusted_rand(table),
+        fg_ari=_adjusted_rand(objects),
+        miou=matched.sum() / len(objects),  # an object that is left without a segment scores 0
+        mbo=iou.max(1).mean(),
+        count_accuracy=float(objects_found == (object_areas >= smallest).sum()),
+    )
 
 
 def _adjusted_rand(table: Table) -> float:
-    """In float64: torchmetrics' version overflows on large images."""
+    """It works in float64. torchmetrics' version overflows on large images."""
 
     def pairs(counts: Table) -> float:
         return float((counts * (counts - 1)).sum())
 
-    rows, columns, total = pairs(table.sum(1)), pairs(table.sum(0)), pairs(table.sum(keepdims=True))
-    chance = rows * (columns / total) if total else 0.0
-    room = (rows + columns) / 2 - chance
-    return (pairs(table) - chance) / room if room else 1.0
+    in_one_object = pairs(table.sum(1))
+    in_one_segment = pairs(table.sum(0))
+    all_pairs = pairs(table.sum(keepdims=True))
+    by_chance = in_one_object * (in_one_segment / all_pairs) if all_pairs else 0.0
+    room = (in_one_object + in_one_segment) / 2 - by_chance
+    return (pairs(table) - by_chance) / room if room else 1.0

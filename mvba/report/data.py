@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from datamodules.readers.layout import Findings
+from datamodules.readers.base import Findings
 from datamodules.sample import SPLITS
 from datamodules.scenes import SceneDataModule
-from datamodules.support.files import write_file
-from datamodules.support.tables import write_table
+from datamodules.utils.files import write_file
+from datamodules.utils.tables import write_table
 from mvba.console import say
-from mvba.model.outputs import VISIBLE
+from mvba.metrics import VISIBLE_AREA
 from mvba.report.page import write_page
 from mvba.report.pictures import contact_sheet, label_image, png
 from probing.report.panels import panels
@@ -39,7 +39,7 @@ def save_data_report(out: Path, data: SceneDataModule, sample: pd.DataFrame | No
                 shown[split].append((name, [Image.fromarray(scene.image), *masks]))
             if scene.mask is not None:
                 sizes = np.bincount(scene.mask[scene.mask > 0]) / scene.mask.size
-                found.append(int((sizes >= VISIBLE).sum()))
+                found.append(int((sizes >= VISIBLE_AREA).sum()))
                 areas += sizes[sizes > 0].tolist()
                 ignored.append(float((scene.mask < 0).mean()))
         endless = split == "train" and not data.stored and not data.options.train_scenes

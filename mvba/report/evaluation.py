@@ -23,36 +23,36 @@ _CURVES = {
 }
 
 
-def against_floors(summary: pd.DataFrame) -> list[tuple[str, bool]]:
-    """For each main score: a sentence on the model and the best floor, and whether it loses."""
-    found = []
+def against_baselines(summary: pd.DataFrame) -> list[tuple[str, bool]]:
+    """For each main score, a sentence on the model and the best baseline, and whether it loses."""
+    verdicts = []
     for metric, row in summary.filter(["paper_mse", "fg_ari", "mbo"], axis=0).iterrows():
         sign = -1 if metric in LOWER_IS_BETTER else 1
-        if len(floors := sign * row.drop("model").dropna()):
-            best, loses = floors.idxmax(), not sign * row["model"] > floors.max()
-            verb, figures = "does not beat" if loses else "beats", (row["model"], row[best])
-            text = f"On {metric}, the model {verb} the best floor, {best}: "
-            found.append((text + "{:.4f} against {:.4f}.".format(*figures), loses))
-    return found
+        baselines = sign * row.drop("model").dropna()
+        if baselines.empty:
+            continue
+        best = baselines.idxmax()
+        loses = not sign * row["model"] > baselines[best] + 1e-12
+        verb = "does not beat" if loses else "beats"
+        sentence = f"On {metric}, the model {verb} the best baseline, {best}: "
+        verdicts.append((f"{sentence}{row['model']:.4f} against {row[best]:.4f}.", loses))
+    return verdicts
 
 
 def write_evaluation_report(folder: Path, meta: dict[str, Any]) -> None:
-    """Drawn from the folder's tables alone."""
+    """Draws the page from the folder's tables alone."""
     per_image = pd.read_csv(folder / "per_image.csv", index_col="index")
     summary = pd.read_csv(folder / "floors.csv")
-    verdicts = against_floors(summary.set_index("metric"))
-    summary.insert(
-        1, "better", ["lower" if key in LOWER_IS_BETTER else "higher" for key in summary["metric"]]
-    )
+    verdicts = against_baselines(summary.set_index("metric"))
+    better = ["lower" if key in LOWER_IS_BETTER else "higher" for key in summary["metric"]]
+    summary.insert(1, "better", better)
     summary["images"] = per_image.count()[summary["metric"]].to_numpy()
     with np.load(folder / "examples.npz") as file:
         arrays = dict(file)
 
     def card(index: int) -> dict[str, Any]:
-        scores = (
-            per_image.loc[[index]].filter(["paper_mse", "feature_mse", "fg_ari"]).dropna(axis=1)
-        )
-        title = ", ".join([f"Scene {index}", *(f"{k} {v.item():.3f}" for k, v in scores.items())])
+        scores = per_image.loc[index].filter(["paper_mse", "feature_mse", "fg_ari"]).dropna()
+        title = ", ".join([f"Scene {index}", *(f"{key} {x:.3f}" for key, x in scores.items())])
         return scene_card(title, arrays, arrays["index"].tolist().index(index))
 
     write_page(
@@ -81,11 +81,11 @@ def scene_card(title: str, arrays: Arrays, row: int) -> dict[str, Any]:
     }
     slots = [
         {
-            "picture": painted,
-            "map": picture(arrays[maps][row, slot]),
+            "picture": slot_picture,
+            "map": picture(arrays[maps][row, slot]) if maps in arrays else None,
             "alphas": {name: float(values[slot]) for name, values in alphas.items()},
         }
-        for slot, painted in enumerate(slot_pictures(arrays, row))
+        for slot, slot_picture in enumerate(slot_pictures(arrays, row))
     ]
     label = "WHERE" if maps == "where" else "attention"
     return {"title": title, "overview": overview(arrays, row), "slots": slots, "map": label}
@@ -93,6 +93,8 @@ def scene_card(title: str, arrays: Arrays, row: int) -> dict[str, Any]:
 
 def _curves(history: pd.DataFrame) -> Figure | None:
     groups = {title: [key for key in keys if key in history] for title, keys in _CURVES.items()}
+    if "train/error" not in history and "train/loss" in history:  # a model with its own loss
+        groups = {"loss": ["train/loss"], **groups}
     groups = {title: keys for title, keys in groups.items() if keys}
     if not groups:
         return None

@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
-from datamodules.support.files import write_file
+from datamodules.utils.files import write_file
 from mvba.report.pictures import png
 
 

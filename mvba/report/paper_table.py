@@ -17,7 +17,10 @@ NAMES |= {"conjunction_error": "Conj. error", "mbo_class": "Class mBO", "miou_al
 
 
 def decimals(spreads: pd.Series, means: pd.Series) -> int:
-    """For a column: two digits of its typical spread, or without one, three of its largest mean."""
+    """How many decimals a column needs for its typical spread to show two significant digits.
+
+    Without a spread, its largest mean shows three.
+    """
     spreads = spreads[spreads > 0]
     size, digits = (spreads.median(), 2) if len(spreads) else (means.abs().max(), 3)
     return min(6, max(0, digits - 1 - math.floor(math.log10(size)))) if 0 < size < math.inf else 2
@@ -25,7 +28,7 @@ def decimals(spreads: pd.Series, means: pd.Series) -> int:
 
 @dataclass
 class PaperTable:
-    means: pd.DataFrame  # arms, then floors x metrics
+    means: pd.DataFrame  # arms, then baselines x metrics
     spreads: pd.DataFrame  # arms x metrics
     marked: Collection[tuple[str, str]]  # the (arm, metric)s that differ significantly
     lower_is_better: Collection[str]
@@ -43,7 +46,7 @@ class PaperTable:
                 text = bold.replace("@", text) if value == best else text
                 if name in self.spreads.index and not math.isnan(value):
                     text += f" ± {self.spreads.loc[name, metric]:.{places}f}"
-                cells.append(text + mark * ((name, metric) in self.marked))
+                cells.append(text + mark if (name, metric) in self.marked else text)
             columns.append(cells)
         return [list(row) for row in zip(*columns, strict=True)]
 
@@ -65,9 +68,9 @@ class PaperTable:
             caption=escaped(self.caption),
             label="tab:results",
         )
-        lines, floors = str(text).splitlines(), len(self.means) - len(self.spreads)
-        if floors:
-            lines.insert(lines.index(r"\bottomrule") - floors, r"\midrule")
+        lines, baselines = str(text).splitlines(), len(self.means) - len(self.spreads)
+        if baselines:
+            lines.insert(lines.index(r"\bottomrule") - baselines, r"\midrule")
         start = next(at for at, line in enumerate(lines) if line.startswith(r"\begin{tabular}"))
         lines.insert(start, r"\smallskip\small\setlength{\tabcolsep}{4pt}")
         return "\n".join(lines) + "\n"

@@ -10,6 +10,7 @@ from PIL import Image
 
 Arrays = Mapping[str, NDArray[Any]]
 
+_MOST_SLOTS_SHOWN = 32
 _LABEL_COLOURS = "e69f00 56b4e9 009e73 f0e442 0072b2 d55e00 cc79a7 999999 882255 44aa99 aa4499"
 _PALETTE = bytes.fromhex("202028" + (_LABEL_COLOURS.replace(" ", "") * 24)[: 6 * 254] + "ffffff")
 
@@ -42,21 +43,25 @@ def overview(arrays: Arrays, row: int) -> dict[str, Image.Image]:
 
 def overlays(arrays: Arrays, row: int) -> dict[str, Any]:
     """The found and the true masks, at the image's size, as `wandb.Image` takes them."""
-    found, size = {}, arrays["image"].shape[:1:-1]
+    layers = {}
+    height, width = arrays["image"].shape[2:]
     for name, key, word in (("found", "segments", "slot"), ("truth", "truth", "object")):
         if key in arrays:
-            labels = np.asarray(label_image(arrays[key][row]).resize(size))
+            labels = np.asarray(label_image(arrays[key][row]).resize((width, height)))
             names = {n: f"{word} {n}" for n in np.unique(labels).tolist()}
-            names |= {0: "background", 255: "ignored"} if name == "truth" else {}
-            found[name] = {"mask_data": labels, "class_labels": names}
-    return found
+            if name == "truth":
+                names |= {0: "background", 255: "ignored"}
+            layers[name] = {"mask_data": labels, "class_labels": names}
+    return layers
 
 
 def slot_pictures(arrays: Arrays, row: int) -> list[Image.Image]:
-    """What each slot paints (or covers, for a model of features), through its mask."""
-    masks = arrays["masks"][row][:, None] / 255
-    paint = arrays["slot_images" if "slot_images" in arrays else "image"][row]
-    return [picture(slot.astype(np.uint8)) for slot in masks * paint + (1 - masks) * 40]
+    """What each slot decodes, or else what it covers of the image, seen through its mask."""
+    masks = arrays["masks"][row][:_MOST_SLOTS_SHOWN, None] / 255
+    colours = arrays["image"][row]
+    if "slot_images" in arrays:
+        colours = arrays["slot_images"][row][:_MOST_SLOTS_SHOWN]
+    return [picture(slot.astype(np.uint8)) for slot in masks * colours + (1 - masks) * 40]
 
 
 def scene_rows(arrays: Arrays) -> list[list[Image.Image]]:
@@ -64,12 +69,12 @@ def scene_rows(arrays: Arrays) -> list[list[Image.Image]]:
     return [[*overview(arrays, row).values(), *slot_pictures(arrays, row)] for row in rows]
 
 
-def contact_sheet(rows: Sequence[Sequence[Image.Image]], side: int = 96) -> Image.Image:
-    pitch = side + 4
+def contact_sheet(rows: Sequence[Sequence[Image.Image]], size: int = 96) -> Image.Image:
+    pitch = size + 4
     sheet = Image.new("RGB", (pitch * max(map(len, rows)), pitch * len(rows)), "white")
     for y, row in enumerate(rows):
         for x, image in enumerate(row):
-            cell = image.convert("RGB").resize((side, side), Image.Resampling.NEAREST)
+            cell = image.convert("RGB").resize((size, size), Image.Resampling.NEAREST)
             sheet.paste(cell, (x * pitch + 2, y * pitch + 2))
     return sheet
 
@@ -77,11 +82,16 @@ def contact_sheet(rows: Sequence[Sequence[Image.Image]], side: int = 96) -> Imag
 def picture_arrays(
     images: Any, out: Mapping[str, Any], truth: Any = None
 ) -> dict[str, NDArray[Any]]:
-    """The tensors of a decomposition as compact arrays: pictures and maps in 8 bits."""
+    """Turns a decomposition into compact arrays, with pictures and maps in 8 bits."""
     parts = {name: x.cpu() for name, x in {**out, "image": images}.items() if x is not None}
-    found = {"segments": parts["masks"].argmax(1).short().numpy()}
+    segments = parts["labels"] if "labels" in parts else parts["masks"].argmax(1)
+    arrays = {"segments": segments.short().numpy()}
     for name in ("image", "reconstruction", "masks", "slot_images", "where", "attention"):
         if name in parts:
-            found[name] = (parts[name].clamp(0, 1) * 255).round().byte().numpy()
-    found |= {name: parts[name].numpy() for name in ("alpha_where", "alpha_what") if name in parts}
-    return found | ({} if truth is None else {"truth": truth.cpu().numpy()})
+            arrays[name] = (parts[name].clamp(0, 1) * 255).round().byte().numpy()
+    for name in ("alpha_where", "alpha_what"):
+        if name in parts:
+            arrays[name] = parts[name].numpy()
+    if truth is not None:
+        arrays["truth"] = truth.cpu().numpy()
+    return arrays

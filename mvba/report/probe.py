@@ -7,8 +7,8 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from datamodules.support.files import write_file, write_json
-from datamodules.support.tables import write_table
+from datamodules.utils.files import write_file, write_json
+from datamodules.utils.tables import write_table
 from mvba.report.page import figure_bytes, write_page
 from probing.report import figures
 from probing.report.findings import findings

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from datamodules.support.errors import require
-from mvba.model.options import VARIANTS
+from datamodules.utils.errors import require
+from mvba.models.options import VARIANTS
 from mvba.study import statistics
-from mvba.study.limits import limits, read_floors
+from mvba.study.limits import limits, read_baselines
 from mvba.study.options import Plan
 from mvba.study.scores import RunScores
 from mvba.study.statistics import Row
@@ -18,7 +18,7 @@ from probing.measures.holm import holm
 
 _COLUMNS = ["unit", "metric", "a", "b", "n", "t", "p", "p_holm", "cohen_d", "improvement_percent"]
 _COLUMNS += ["ci_low", "ci_high", "mean_a", "mean_b", "mean_diff", "planned", "note"]
-_PRIMARY = ("paper_mse", "feature_mse", "mse")
+_PRIMARY = ("paper_mse", "feature_mse", "mse", "fg_ari")
 
 
 @dataclass
@@ -42,7 +42,8 @@ def analyse(inputs: Sequence[RunScores], plan: Plan) -> Analysis:
     }
     arms = {arm: runs for arm, runs in arms.items() if runs}
     metrics = list(dict.fromkeys(name for scores in inputs for name in scores.table))
-    metric = plan.metric or next(name for name in (*_PRIMARY, *metrics) if name in metrics)
+    shared = [name for name in metrics if all(name in scores.table for scores in inputs)] or metrics
+    metric = plan.metric or next(name for name in (*_PRIMARY, *shared) if name in shared)
     for option, name in [("metric", metric), *(("table", name) for name in plan.table or [])]:
         require(name in metrics, f"{option}: no scores of {name}; there are {', '.join(metrics)}")
     seeds = pd.DataFrame(
@@ -95,30 +96,32 @@ def _seed_rows(
     planned = [pair for pair in plan.contrasts if primary and pair in usable]
     others = [pair for pair in usable if pair not in planned]
     rows = []
-    for chosen, family in ((planned, len(plan.contrasts)), (others, len(others))):
-        found, settings = list[Row](), (metric in plan.lower_is_better, plan.margin, family)
+    lower_is_better = metric in plan.lower_is_better
+    for chosen, family_size in ((planned, len(plan.contrasts)), (others, len(others))):
+        family = []
         for a, b in chosen:
-            row = statistics.by_seed(table[a].to_numpy(float), table[b].to_numpy(float), *settings)
-            found.append(
-                row
-                | {"unit": "seed", "metric": metric, "a": a, "b": b, "planned": chosen is planned}
-            )
-        adjusted = holm([row["p"] for row in found] + [1.0] * (family - len(found)))
-        for row, p in zip(found, adjusted, strict=False):
+            means_a = table[a].to_numpy(float)
+            means_b = table[b].to_numpy(float)
+            row = statistics.by_seed(means_a, means_b, lower_is_better, plan.margin, family_size)
+            row |= {"unit": "seed", "metric": metric, "a": a, "b": b, "planned": chosen is planned}
+            family.append(row)
+        not_run = [1.0] * (family_size - len(family))
+        adjusted = holm([row["p"] for row in family] + not_run)
+        for row, p in zip(family, adjusted, strict=False):
             row["p_holm"] = p
             row["verdict"] = statistics.verdict(row)
             del row["equivalent"]
-        rows += found
+        rows += family
     return rows
 
 
 def _flag_limits(rows: list[Row], arms: dict[str, list[RunScores]], plan: Plan) -> None:
-    floors = {arm: read_floors(runs[0].folder).T for arm, runs in arms.items()}
+    baselines = {arm: read_baselines(runs[0].folder).T for arm, runs in arms.items()}
     for row in rows:
         metric, means = row["metric"], (row["mean_a"], row["mean_b"])
-        own = floors[row["a"]].get(metric, [])
-        found = limits(metric, *means, own, metric in plan.lower_is_better, plan.margin)
-        row["limit"] = " and ".join(found)
+        scores = baselines[row["a"]].get(metric, [])
+        flags = limits(metric, *means, scores, metric in plan.lower_is_better, plan.margin)
+        row["limit"] = " and ".join(flags)
 
 
 def _image_rows(
@@ -129,7 +132,8 @@ def _image_rows(
     for a, b in (sorted(pair, key=order.index) for pair in pairs):
         matched = [(x, y) for x in arms[a] for y in arms[b] if x.seed == y.seed]
         first, second = matched[0] if matched else (arms[a][0], arms[b][0])
-        if metric in first.table and metric in second.table:
+        has_images = first.key is not None and second.key is not None
+        if has_images and metric in first.table and metric in second.table:
             x, y = (column.to_numpy() for column in first.table[metric].align(second.table[metric]))
             row = statistics.by_image(x, y, metric in plan.lower_is_better)
             row |= {"unit": "image", "metric": metric, "a": a, "b": b, "planned": False}
@@ -191,12 +195,17 @@ def _notes(
         counts = {"infinite": np.isinf(scores.table).sum()}
         if not scores.meta:  # in our own tables an empty cell means that a metric does not apply
             counts["empty"] = scores.table.isna().sum()
-        for kind, found in counts.items():
+        for kind, by_metric in counts.items():
             notes += [
                 f"{scores.source}: {count:,} {kind} values of {name} are left out."
-                for name, count in found[found > 0].items()
+                for name, count in by_metric[by_metric > 0].items()
             ]
-    if keys := sorted({scores.key for scores in inputs} - {"index"}):
+    if files := list(dict.fromkeys(str(scores.source) for scores in inputs if not scores.meta)):
+        notes.append(
+            f"Nothing in {', '.join(files[:3])} says which test set was scored, so the scores are "
+            "taken to be of the same images. Only evaluation folders are checked for that."
+        )
+    if keys := sorted({scores.key for scores in inputs if scores.key} - {"index"}):
         notes.append(f"Rows are paired by {' and '.join(keys)}.")
     if unread := sorted({name for scores in inputs for name in scores.unread}):
         notes.append(

@@ -2,59 +2,66 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from datamodules.support.errors import InputError
-from mvba.config.effects import experiment_changes, idle_keys
+from datamodules.utils.errors import InputError
+from mvba.config.effects import experiment_changes, unused_keys
+from mvba.config.files import ConfigFile
 from mvba.config.options import Config, Settings, settings_of
-from mvba.config.resolving import idle_options
-from mvba.model.options import Stage
+from mvba.config.resolving import unused_options
+from mvba.models.build import build_model, custom_classes
+from mvba.models.options import ClassOptions
 from mvba.study.design import Cell, arm_overrides
 from mvba.study.options import Plan, StudyConfig
 
 
-def first_seed(cells: Sequence[Cell]) -> dict[str, Config]:
-    return {cell.arm: cell.config for cell in cells if cell.config.seed == cells[0].config.seed}
-
-
-def idle_in_study(
+def unused_in_study(
     config: StudyConfig,
     cells: Sequence[Cell],
     plan: Plan,
     given: Settings,
-    layers: Sequence[tuple[Path, Settings]],
+    files: Sequence[ConfigFile],
 ) -> Iterator[str]:
-    """A shared option must act in some arm, and an arm's own in it. Contrasted arms must differ."""
-    arms = first_seed(cells)
-    yield from idle_options(list(arms.values()), given, layers)
-    for name, overrides in arm_overrides(config.study.arms, with_files=False).items():
-        own = [arms[arm] for arm in arms if arm == name or arm.startswith(f"{name},")]
-        yield from (f"arm {name}: {text}" for text in idle_options(own, overrides, start=config))
+    """Yields a complaint for each option that cannot act.
+
+    A shared option must act in some arm, and an arm's own option in that arm. Two arms that are
+    contrasted must differ.
+    """
+    first_seed = cells[0].config.seed
+    arms = {cell.arm: cell.config for cell in cells if cell.config.seed == first_seed}
+    yield from unused_options(list(arms.values()), given, files)
+    for name, overrides in arm_overrides(config, with_files=False).items():
+        along_axes = [arms[arm] for arm in arms if arm == name or arm.startswith(f"{name},")]
+        for complaint in unused_options(along_axes, overrides, start=config):
+            yield f"arm {name}: {complaint}"
     for a, b in plan.contrasts:
-        if not experiment_changes(arms[a], arms[b]):
-            first, second, idle = settings_of(arms[a]), settings_of(arms[b]), idle_keys(arms[b])
-            for key in (key for key in idle if first[key] != second[key]):
+        if experiment_changes(arms[a], arms[b]):
+            continue
+        settings_a = settings_of(arms[a])
+        settings_b = settings_of(arms[b])
+        for key, reason in unused_keys(arms[b]).items():
+            if settings_a[key] != settings_b[key]:
                 name = key.removesuffix(".class_path")
-                yield f"{a} and {b} differ only in {name}, which would have no effect: {idle[key]}"
+                yield f"{a} and {b} differ only in {name}, which would have no effect: {reason}"
 
 
-def without_idle_stages(config: Config) -> Config:
-    """A class that all arms share is left out of those whose variant lacks its stage."""
-    idle = idle_keys(config)
-    unused = {
-        name: Stage() for name in config.model.own_stages() if f"model.{name}.class_path" in idle
-    }
-    return replace(config, model=replace(config.model, **unused))  # type: ignore[arg-type]
+def without_unused_stages(config: Config) -> Config:
+    """A stage that all arms share is left out of those whose model lacks it."""
+    unused = unused_keys(config)
+    model = replace(config.model)
+    for name in config.model.custom_stages():
+        if f"model.{name}.class_path" in unused:
+            setattr(model, name, ClassOptions())
+    return replace(config, model=model)
 
 
-def try_own_classes(cells: Sequence[Cell]) -> None:
+def try_custom_classes(cells: Sequence[Cell]) -> None:
     for arm, config in {cell.arm: cell.config for cell in cells}.items():
-        if config.model.own_stages() or config.trainer.callbacks:
-            from mvba.callbacks.own import build_callbacks  # torch is slow to import
-            from mvba.checkpoint import build_model
+        if not (custom_classes(config.model) or config.trainer.callbacks):
+            continue
+        from mvba.callbacks.custom import build_callbacks  # torch is slow to import
 
-            try:
-                build_model(config)
-                build_callbacks(config.trainer.callbacks)
-            except InputError as error:
-                raise InputError(f"arm {arm}: {error}") from error
+        try:
+            build_model(config).check_trainable()
+            build_callbacks(config.trainer.callbacks)
+        except InputError as error:
+            raise InputError(f"arm {arm}: {error}") from error

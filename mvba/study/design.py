@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from datamodules.support.draws import stable_hash
-from datamodules.support.errors import InputError, require
-from mvba.config.options import Config, Settings, settings_of
-from mvba.config.reading import build, checked, find_config, read_settings, with_absolute_paths
+from datamodules.utils.draws import stable_hash
+from datamodules.utils.errors import InputError, require
+from mvba.config.files import read_settings
+from mvba.config.options import Config, Settings, merged, settings_of
+from mvba.config.reading import build, checked, with_absolute_paths
 from mvba.config.shifts import shifted
-from mvba.model.options import VARIANTS
+from mvba.models.build import has_variants, model_name
+from mvba.models.options import VARIANTS
 from mvba.study.options import MAX_CELLS, Plan, StudyConfig, in_paper_order, planned_pairs
 
 
@@ -25,17 +27,22 @@ class Cell:
 
     @property
     def name(self) -> str:
-        """Its folder: the arm's name if that is safe on every file system, else a form that is."""
+        """The name of its folder, in a form that is safe on every file system."""
         safe = re.sub(r"[^a-z0-9_.,=+-]+|^[.-]", "_", self.arm.lower())[:80]
         suffix = "" if safe == self.arm else f"-{stable_hash(self.arm) % 16**6:06x}"
         return f"{safe}{suffix}-seed{self.config.seed}"
 
 
-def arm_overrides(
-    arms: list[str] | Mapping[str, Any], with_files: bool = True
-) -> dict[str, Settings]:
-    """An arm named after a variant is that variant. `config: NAME` brings in a config file."""
-    found = {}
+def arm_overrides(config: StudyConfig, with_files: bool = True) -> dict[str, Settings]:
+    """What each arm sets. An arm that is named after a variant is that variant.
+
+    `config: NAME` in an arm brings in a config file. Without `with_files`, only the classes that
+    it names count, since those are still the arm's own choice.
+    """
+    arms = config.study.arms
+    if arms == list(VARIANTS) and not has_variants(config.model):
+        return {model_name(config.model): {}}  # the default arms are MVBA's
+    overrides = {}
     for name, given in (arms if isinstance(arms, Mapping) else dict.fromkeys(arms)).items():
         where = f"study.arms: {name}: "
         require(
@@ -43,15 +50,14 @@ def arm_overrides(
             f"{where}not one of {', '.join(VARIANTS)}, so it needs a mapping of overrides",
         )
         values = dict(given or {})
-        found[name] = (
-            read_settings(find_config(str(values.pop("config")))) if "config" in values else {}
-        )
-        if not with_files:  # their classes are still the arm's own choice
-            found[name] = {k: v for k, v in found[name].items() if k.endswith(".class_path")}
-        found[name] |= {"model.variant": name} if name in VARIANTS else {}
-        found[name] |= checked(values, where)
-        require("seed" not in found[name], f"{where}seeds are the study's, so that arms pair up")
-    return {name: found[name] for name in in_paper_order(list(found))}
+        files = values.pop("config", [])
+        from_files = read_settings(list(map(str, files)) if isinstance(files, list) else str(files))
+        if not with_files:
+            from_files = {k: v for k, v in from_files.items() if k.endswith(".class_path")}
+        variant = {"model.variant": name} if name in VARIANTS else {}
+        overrides[name] = merged(from_files, variant, checked(values, where))
+        require("seed" not in overrides[name], f"{where}seeds are the study's, so arms pair up")
+    return {name: overrides[name] for name in in_paper_order(list(overrides))}
 
 
 def _axis_points(axes: Mapping[str, Any]) -> dict[str, Settings]:
@@ -71,10 +77,10 @@ def _axis_points(axes: Mapping[str, Any]) -> dict[str, Settings]:
 
 
 def expand(config: StudyConfig) -> tuple[list[Cell], Plan]:
-    """Seed by seed, so that a study cut short has whole seeds."""
+    """Lists the cells seed by seed, so that a study cut short has whole seeds."""
     study, shared = config.study, settings_of(config)
     shared = {key: value for key, value in shared.items() if not key.startswith("study.")}
-    arms, points = arm_overrides(study.arms), _axis_points(study.axes)
+    arms, points = arm_overrides(config), _axis_points(study.axes)
     count = len(arms) * len(points) * study.seeds
     require(count <= MAX_CELLS, f"study: {count:,} cells are over the limit of {MAX_CELLS:,}")
     cells = []
@@ -83,11 +89,11 @@ def expand(config: StudyConfig) -> tuple[list[Cell], Plan]:
         seeds, points.items(), arms.items()
     ):
         try:
-            own = build(shared, overrides, point, {"seed": seed})
+            cell_config = build(shared, overrides, point, {"seed": seed})
         except InputError as error:
             raise InputError(f"arm {arm}{suffix}: {error}") from error
-        shifted(study.shifts, own.data, "study.shifts")
-        cells.append(Cell(arm + suffix, with_absolute_paths(own)))
+        shifted(study.shifts, cell_config.data, "study.shifts")
+        cells.append(Cell(arm + suffix, with_absolute_paths(cell_config)))
     names = list(dict.fromkeys(cell.arm for cell in cells))
     try:
         between_arms = planned_pairs(study.contrasts, list(arms))

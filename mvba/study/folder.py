@@ -4,17 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from datamodules.support.errors import InputError, require, require_known_version
-from datamodules.support.files import read_json, read_text, write_file, write_json
+from datamodules.utils.errors import InputError, require, require_known_version
+from datamodules.utils.files import read_json, read_text, write_file, write_json
+from mvba.compat import KEYS_WITH_NEW_DEFAULTS, with_older_values
 from mvba.config.effects import experiment_changes
-from mvba.config.options import KEPT_KEYS, Settings, as_stored
-from mvba.config.reading import read_settings, to_yaml
-from mvba.run.folder import RunFolder, is_locked, lock_holder
-from mvba.run.tracking import random_id
+from mvba.config.files import read_settings
+from mvba.config.options import Settings
+from mvba.config.reading import to_yaml
+from mvba.folder import RunFolder, is_locked, lock_holder
+from mvba.loggers.wandb_run import random_id
 from mvba.study.design import Cell
 from mvba.study.options import Plan, StudyConfig
 
 STUDY_VERSION = 1
+BAD_ENDINGS = ("failed", "diverged")
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class StudyFolder:
         return RunFolder(self.path / "cells" / cell.name)
 
     def log(self, cell: Cell, kind: str = "log") -> Path:
-        """`log` is its output, `yaml` its config, and `failed` says why its last try failed."""
+        """`log` is its output and `yaml` its config. `failed` or `diverged` says why it ended."""
         return self.path / "logs" / f"{cell.name}.{kind}"
 
     def info(self) -> dict[str, Any]:
@@ -52,8 +55,9 @@ class StudyFolder:
         if not self.exists():
             return {}
         stored = read_settings(self.config_file, StudyConfig)
-        stored = as_stored({"data.rules": 1} | stored)  # an arm may have a data.root of its own
-        return {key: stored[key] for key in KEPT_KEYS}
+        # An arm may have a data.root of its own, so the older rules hold without one too.
+        stored = with_older_values({"data.rules": 1} | stored)
+        return {key: stored[key] for key in KEYS_WITH_NEW_DEFAULTS}
 
     def number(self, cells: list[Cell]) -> list[str]:
         """A cell keeps its number for ever; new ones follow. Returns all names, by number."""
@@ -74,7 +78,7 @@ class StudyFolder:
         write_file(self.config_file, to_yaml(config))
 
     def status(self, cell: Cell) -> tuple[str, str]:
-        """new, running, cut off, finished, failed, diverged or changed; and the details."""
+        """Returns new, running, cut off, finished, failed, diverged or changed, and the details."""
         run = self.run(cell)
         try:
             if run.exists() and (changes := experiment_changes(run.config(), cell.config)):
@@ -85,21 +89,24 @@ class StudyFolder:
             return "failed", str(error)
         if is_locked(run.path):
             return "running", lock_holder(run.path)
-        if self.log(cell, "failed").exists():
-            cause = read_text(self.log(cell, "failed"), 2**20)
-            return "diverged" if "training diverged" in cause else "failed", cause
+        for ending in BAD_ENDINGS:
+            if self.log(cell, ending).exists():
+                return ending, read_text(self.log(cell, ending), 2**20)
         return "cut off" if run.exists() else "new", ""
 
     def require_unchanged(self, cells: list[Cell]) -> None:
-        changed = [(cell, s[1]) for cell in cells if (s := self.status(cell))[0] == "changed"]
+        statuses = [(cell, *self.status(cell)) for cell in cells]
+        changed = [(cell, details) for cell, status, details in statuses if status == "changed"]
         if changed:
+            cell, details = changed[0]
             raise InputError(
-                f"{self.run(changed[0][0]).path} has another config ({len(changed)} cells do): "
-                f"{changed[0][1]}; rename the arm, use another --out, or delete those cells"
+                f"{self.run(cell).path} has another config ({len(changed)} cells do): "
+                f"{details}; rename the arm, use another --out, or delete those cells"
             )
         seen: dict[str, object] = {}
         for cell in cells:
-            data, run = cell.config.data, self.run(cell)
+            data = cell.config.data
+            run = self.run(cell)
             if data.root and run.exists() and run.config().data.root != data.root:
                 key = repr(data)
                 seen[key] = seen.get(key) or _opened(cell)
@@ -110,6 +117,6 @@ class StudyFolder:
 
 
 def _opened(cell: Cell) -> object:
-    from datamodules.readers import open_data  # rarely needed
+    from datamodules.readers.table import open_data  # rarely needed
 
     return open_data(Path(str(cell.config.data.root)), cell.config.data)

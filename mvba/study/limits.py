@@ -10,25 +10,32 @@ _AT_MOST_ONE |= {"mbo_class", "miou_all"}
 _ERROR_RATES, _RARE = {"conjunction_error", "miss_rate"}, 0.01
 
 
-def read_floors(folder: Path | None) -> pd.DataFrame:
-    """What each floor scores on an evaluation's test set, with a row for each metric."""
+def read_baselines(folder: Path | None) -> pd.DataFrame:
+    """What each baseline scores on an evaluation's test set, with a row for each metric."""
     if folder is None or not (folder / "floors.csv").is_file():
         return pd.DataFrame()
-    floors = pd.read_csv(folder / "floors.csv", index_col=0).drop(columns="model")
+    baselines = pd.read_csv(folder / "floors.csv", index_col=0).drop(columns="model")
     # The mean image draws no object, so it never draws one in another's colour.
-    return floors.drop("conjunction_error", errors="ignore")
+    return baselines.drop("conjunction_error", errors="ignore")
 
 
 def limits(
-    metric: str, a: float, b: float, floors: Iterable[float], lower_is_better: bool, margin: float
+    metric: str,
+    a: float,
+    b: float,
+    baselines: Iterable[float],
+    lower_is_better: bool,
+    margin: float,
 ) -> list[str]:
-    """`floor`: neither mean beats a score that needs no model by the margin.
-    `ceiling`: a gain of the margin over `a` would pass 1, or both arms almost never err.
+    """Says whether the means `a` and `b` are at the metric's floor or its ceiling.
+
+    At the floor, neither beats a baseline by the margin. At the ceiling, a gain of the margin over
+    `a` would pass 1, or both arms almost never err.
     """
-    sign, share, found = -1 if lower_is_better else 1, margin / 100, []
-    if any(max(sign * a, sign * b) <= sign * floor + share * abs(floor) for floor in floors):
-        found.append("floor")
+    sign, share, flags = -1 if lower_is_better else 1, margin / 100, []
+    if any(max(sign * a, sign * b) <= sign * score + share * abs(score) for score in baselines):
+        flags.append("floor")
     is_capped = metric in _AT_MOST_ONE and a * (1 + share) > 1
     if is_capped or (metric in _ERROR_RATES and max(a, b) < _RARE):
-        found.append("ceiling")
-    return found
+        flags.append("ceiling")
+    return flags

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from mvba.config.options import Config
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from mvba.model.options import VARIANTS
+from mvba.models.options import VARIANTS
 
 MAX_CELLS = 10_000
 
@@ -20,7 +20,8 @@ class StudyOptions:
         arms: Names of variants, or a mapping from any name to that arm's overrides.
         axes: A mapping from config keys to lists of values; each arm runs at each combination.
         seeds: How many seeds, counted up from `seed`.
-        metric: The primary metric; null for paper_mse, or feature_mse without pixels.
+        metric: The primary metric; null for the first of paper_mse, feature_mse and fg_ari that
+            all arms have.
         contrasts: The planned comparisons, each as a:b; null for full_fixed, feature and spatial
             against full, or without those, the first arm against each other.
         margin: A difference under this, in percent of a's mean, is too small to matter.
@@ -80,13 +81,13 @@ def planned_pairs(contrasts: list[str] | None, arms: list[str]) -> list[tuple[st
         cuts = [
             (text[:at].strip(), text[at + 1 :].strip()) for at, c in enumerate(text) if c == ":"
         ]
-        found = [(a, b) for a, b in cuts if a != b and {a, b} <= {*arms}]
-        require(found, f"contrasts: {text!r} is not a:b for two of {', '.join(arms)}")
+        matches = [(a, b) for a, b in cuts if a != b and {a, b} <= {*arms}]
+        require(matches, f"contrasts: {text!r} is not a:b for two of {', '.join(arms)}")
         require(
-            found[0] not in pairs and found[0][::-1] not in pairs,
+            matches[0] not in pairs and matches[0][::-1] not in pairs,
             f"contrasts: {text!r} is listed twice",
         )
-        pairs.append(found[0])
+        pairs.append(matches[0])
     return pairs
 
 

@@ -4,7 +4,7 @@ import pandas as pd
 
 from mvba.report.paper_table import NAMES, PaperTable
 from mvba.study.analysis import Analysis
-from mvba.study.limits import read_floors
+from mvba.study.limits import read_baselines
 from mvba.study.statistics import ALPHA
 
 _MAIN = (["fg_ari", "miou", "count_accuracy"], ["paper_psnr", "paper_ssim"], ["psnr", "ssim", "l1"])
@@ -16,16 +16,18 @@ def paper_table(analysis: Analysis) -> PaperTable:
         summary.pivot(index="arm", columns="metric", values=x).reindex(arms)
         for x in ("mean", "std")
     )
-    main = next((found for own in _MAIN if (found := [m for m in own if m in means])), [])
+    groups = [[metric for metric in group if metric in means] for group in _MAIN]
+    main = next(filter(None, groups), [])
     metrics = analysis.table or list(dict.fromkeys([analysis.metric, *main]))
     means, spreads = means.reindex(columns=metrics), spreads.reindex(columns=metrics)
     runs = [own[0] for own in analysis.arms.values()]
-    floors = pd.DataFrame()
+    baselines = pd.DataFrame()
     if len({run.test_set for run in runs} - {None}) == 1:  # arms may differ in slots and backbone
-        floors = next(read_floors(run.folder) for run in runs if run.folder).T.reindex(
-            columns=metrics
+        folder = next(run.folder for run in runs if run.folder)
+        baselines = read_baselines(folder).T.reindex(columns=metrics)
+        baselines = baselines.dropna(how="all").rename(
+            index={arm: f"{arm} (no training)" for arm in arms}
         )
-        floors = floors.dropna(how="all").rename(index={arm: f"{arm} (floor)" for arm in arms})
 
     counts = {arm: len(own) for arm, own in analysis.arms.items()}
     unit = "seed" if min(counts.values()) > 1 else "image"
@@ -46,9 +48,11 @@ def paper_table(analysis: Analysis) -> PaperTable:
         caption = f"Mean ± standard deviation over seeds for {several}, and else over test images."
     caption += f" Bold is the best. A star marks a difference from {arms[0]} (paired t-test over "
     caption += f"{unit}s, Holm-corrected p at most {ALPHA})."
-    caption += f" The last {len(floors)} rows need no training." * (len(floors) > 1)
-    caption += " The last row needs no training." * (len(floors) == 1)
+    if len(baselines) > 1:
+        caption += f" The last {len(baselines)} rows need no training."
+    elif len(baselines) == 1:
+        caption += " The last row needs no training."
     if any("norm." in NAMES.get(metric, "") for metric in metrics):
         caption += " (norm.) is on standardised pixels."
-    means = pd.concat([means, floors]) if len(floors) else means
+    means = pd.concat([means, baselines]) if len(baselines) else means
     return PaperTable(means, spreads, marked, analysis.lower_is_better, caption)

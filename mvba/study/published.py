@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
-from datamodules.support.errors import require
-from datamodules.support.tables import read_table, write_table
+from datamodules.utils.errors import require
+from datamodules.utils.tables import read_table, write_table
 from mvba.console import say
-from mvba.model.options import VARIANTS
+from mvba.models.options import VARIANTS
 from mvba.study.scores import RunScores, read_scores
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from datamodules.support.files import write_file
-from datamodules.support.tables import write_table
-from mvba.console import say
+from datamodules.utils.files import write_file
+from datamodules.utils.tables import write_table
+from mvba.console import note, say
 from mvba.report import comparison_figures as figures
 from mvba.report import paper_figures
 from mvba.report.latex import to_latex
@@ -80,8 +80,8 @@ def save_comparison(
     if analysis.shifts is not None:
         own = analysis.shifts[analysis.shifts["metric"] == metric].drop(columns="metric")
         say(f"Under shifts:\n{own.to_string(index=False, na_rep='', float_format='{:.3g}'.format)}")
-    for note in analysis.notes:
-        say(note)
+    for text in analysis.notes:
+        note(text)
     say(f"Report: {out / 'report.html'}")
 
 

@@ -7,21 +7,21 @@ from scipy import stats
 
 from datamodules.options import DataOptions
 from mvba.config.shifts import shifted
-from mvba.run.folder import RunFolder
+from mvba.folder import RunFolder
 
 
 def scored_shifts(
     run: RunFolder, names: Sequence[str], data: DataOptions, device: str
 ) -> pd.DataFrame:
-    """From the run's evaluation, where they are scored first if need be."""
-    due, file = set(shifted(names, data, "study.shifts")), run.evaluation / "shifts.csv"
+    """Reads them from the run's evaluation, where they are scored first if need be."""
+    due = set(shifted(names, data, "study.shifts"))
+    file = run.evaluation / "shifts.csv"
     if not (file.exists() and due <= set(pd.read_csv(file)["shift"])):
-        from mvba.run.rescoring import Rescoring  # torch is slow to import
-        from mvba.run.shifts import score_shifts
+        from mvba.evaluation.evaluator import Evaluator  # torch is slow to import
+        from mvba.evaluation.sources import open_model
 
-        score_shifts(
-            Rescoring(run.path, device, allow_imports=True), names, {}, None, run.evaluation
-        )
+        opened = open_model(run.path, {}, allow_imports=True)  # the study itself named its classes
+        Evaluator(opened, device).score_shifts(names, run.evaluation)
     table = pd.read_csv(file)
     return table[table["shift"].isin(due)]
 
@@ -30,6 +30,8 @@ def by_arm(runs: Sequence[tuple[str, pd.DataFrame]]) -> pd.DataFrame:
     """Means over seeds, with the drop's 95% t interval."""
     table = pd.concat([own.assign(arm=arm) for arm, own in runs])
     groups = table.groupby(["arm", "shift", "metric"], sort=False)
-    found = groups[["base", "shifted", "drop"]].mean().assign(seeds=groups.size())
-    half = groups["drop"].sem() * stats.t.ppf(0.975, found["seeds"] - 1)
-    return found.assign(ci_low=found["drop"] - half, ci_high=found["drop"] + half).reset_index()
+    means = groups[["base", "shifted", "drop"]].mean().assign(seeds=groups.size())
+    half_width = groups["drop"].sem() * stats.t.ppf(0.975, means["seeds"] - 1)
+    return means.assign(
+        ci_low=means["drop"] - half_width, ci_high=means["drop"] + half_width
+    ).reset_index()

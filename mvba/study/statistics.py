@@ -17,13 +17,16 @@ Row = dict[str, Any]
 
 
 def _ratio(top: float, bottom: float) -> float:
-    return top / bottom if bottom else math.copysign(math.inf, top) if top else 0.0
+    if bottom:
+        return top / bottom
+    return math.copysign(math.inf, top) if top else 0.0
 
 
 def _paired(a: Values, b: Values, lower_is_better: bool, ddof: int) -> tuple[Row, Values, Values]:
-    """What both levels share; also a and b's gain over it, for the pairs that count."""
+    """Returns the paired t-test, and for the pairs that count, a's scores and b's gain."""
     applies, finite = ~np.isnan(a) & ~np.isnan(b), np.isfinite(a) & np.isfinite(b)
-    notes = [f"{count} infinite pairs left out"] if (count := (applies & ~finite).sum()) else []
+    infinite = (applies & ~finite).sum()
+    notes = [f"{infinite} infinite pairs left out"] if infinite else []
     a, b = a[finite], b[finite]
     n, difference = len(a), a - b
     mean_a, mean_b, mean = (float(x.mean()) if n else 0.0 for x in (a, b, difference))
@@ -46,26 +49,31 @@ def _paired(a: Values, b: Values, lower_is_better: bool, ddof: int) -> tuple[Row
     return row | {"note": "; ".join(notes)}, a, sign * difference
 
 
-@lru_cache(maxsize=1)
-def _resamples(n: int) -> list[NDArray[np.uint8]]:
-    """How often each of n pairs is drawn in each bootstrap sample, in blocks of samples."""
-    draws = np.random.RandomState(0)
-    rows = [
-        np.bincount(draws.randint(n, size=n), minlength=n).astype(np.uint8)
-        for _ in range(RESAMPLES)
-    ]
-    return [np.stack(rows[first : first + 50]) for first in range(0, RESAMPLES, 50)]
+def _gain_percent(gain: Values, a: Values, axis: int) -> Values:
+    total_gain = gain.sum(axis)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(total_gain == 0, 0.0, 100 * total_gain / np.abs(a.sum(axis)))
 
 
 def by_image(a: Values, b: Values, lower_is_better: bool) -> Row:
     """The paper's analysis. Cohen's d has ddof 0, and the interval is a seeded bootstrap's."""
     row, a, gain = _paired(a, b, lower_is_better, ddof=0)
-    low, high, normal = -math.inf, math.inf, 1.0
+    low = -math.inf
+    high = math.inf
+    normal = 1.0
     if len(a) > 1:
-        both = np.stack([gain, a], 1)
-        sums = np.concatenate([counts @ both for counts in _resamples(len(a))])
-        percents = [_ratio(100 * top, abs(bottom)) for top, bottom in sums.tolist()]
-        low, high = np.percentile(percents, [2.5, 97.5], method="nearest").tolist()
+        with warnings.catch_warnings(action="ignore"):  # of resamples that are all alike
+            resampled = stats.bootstrap(
+                (gain, a),
+                _gain_percent,
+                paired=True,
+                n_resamples=RESAMPLES,
+                batch=50,
+                method="percentile",
+                random_state=np.random.RandomState(0),
+            ).bootstrap_distribution
+        # scipy's own interval interpolates, which gives NaN between infinite percentages.
+        low, high = np.percentile(resampled, [2.5, 97.5], method="nearest").tolist()
     if len(a) > 2 and 0 < abs(row["cohen_d"]) < math.inf:
         with warnings.catch_warnings(action="ignore"):  # that p is approximate above 5,000 pairs
             normal = float(stats.shapiro(gain / gain.std()).pvalue)

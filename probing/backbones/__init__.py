@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch import nn
 
-from datamodules.support.errors import InputError, first_line, require
-from datamodules.support.files import read_json
+from datamodules.utils.errors import InputError, first_line, require
+from datamodules.utils.files import read_json
 from probing.backbones.base import Backbone
 from probing.backbones.hooked import Hooked
 from probing.backbones.weights import Weights, load_strictly
@@ -76,7 +76,7 @@ def _open(source: str | Path, layers: Sequence[str] | None, weights: Weights | N
 def _adapt(module: nn.Module, layers: Sequence[str] | None) -> Backbone:
     name = type(module).__name__
     if hasattr(module, "as_backbone"):
-        backbone: Backbone = module.as_backbone()  # type: ignore[operator]
+        backbone: Backbone = module.as_backbone(layers)  # type: ignore[operator]
         return backbone
     if hasattr(module, "pretrained_cfg"):
         from probing.backbones.timm_models import adapt_timm

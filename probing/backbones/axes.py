@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from datamodules.support.errors import InputError
+from datamodules.utils.errors import InputError
 
 Outputs = Callable[[Tensor], Mapping[str, Tensor]]
 

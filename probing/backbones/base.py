@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules.support.errors import InputError, first_line, require
+from datamodules.utils.errors import InputError, first_line, require
 from probing.backbones.identity import describe, digest
 from probing.device import evaluating, exact_float32
 
@@ -17,9 +17,10 @@ from probing.device import evaluating, exact_float32
 class Activation(NamedTuple):
     patches: Tensor  # B x N x C: patches, cells or slots
     cls: Tensor | None = None  # B x C
+    are_slots: bool = False  # or else the tokens are places in the image
 
 
-class Towers(NamedTuple):
+class DualEncoder(NamedTuple):
     """Both give B x D vectors, whose cosine says how well an image and a text match."""
 
     module: nn.Module
@@ -40,7 +41,7 @@ class Backbone:
     std: Sequence[float] = (1.0, 1.0, 1.0)
     order: Sequence[int] = (0, 1, 2)  # of the colour channels that it takes
     patch = 1  # images are enlarged to a multiple of it, or their edge would be cut off
-    fixed_side: int | None = None
+    fixed_size: int | None = None
     has_slots = False
     notes: Sequence[str] = ()
 
@@ -51,18 +52,14 @@ class Backbone:
         """Normalised images B x 3 x H x W -> every layer, in order of depth."""
         raise NotImplementedError
 
-    def is_spatial(self, layer: str) -> bool:
-        """Whether its tokens are places in the image."""
-        return True
-
-    def towers(self) -> Towers:
+    def dual_encoder(self) -> DualEncoder:
         """A module of the user's has them if it has `encode_image` and `encode_text`."""
         module: Any = self.module
         require(
             hasattr(module, "encode_image") and hasattr(module, "encode_text"),
             f"captions: {self.name} has no text tower, so there is nothing to match captions with",
         )
-        return Towers(module, module.encode_image, module.encode_text, None)
+        return DualEncoder(module, module.encode_image, module.encode_text, None)
 
     def settings(self) -> object:
         """Whatever changes the features, besides weights, code and the attributes above."""
@@ -74,7 +71,7 @@ class Backbone:
 
     def run(self, images: Tensor) -> dict[str, Activation]:
         """`activations` of float images in [0, 1], on the model's device and in eval mode."""
-        side = self.fixed_side or math.ceil(images.shape[2] / self.patch) * self.patch
+        side = self.fixed_size or math.ceil(images.shape[2] / self.patch) * self.patch
         images = images.to(self.device)
         if side != images.shape[2]:
             images = F.interpolate(images, side, mode="bilinear", antialias=not images.is_mps)
@@ -135,7 +132,7 @@ class Backbone:
         """Changes with anything that changes the features of given pixels."""
         found = [self.weights_digest(), self.code(), self.settings(), self.device.type]
         found += [self.order] * (sorted(self.order) != list(self.order))
-        return repr([type(self).__name__, self.mean, self.std, self.patch, self.fixed_side, *found])
+        return repr([type(self).__name__, self.mean, self.std, self.patch, self.fixed_size, *found])
 
 
 def _read(layer: Activation, readout: str) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from probing.backbones.axes import as_tokens, channel_axes
 from probing.backbones.base import Activation, Backbone
 

@@ -8,7 +8,7 @@ from typing import Any
 import timm
 from torch import Tensor, nn
 
-from datamodules.support.errors import InputError
+from datamodules.utils.errors import InputError
 from probing.backbones.base import Activation, Backbone, from_map
 from probing.backbones.hooked import Hooked
 from probing.backbones.weights import Weights, load_strictly
@@ -59,7 +59,7 @@ def adapt_timm(name: str, model: Any, layers: Sequence[str] | None) -> Backbone:
         backbone.patch = model.patch_embed.patch_size[0]
     elif config.get("fixed_input_size"):
         built_for = getattr(getattr(model, "patch_embed", None), "img_size", None)
-        backbone.fixed_side = (built_for or config["input_size"])[-1]
+        backbone.fixed_size = (built_for or config["input_size"])[-1]
     return backbone
 
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 from transformers.utils import constants
 
-from datamodules.support.errors import InputError, first_line, require
+from datamodules.utils.errors import InputError, first_line, require
 from probing.backbones.axes import as_tokens, channel_axes
-from probing.backbones.base import Activation, Backbone, Towers
+from probing.backbones.base import Activation, Backbone, DualEncoder
 from probing.backbones.identity import describe
-from probing.backbones.weights import Weights, is_head, require_fit
+from probing.backbones.weights import Weights, is_head, refuse_misfits
 
 _UNREAD = ("pooler", "classifier", "head", "fc", "text_model", "projection", "logit", "mask_token")
 # They borrow another family's processor, whose defaults are not those that they were trained with.
@@ -49,7 +49,7 @@ def open_transformers(name: str, address: str, weights: Weights | None) -> Backb
         ]
 
     # transformers fills what is missing with random numbers, and only warns.
-    require_fit(
+    refuse_misfits(
         weights or f"backbone {name}",
         missing=read(info["missing_keys"]),
         unexpected=read(key for key in info["unexpected_keys"] if not is_head(key)),
@@ -185,10 +185,10 @@ class Transformers(Backbone):
             for at, state in enumerate(list(states.values())[1:], 1)
         }
 
-    def towers(self) -> Towers:
+    def dual_encoder(self) -> DualEncoder:
         model = self.whole
         if not hasattr(model, "get_text_features"):
-            return super().towers()
+            return super().dual_encoder()
         try:
             tokenizer = _fetch(transformers.AutoTokenizer, self.address)
         except (OSError, ValueError, ImportError) as error:
@@ -213,7 +213,7 @@ class Transformers(Backbone):
             found = model.get_text_features(**tokens.to(self.device))
             return getattr(found, "pooler_output", found)
 
-        return Towers(model.to(self.device), image, text, self.module.config.image_size)
+        return DualEncoder(model.to(self.device), image, text, self.module.config.image_size)
 
     def fresh_module(self) -> nn.Module:
         fresh: nn.Module = type(self.module)(copy.deepcopy(self.module.config))

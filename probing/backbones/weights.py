@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PosixPath
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from lightning.fabric.utilities.data import AttributeDict
 from torch import Tensor, nn
 
-from datamodules.support.errors import InputError, first_line, require
+from datamodules.utils.errors import InputError, first_line, require
 
 State = dict[str, Tensor]
 # Plain containers and numbers that training scripts save beside their weights.
@@ -95,13 +95,25 @@ def _is_same(a: State, b: State, keys: set[str]) -> bool:
     return all(key in b and torch.equal(a[key], b[key]) for key in keys & a.keys())
 
 
-def require_fit(source: object, **problems: Collection[object]) -> None:
-    found = [
+def refuse_misfits(source: object, **problems: Collection[object]) -> None:
+    """Each argument lists the keys that have one kind of problem, such as `missing`."""
+    phrases = [
         f"{len(keys)} {kind}, such as {min(map(str, keys))}"
         for kind, keys in problems.items()
         if keys
     ]
-    require(not found, f"{source}: the weights do not fit the model ({'; '.join(found)})")
+    require(not phrases, f"{source}: the weights do not fit the model ({'; '.join(phrases)})")
+
+
+def require_fit(source: object, wanted: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Refuses weights whose names or shapes are not those of the state dict `wanted`."""
+    tensors = [key for key in wanted.keys() & given.keys() if isinstance(wanted[key], Tensor)]
+    refuse_misfits(
+        source,
+        missing=wanted.keys() - given.keys(),
+        unexpected=given.keys() - wanted.keys(),
+        misshapen=[key for key in tensors if wanted[key].shape != given[key].shape],
+    )
 
 
 def is_head(key: str) -> bool:
@@ -110,11 +122,7 @@ def is_head(key: str) -> bool:
 
 
 def load_strictly(module: nn.Module, state: State, source: object) -> None:
-    own = module.state_dict()
-    require_fit(
-        source,
-        missing=own.keys() - state.keys(),
-        unexpected=[key for key in state.keys() - own.keys() if not is_head(key)],
-        misshapen=[key for key in own.keys() & state.keys() if own[key].shape != state[key].shape],
-    )
-    module.load_state_dict({key: state[key] for key in own})
+    wanted = module.state_dict()
+    state = {key: value for key, value in state.items() if key in wanted or not is_head(key)}
+    require_fit(source, wanted, state)
+    module.load_state_dict(state)

@@ -10,8 +10,8 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from datamodules.support.errors import require_known_version
-from datamodules.support.files import write_file
+from datamodules.utils.errors import require_known_version
+from datamodules.utils.files import write_file
 
 CACHE_VERSION = 1
 Features = dict[str, Tensor]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from datamodules.batches import as_floats
-from datamodules.drawn.stimuli import Images
-from datamodules.support.errors import require
+from datamodules.synthetic.stimuli import Images
+from datamodules.utils.errors import require
 from probing.backbones import Backbone
 from probing.backbones.identity import digest, is_opaque
 from probing.features.cache import FeatureCache, Features

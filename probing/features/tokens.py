@@ -9,8 +9,8 @@ import safetensors
 from torch import Tensor
 
 from datamodules.batches import as_floats
-from datamodules.drawn.stimuli import Images
-from datamodules.support.errors import require
+from datamodules.synthetic.stimuli import Images
+from datamodules.utils.errors import require
 from probing.backbones import Backbone
 from probing.features.cache import Features
 from probing.features.embedding import chunks, store_for
@@ -47,8 +47,7 @@ def _tokens(backbone: Backbone, pixels: Tensor) -> Features:
     found = {
         name: x.patches.clamp(-65504, 65504).half().cpu()
         for name, x in backbone.run(as_floats(pixels)).items()
-        if backbone.is_spatial(name)
-        and 1 < math.isqrt(x.patches.shape[1]) ** 2 == x.patches.shape[1]
+        if not x.are_slots and 1 < math.isqrt(x.patches.shape[1]) ** 2 == x.patches.shape[1]
     }
     require(found, f"patches: no layer of {backbone.name} is a grid of places")
     for name, values in found.items():

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from datamodules.support.errors import InputError, require
+from datamodules.utils.errors import InputError, require
 
 MIN_PER_CLASS = 4
 MAX_CLASSES = 4096

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from probing.heads import MLPProbe
 from probing.measures import interaction
 from probing.measures.arrays import Design, as_matrix, balanced_design

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from probing.measures.arrays import as_matrix
 
 

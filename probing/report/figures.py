@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from datamodules.support.errors import require
+from datamodules.utils.errors import require
 from probing.backbones.floors import FLOORS
 from probing.report.panels import literal, panels
 from probing.result import Result

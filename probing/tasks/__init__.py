@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from datamodules.drawn.stimuli import Canvas, single_objects
 from datamodules.pairs import PairDataModule
 from datamodules.readers.labelled import ImageFiles, read_labelled_images, read_labelled_pairs
-from datamodules.support.errors import require
+from datamodules.synthetic.stimuli import Canvas, single_objects
+from datamodules.utils.errors import require
 from probing.measures.arrays import balanced_design
 from probing.options import ProbeOptions
 from probing.tasks.base import Task

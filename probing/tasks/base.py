@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.batches import as_floats
-from datamodules.drawn.stimuli import Images
+from datamodules.synthetic.stimuli import Images
 from probing.backbones import Backbone
 from probing.backbones.floors import floor_features
 from probing.features.cache import cache_folder

@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules.batches import as_floats
-from datamodules.drawn.stimuli import Canvas, Drawn, Look, Placed, place
-from datamodules.support.draws import Draws
-from datamodules.support.errors import require
+from datamodules.synthetic.stimuli import Canvas, Drawn, Look, Placed, place
+from datamodules.utils.draws import Draws
+from datamodules.utils.errors import require
 from datamodules.vocabulary import COLOURS
 from probing.backbones import Backbone
-from probing.backbones.base import Towers
+from probing.backbones.base import DualEncoder
 from probing.backbones.identity import digest
 from probing.device import evaluating, exact_float32
 from probing.features.cache import Features
@@ -70,7 +70,7 @@ class CaptionTask(Task):
         }
 
     def check(self, backbone: Backbone) -> None:
-        backbone.towers()
+        backbone.dual_encoder()
 
     def stimuli(self, side: int) -> tuple[Drawn, list[_Question]]:
         """Further trials of two objects, under the test `train`, are for the linear map alone."""
@@ -128,7 +128,7 @@ class CaptionTask(Task):
 
     @torch.no_grad()
     def measure(self, subject: Subject) -> list[Row]:
-        towers = subject.backbone.towers()
+        towers = subject.backbone.dual_encoder()
         images, questions = self.stimuli(towers.side or self.canvas.side)
         phrases = sorted({text for q in questions for text in (q.first, q.second)})
         with evaluating(towers.module), exact_float32():
@@ -161,7 +161,7 @@ class CaptionTask(Task):
         return rows
 
 
-def _image_vectors(towers: Towers, images: Drawn, subject: Subject) -> Tensor:
+def _image_vectors(towers: DualEncoder, images: Drawn, subject: Subject) -> Tensor:
     weights, cache = digest(list(towers.module.named_parameters())), subject.cache
     is_known = towers.side is not None  # a user's `encode_image` need not be what `forward` is
     store = (
@@ -183,7 +183,7 @@ def _image_vectors(towers: Towers, images: Drawn, subject: Subject) -> Tensor:
     )
 
 
-def _text_vectors(towers: Towers, phrases: list[str], subject: Subject) -> Tensor:
+def _text_vectors(towers: DualEncoder, phrases: list[str], subject: Subject) -> Tensor:
     """Each phrase's mean over the templates."""
     texts, parts = [form.format(phrase) for phrase in phrases for form in TEMPLATES], []
     for first in range(0, len(texts), 48):

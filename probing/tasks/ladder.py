@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from datamodules.drawn.stimuli import Canvas
 from datamodules.pairs import PairDataModule
+from datamodules.synthetic.stimuli import Canvas
 from probing.measures.units import best_on_validation, mean_with_interval
 from probing.options import ProbeOptions
 from probing.result import Row, Units

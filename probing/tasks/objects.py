@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from datamodules.drawn.stimuli import Images
+from datamodules.synthetic.stimuli import Images
 from probing.measures.arrays import Design
 from probing.measures.binding import ALPHA, Measurement, measure
 from probing.measures.holm import holm

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from datamodules.drawn.stimuli import Images
 from datamodules.pairs import CONTROLS
 from datamodules.sample import Pairs
+from datamodules.synthetic.stimuli import Images
 from probing.measures.behaviour import pair_scores
 from probing.measures.parallel import side_by_side
 from probing.options import ProbeOptions

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from datamodules.drawn.close_ups import CloseUps
-from datamodules.drawn.stimuli import Canvas
 from datamodules.options import DataOptions
 from datamodules.sample import SceneSet
 from datamodules.scenes import SceneDataModule
-from datamodules.support.draws import Draws
-from datamodules.support.errors import require
+from datamodules.synthetic.close_ups import CloseUps
+from datamodules.synthetic.stimuli import Canvas
+from datamodules.utils.draws import Draws
+from datamodules.utils.errors import require
 from probing.features.tokens import TokenChunks
 from probing.heads import PatchProbe
 from probing.measures.patch_pairs import (

@@ -5,8 +5,8 @@ import pytest
 from scipy import ndimage
 
 from datamodules import PairDataModule
-from datamodules.drawn.stimuli import TEXTURES, Canvas, Look, Placed, render
 from datamodules.pairs import VARIANTS
+from datamodules.synthetic.stimuli import TEXTURES, Canvas, Look, Placed, render
 from datamodules.vocabulary import SHAPES
 
 CASES = [

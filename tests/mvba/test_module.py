@@ -10,7 +10,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import adjusted_rand_score
 from torch.utils.data import DataLoader, TensorDataset
@@ -113,8 +118,95 @@ def test_lightnings_own_resume_is_exact(saving, workers):
         assert_same_weights(module, whole)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_epochs": 3, "limit_train_batches": 3},
+        {"max_epochs": 3, "limit_train_batches": 0.7, "val_check_interval": 2},
+        {"max_epochs": 3, "limit_train_batches": 5, "accumulate_grad_batches": 2},
+        {"max_steps": 9, "reload_dataloaders_every_n_epochs": 1},
+        {"max_steps": 13, "val_check_interval": 6},
+        {"max_steps": 13, "val_check_interval": 6, "check_val_every_n_epoch": None},
+    ],
+    ids=str,
+)
+def test_a_resume_from_any_checkpoint_is_exact_under_any_trainer(options):
+    savers = [
+        ModelCheckpoint("saved", "step-{step}", save_top_k=-1, every_n_train_steps=2),
+        ModelCheckpoint("saved", "val-{step}", save_top_k=-1, save_on_train_epoch_end=False),
+        ModelCheckpoint("saved", "epoch-{step}", save_top_k=-1, save_on_train_epoch_end=True),
+    ]
+    whole = mvba.MVBAModule(config=CONFIG)
+    trainer(*savers, num_sanity_val_steps=0, **options).fit(whole, scenes())
+    for path in sorted(Path("saved").iterdir()):
+        resumed = mvba.MVBAModule(config=CONFIG)
+        trainer(num_sanity_val_steps=0, **options).fit(resumed, scenes(), ckpt_path=path)
+        assert_same_weights(resumed, whole)
+
+
+def test_a_resume_inside_an_accumulated_step_says_that_it_is_not_exact(capsys):
+    options = {"max_steps": 2, "accumulate_grad_batches": 2, "val_check_interval": 3}
+    saver = ModelCheckpoint(".", "inside", save_on_train_epoch_end=False)
+    trainer(saver, **options).fit(mvba.MVBAModule(config=CONFIG), scenes())
+    trainer(**options).fit(mvba.MVBAModule(config=CONFIG), scenes(), ckpt_path="inside.ckpt")
+    assert "not exact" in capsys.readouterr().err
+
+
+def rates_of(module, *callbacks, **options):
+    rates = []
+
+    def keep(_trainer, _module, optimizer):
+        rates.append(optimizer.param_groups[0]["lr"])
+
+    watch = LambdaCallback(on_before_optimizer_step=keep)
+    trainer(watch, *callbacks, **options).fit(module, scenes())
+    return rates
+
+
+def test_a_rate_from_a_scheduler_is_used():
+    class Halving(mvba.MVBAModule):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    assert rates_of(Halving(config=CONFIG), max_steps=3) == pytest.approx([4e-3, 2e-3, 1e-3])
+    averaging = StochasticWeightAveraging(0.0123, swa_epoch_start=2, annealing_epochs=1)
+    rates = rates_of(mvba.MVBAModule(config=CONFIG), averaging, max_epochs=3)
+    assert rates[10:] == pytest.approx([0.0123] * 5)
+
+
+def test_a_rate_that_a_callback_sets_once_stays():
+    def set_rate(own_trainer, *_):
+        if own_trainer.global_step == 1:
+            own_trainer.optimizers[0].param_groups[0]["lr"] = 0.0123
+
+    setter = LambdaCallback(on_train_batch_start=set_rate)
+    rates = rates_of(mvba.MVBAModule(config=CONFIG), setter, max_steps=4)
+    assert rates == [2e-3, 0.0123, 0.0123, 0.0123]
+
+
+def test_the_rate_halves_with_its_half_life():
+    settings = {"optimizer": {"half_life": 2, "decay": 0, "warmup_steps": 0}}
+    rates = rates_of(mvba.MVBAModule(settings, CONFIG), max_steps=5)
+    assert rates[::2] == pytest.approx([4e-3, 2e-3, 1e-3])
+
+
+def test_a_checkpoint_with_automatic_masks_has_the_score_it_was_kept_for():
+    images = scenes().batch("test", range(6)).images
+    still = {"optimizer.lr": 1e-9}
+    by_attention = mvba.MVBAModule(still | {"model.masks": "attention"}, CONFIG)(images)
+    truth = 1 + by_attention.masks.argmax(1)
+    loader = DataLoader(TensorDataset(images, truth), 3)
+    best = ModelCheckpoint(".", monitor="val/fg_ari", mode="max")
+    module = mvba.MVBAModule(still | {"model.masks": "auto"}, CONFIG)
+    trainer(mvba.SegmentationMetrics(), best, max_epochs=1).fit(module, loader, loader)
+    assert best.best_model_score > 0.99
+    assert mvba.load(best.best_model_path).masks_from == "attention"
+
+
 def test_a_run_folders_checkpoint_counts_on_from_its_step(trained):
-    """This fails when Lightning moves what mvba/counters.py sets."""
+    """This fails when Lightning changes the entry that `checkpoint.loop_progress` writes."""
     validated = []
     watch = LambdaCallback(on_validation_end=lambda t, m: validated.append(t.global_step))
     by_steps = {"val_check_interval": 8, "check_val_every_n_epoch": None, "num_sanity_val_steps": 0}

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from datamodules.readers import LAYOUTS
-from datamodules.support.draws import Draws
+from datamodules.utils.draws import Draws
 from tests.datamodules.readers.writers import SHAPES, SIZES, WITH_CLASSES, WRITERS, drawn, opened
 
 

@@ -72,12 +72,24 @@ def test_a_config_as_people_type_it(text, cli):
         ("seed: 1\nSeed: 2", "line 2"),
         ("a: [", "not valid"),
         ("", "empty"),
+        ("extends: c.yaml", "extends itself"),
+        ("extends: nothing", "nothing"),
+        ("extends: {a: 1}", "a list of names"),
         ("seed: !!python/name:os.getpid", "not valid"),
     ],
 )
 def test_a_bad_config_is_named(text, word, cli):
     Path("c.yaml").write_text(text)
     cli("train", "--config=c.yaml").refused("c.yaml", word)
+
+
+def test_a_config_builds_on_others(cli):
+    Path("configs").mkdir()
+    Path("configs/base.yaml").write_text("extends: textured\nseed: 4\nmodel: {slot_dim: 32}")
+    Path("configs/c.yaml").write_text("Extends: [base.yaml, same_colour]\nseed: 5")
+    config = yaml.safe_load(cli("train", "--config=configs/c.yaml", "--print_config").ok().out)
+    assert (config["seed"], config["model"]["slot_dim"], config["model"]["slots"]) == (5, 32, 7)
+    assert config["data"]["same_colour"] and config["data"]["kind"] == "textured"
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
@@ -163,7 +175,7 @@ def test_exported_pairs_read_back(cli):
 
 
 def test_the_feature_recipe_embeds_each_image_once(cli, tiny_vit, monkeypatch):
-    from mvba.model.frozen import FrozenBackbone
+    from mvba.nn.frozen import FrozenBackbone
 
     shutil.copytree(tiny_vit, "vit")
     options = ["--config=features", *TINY, "--model.backbone=vit", "--data.image_size=32"]

@@ -4,7 +4,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import ttest_rel
 
+from mvba.report.latex import escaped
 from tests.support import TINY, read
 
 
@@ -108,3 +110,43 @@ def test_rows_pair_by_their_id_and_not_by_pandas_numbers(ids, numbered, cli):
     numbered(table.sample(frac=1, random_state=0).reset_index(drop=True)).to_csv("b.csv")
     assert "paired by image_id" in cli("compare", "a.csv", "b.csv", "--out", "c").ok().out
     assert pd.read_csv("c/comparisons.csv")["note"].tolist() == ["identical scores"]
+
+
+def results_by_arm_and_seed(with_images):
+    draws = np.random.RandomState(0)
+    levels = {"theirs": 0.7, "mine": 0.8}
+    rows = [
+        {"arm": arm, "seed": seed, "index": index, "fg_ari": level + 0.05 * draws.randn()}
+        for arm, level in levels.items()
+        for seed in (3, 1, 2, 4)
+        for index in range(6 if with_images else 1)
+    ]
+    table = pd.DataFrame(rows).sample(frac=1, random_state=0)
+    return table if with_images else table.drop(columns="index")
+
+
+@pytest.mark.parametrize("with_images", [True, False])
+def test_a_csv_with_arms_and_seeds_gets_the_statistics_by_seed(with_images, cli):
+    table = results_by_arm_and_seed(with_images)
+    table.to_csv("results.csv", index=False)
+    said = cli("compare", "results.csv", "--contrasts=theirs:mine", "--out=c").ok().out
+    assert "which test set" in said
+    means = table.pivot_table("fg_ari", "seed", "arm")
+    rows = pd.read_csv("c/comparisons.csv")
+    (row,) = rows[rows["unit"] == "seed"].itertuples()
+    assert row.n == 4 and row.p == pytest.approx(ttest_rel(means["theirs"], means["mine"]).pvalue)
+    assert (rows["unit"] == "image").any() == with_images
+
+    pd.concat([table, table[:1]]).to_csv("results.csv", index=False)
+    cli("compare", "results.csv", "--out=c").refused("results.csv", "twice")
+
+
+def test_a_csv_meets_a_run_on_a_metric_that_means_one_thing(cli, trained):
+    pd.DataFrame({"index": range(7), "fg_ari": 0.5, "mse": 1}).to_csv("theirs.csv", index=False)
+    cli("compare", trained, "theirs.csv", "--out=c").refused("--columns")
+    cli("compare", trained, "theirs.csv", "--metric=fg_ari", "--out=c").ok()
+    assert set(pd.read_csv("c/comparisons.csv")["metric"]) == {"fg_ari"}
+
+
+def test_latex_spells_out_the_signs_that_pdflatex_lacks():
+    assert escaped("k≥5 λ≈1 Ω é 猫") == r"k$\geq$5 $\lambda$$\approx$1 $\Omega$ é U+732B"

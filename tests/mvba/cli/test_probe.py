@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from datamodules import PairDataModule
-from datamodules.drawn.stimuli import Canvas, single_objects
+from datamodules.synthetic.stimuli import Canvas, single_objects
 from tests.support import SMALL_PROBE_FLAGS, planted
 
 OPTIONS = [*SMALL_PROBE_FLAGS, "--out", "p"]

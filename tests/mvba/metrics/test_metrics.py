@@ -10,11 +10,12 @@ from sklearn.metrics import adjusted_rand_score, jaccard_score
 import mvba
 from datamodules import DataOptions, SceneDataModule
 from mvba import MVBAModule
+from mvba.evaluation.baselines import BaselineScorer
 from mvba.metrics.conjunctions import conjunction_scores
-from mvba.metrics.floors import colour_components
 from mvba.metrics.reconstruction import reconstruction_scores, slot_mse
 from mvba.metrics.segmentation import segmentation_scores
-from mvba.run.floors import floor_means
+from mvba.models.baselines import ColourComponents
+from mvba.postprocess.refinement import Refinement
 
 
 def test_reconstruction_scores_are_scikit_images():
@@ -89,14 +90,15 @@ def test_planted_conjunction_errors_and_misses():
 
 def test_colour_components_are_scikit_images():
     classes = np.random.RandomState(0).randint(1, 4, (12, 12))
-    ours = colour_components(torch.tensor(classes)[None, :, :, None].expand(1, 12, 12, 3))
+    ours = ColourComponents(12).segment(torch.tensor(classes).expand(1, 3, 12, 12) / 255)
     assert adjusted_rand_score(measure.label(classes, connectivity=1).ravel(), ours.ravel()) == 1
 
 
-def test_the_floors_on_the_published_images(published):
-    floors, _ = floor_means(MVBAModule(), SceneDataModule(DataOptions(root=str(published))))
-    assert floors["mean image"]["paper_mse"] == pytest.approx(1.255, abs=0.001)
-    assert floors["colour components"]["fg_ari"] == pytest.approx(0.961, abs=0.001)
+def test_the_baselines_on_the_published_images(published):
+    data = SceneDataModule(DataOptions(root=str(published)))
+    baselines, _ = BaselineScorer(data, None, Refinement()).score_all(MVBAModule().model)
+    assert baselines["mean image"]["paper_mse"] == pytest.approx(1.255, abs=0.001)
+    assert baselines["colour components"]["fg_ari"] == pytest.approx(0.961, abs=0.001)
 
 
 @pytest.mark.parametrize("form", [np.asarray, torch.tensor, np.ndarray.tolist, np.float32])

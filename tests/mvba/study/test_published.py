@@ -9,8 +9,8 @@ import pytest
 
 from mvba.config.options import TrainerOptions
 from mvba.config.reading import build
-from mvba.model.options import VARIANTS
-from mvba.run.hardware import loader_workers
+from mvba.hardware import loader_workers
+from mvba.models.options import VARIANTS
 from mvba.study import launch, published
 from tests.support import TINY
 

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from datamodules import PairDataModule
 from datamodules.batches import as_floats
-from datamodules.drawn.stimuli import Canvas
+from datamodules.synthetic.stimuli import Canvas
 from probing import MLPProbe, PairProbe
 from probing.backbones.floors import floor_features
 from probing.features.embedding import embed_all

@@ -7,7 +7,7 @@ from scipy.stats import ortho_group
 from sklearn.linear_model import LogisticRegression
 
 from datamodules import InputError
-from datamodules.drawn.stimuli import Canvas, single_objects
+from datamodules.synthetic.stimuli import Canvas, single_objects
 from probing import measure_binding
 from probing.measures import interaction
 from probing.measures.arrays import balanced_design

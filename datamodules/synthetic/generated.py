@@ -1,0 +1,94 @@
+"""Scenes drawn on the fly, each a pure function of (seed, split, index)."""
+
+import zlib
+from dataclasses import replace
+
+from datamodules.options import DataOptions
+from datamodules.sample import ENDLESS, Colour, Scene, SceneObject, Split
+from datamodules.synthetic.shapes import draw_mask, flat_image
+from datamodules.synthetic.tetrominoes import tetromino_scene
+from datamodules.synthetic.textures import textured_image
+from datamodules.utils.draws import Draws
+from datamodules.utils.errors import InputError
+from datamodules.vocabulary import parse_colour
+
+_ATTEMPTS = 2000
+_PALETTE = 8  # random colours for each scene, so that objects share one as often as by default
+_OWNERS: tuple[Split, ...] = ("train",) * 6 + ("val", "test")
+
+
+class GeneratedScenes:
+    """One split of a drawn data set.
+
+    Every possible image belongs to one split, by a checksum of its pixels, and a scene is drawn
+    again until it is one of ours. So splits share no image even where few scenes are possible.
+    """
+
+    def __init__(self, options: DataOptions, split: Split) -> None:
+        self.options, self.split = options, split
+        self._colours = [parse_colour(name) for name, _ in options.looks()]
+        self._shapes = {parse_colour(name): shapes for name, shapes in options.looks()}
+
+    def __len__(self) -> int:
+        return int(getattr(self.options, f"{self.split}_scenes") or ENDLESS)
+
+    def __getitem__(self, index: int) -> Scene:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        draws = Draws(self.options.seed, self.split, index)
+        # Drawn once, or crowded scenes, which fail more often, would be too rare.
+        count = draws.integer(self.options.min_objects, self.options.max_objects)
+        # Textures are continuous and never repeat; the one empty scene cannot be kept to a split.
+        exempt = self.options.kind == "textured" or count == 0
+        for _ in range(_ATTEMPTS):
+            scene = self._draw(draws, count)
+            if scene and (exempt or _owner(scene) == self.split):
+                return replace(scene, classes=tuple(item.shape for item in scene.objects))
+        raise InputError(
+            f"data.max_objects: cannot fit {count} separate objects into "
+            f"{self.options.image_size} pixels; ask for fewer"
+        )
+
+    def _draw(self, draws: Draws, count: int) -> Scene | None:
+        side = self.options.image_size
+        palette = self._colours
+        if self.options.any_colour:
+            palette = [_any_colour(draws) for _ in range(_PALETTE)]
+        palette = [draws.choice(palette)] if self.options.same_colour else palette
+        colours = [draws.choice(palette) for _ in range(count)]
+        if self.options.kind == "tetrominoes":
+            return tetromino_scene(draws, colours, side)
+        objects = self._place(draws, colours)
+        if objects is None:
+            return None
+        mask = draw_mask(objects, side, side)
+        if self.options.kind == "textured":
+            return Scene(textured_image(draws, mask, objects, palette), mask, objects)
+        return Scene(flat_image(mask, objects), mask, objects)
+
+    def _place(self, draws: Draws, colours: list[Colour]) -> tuple[SceneObject, ...] | None:
+        side, placed = self.options.image_size, list[SceneObject]()
+        for colour in colours:
+            shape = draws.choice(self._shapes.get(colour, self.options.shapes))
+            size = int(side * draws.uniform(0.15, 0.35))
+            for _ in range(30):
+                x, y = draws.integer(0, side - size), draws.integer(0, side - size)
+                item = SceneObject(shape, colour, x, y, size)
+                if self.options.overlap or not any(_touch(item, other) for other in placed):
+                    placed.append(item)
+                    break
+            else:
+                return None
+        return tuple(placed)
+
+
+def _any_colour(draws: Draws) -> Colour:
+    return draws.integer(0, 255), draws.integer(0, 255), draws.integer(0, 255)
+
+
+def _owner(scene: Scene) -> Split:
+    return _OWNERS[zlib.crc32(scene.image.data) % len(_OWNERS)]
+
+
+def _touch(a: SceneObject, b: SceneObject) -> bool:
+    return -a.size - 1 <= a.x - b.x <= b.size + 1 and -a.size - 1 <= a.y - b.y <= b.size + 1

@@ -1,0 +1,153 @@
+"""Images for probing, drawn so that no bag of features gives a binding away.
+
+An object covers exactly the number of pixels asked for, whatever its shape, and every texture
+darkens exactly half of them. Edges are not smoothed: blended pixels would count the perimeter.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.utils.draws import Draws
+from datamodules.utils.errors import require
+from datamodules.vocabulary import BACKGROUND, COLOURS, SHAPES, parse_colour
+
+TEXTURES = ("rows", "columns", "checks")
+SIZES = {"small": (0.3, 0.45), "large": (0.75, 1.0)}  # shares of the largest area
+POSITIONS = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
+CONCEPTS = ("colour", "shape", "size", "position", "texture")
+_BOX = {1: 0.42, 2: 0.42, 3: 0.33, 4: 0.33, 5: 0.27, 6: 0.27}  # of the side, by object count
+
+
+class Images(Protocol):
+    """H x W x 3 images of one size, made or read on demand."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> NDArray[np.uint8]: ...
+
+
+class Look(NamedTuple):
+    """One bound object."""
+
+    colour: str
+    shape: str
+    texture: str = "plain"
+
+
+class Placed(NamedTuple):
+    look: Look
+    x: int  # of its box's corner
+    y: int
+    box: int
+    area: int
+    nudge: tuple[float, float]  # a shift of under a pixel
+
+
+@dataclass
+class Canvas:
+    """What stimuli are drawn from."""
+
+    side: int = 112
+    colours: Sequence[str] = field(default_factory=lambda: list(COLOURS))
+    shapes: Sequence[str] = SHAPES[:3]
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(32 <= self.side <= 1024, "image_size must be from 32 to 1024")
+        for shape in self.shapes:
+            require(shape in SHAPES, f"shapes: {shape!r} is not one of {', '.join(SHAPES)}")
+        values = {
+            "colours": [parse_colour(c, "colours") for c in self.colours],
+            "shapes": self.shapes,
+        }
+        for name, found in values.items():
+            require(found and len(set(found)) == len(found), f"{name}: list each one once")
+
+    def box(self, objects: int) -> int:
+        return int(_BOX[objects] * self.side)
+
+
+def place(
+    draws: Draws, look: Look, corner: tuple[int, int], box: int, sizes: tuple[float, float]
+) -> Placed:
+    """The area is drawn afresh, with no regard to the look. A triangle of the largest just fits."""
+    area = round(draws.uniform(*sizes) * (box - 2) ** 2 / 2)
+    return Placed(look, *corner, box, area, (draws.uniform(-0.5, 0.5), draws.uniform(-0.5, 0.5)))
+
+
+def _radius(shape: str, x: NDArray[np.floating], y: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Grows with the size at which the shape first covers (x, y)."""
+    across, down = np.abs(x), np.abs(y)
+    if shape == "circle":
+        return x * x + y * y
+    if shape == "square":
+        return np.maximum(across, down)
+    if shape == "triangle":
+        return np.maximum(y, 2 * across - y)
+    if shape == "diamond":
+        return across + down
+    return np.minimum(np.maximum(across, 3 * down), np.maximum(3 * across, down))
+
+
+def render(objects: Sequence[Placed], side: int) -> NDArray[np.uint8]:
+    image = np.tile(np.array(BACKGROUND, np.uint8), (side, side, 1))
+    for item in objects:
+        steps = np.arange(item.box) - (item.box - 1) / 2
+        radius = _radius(item.look.shape, steps - item.nudge[0], steps[:, None] - item.nudge[1])
+        rows, columns = np.divmod(np.argsort(radius, None, kind="stable")[: item.area], item.box)
+        colour = np.array(parse_colour(item.look.colour), np.uint8)
+        image[item.y + rows, item.x + columns] = colour
+        if item.look.texture != "plain":
+            band = max(1, item.box // 12)
+            phase = {"rows": rows // band, "columns": columns // band}
+            phase["checks"] = phase["rows"] + phase["columns"]
+            dark = np.argsort(phase[item.look.texture] % 2, kind="stable")[: item.area // 2]
+            image[item.y + rows[dark], item.x + columns[dark]] = colour // 2
+    return image
+
+
+@dataclass
+class Drawn:
+    side: int
+    objects: list[tuple[Placed, ...]]
+
+    def __len__(self) -> int:
+        return len(self.objects)
+
+    def __getitem__(self, index: int) -> NDArray[np.uint8]:
+        return render(self.objects[index], self.side)
+
+
+def single_objects(
+    canvas: Canvas, concepts: Sequence[str], images: int
+) -> tuple[Drawn, dict[str, list[str]]]:
+    """About `images` one-object images, as many of each combination (at least 12), and labels."""
+    classes: dict[str, Sequence[str]] = {"colour": canvas.colours, "shape": canvas.shapes}
+    classes |= {"size": list(SIZES), "position": list(POSITIONS), "texture": TEXTURES}
+    for name in concepts:
+        require(name in CONCEPTS, f"concepts: {name!r} is not one of {', '.join(CONCEPTS)}")
+        require(len(classes[name]) > 1, f"concepts: {name} has only one class")
+    combinations = list(itertools.product(*(classes[name] for name in concepts)))
+    rounds, box = max(12, math.ceil(images / len(combinations))), canvas.box(1)
+    objects, room = list[tuple[Placed, ...]](), canvas.side - box
+    for index, values in enumerate(combinations * rounds):
+        draws, given = Draws("single", canvas.seed, index), dict(zip(concepts, values, strict=True))
+        look = Look(
+            given.get("colour", draws.choice(canvas.colours)),
+            given.get("shape", draws.choice(canvas.shapes)),
+            given.get("texture", "plain"),
+        )
+        x, y = draws.uniform(), draws.uniform()
+        if "position" in given:
+            right, low = POSITIONS[given["position"]]
+            x, y = 0.6 * right + 0.4 * x, 0.6 * low + 0.4 * y
+        sizes = SIZES.get(given.get("size", ""), (0.5, 1.0))
+        objects.append((place(draws, look, (round(x * room), round(y * room)), box, sizes),))
+    labels = {name: [c[at] for c in combinations] * rounds for at, name in enumerate(concepts)}
+    return Drawn(canvas.side, objects), labels

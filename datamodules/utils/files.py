@@ -1,0 +1,69 @@
+"""Reads of a limited size, and writes that a kill or a full disk cannot leave half done."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from charset_normalizer import from_bytes
+
+from datamodules.utils.errors import InputError, first_line, require
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a sibling of `path` to write to; it takes the place of `path` only when whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write it ({first_line(error)})") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, content: object) -> None:
+    write_file(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_json(path: Path, limit: int = 64 * 2**20) -> dict[str, Any]:
+    """A JSON object from a file of at most `limit` bytes."""
+    try:
+        if path.stat().st_size > limit:
+            raise ValueError(f"it is larger than the limit of {limit / 2**20:.0f} MiB")
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it does not hold a JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: cannot read it ({first_line(error)})") from error
+    return content
+
+
+def read_text(path: Path, limit: int) -> str:
+    """Text as editors and spreadsheets save it: UTF-8, UTF-16 with a BOM, or Windows-1252."""
+    try:
+        require(
+            path.stat().st_size <= limit,
+            f"{path}: larger than the limit of {limit / 2**20:.0f} MiB",
+        )
+        found = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it ({first_line(error)})") from error
+    require(found, f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    # Its own best match reads UTF-8's minus sign as three letters of Windows-1252.
+    return str(min(found, key=lambda match: match.encoding == "cp1252"))

@@ -1,0 +1,52 @@
+"""Any loader's batch, in the one form that the module and the callbacks work on."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from datamodules.batches import Batch as SceneBatch
+from datamodules.utils.errors import require
+from mvba.models.base import checked_images
+
+
+class Batch(NamedTuple):
+    images: Tensor  # B x 3 x H x W in [0, 1]
+    masks: Tensor | None  # B x H x W, the true ones. Training never looks at them.
+    position: Tensor  # B: each scene's index in its split; all 0 from a loader of the user's
+    inputs: Tensor | None = None  # the model's inputs, if they were cached
+    pseudo_labels: Tensor | None = None  # the teacher's, likewise
+
+
+def as_batch(batch: Any) -> Batch:
+    """Takes a batch of scenes, images alone, (images, masks), or a mapping of `image` and `mask`.
+
+    Class labels in the place of masks, as torchvision's data sets give them, are left out.
+    """
+    if isinstance(batch, Batch):
+        return batch
+    if isinstance(batch, SceneBatch):
+        return Batch(batch.images, batch.masks, batch.position)
+    images, masks = batch, None
+    if isinstance(batch, Mapping):
+        images = batch.get("image", batch.get("images"))
+        masks = batch.get("mask", batch.get("masks"))
+    elif isinstance(batch, tuple | list) and batch:
+        images = batch[0]
+        masks = batch[1] if len(batch) > 1 else None
+    require(
+        isinstance(images, Tensor),
+        "a batch must be images, (images, masks), or a mapping with `image` and `mask`",
+    )
+    images = checked_images(images)
+    position = torch.zeros(len(images), dtype=torch.long)
+    if not isinstance(masks, Tensor) or masks.ndim < 3:
+        return Batch(images, None, position)
+    masks = masks.squeeze(1)
+    due = (len(images), *images.shape[2:])
+    require(
+        masks.shape == due and not masks.is_floating_point(),
+        f"masks must be whole numbers of shape {due}, not {masks.dtype} {tuple(masks.shape)}",
+    )
+    return Batch(images, masks, position)

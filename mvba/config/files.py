@@ -1,0 +1,106 @@
+"""Finds and reads config files. One file may build on others, which it names under `extends`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from datamodules.utils.errors import InputError, require
+from datamodules.utils.files import read_text
+from mvba.config.options import Config, Settings, merged
+from mvba.config.reading import checked, key_types
+
+Files = str | Path | Sequence[str | Path]
+"""Shipped configs by name, or YAML files. Later ones win."""
+
+SHIPPED = Path(__file__).parents[1] / "configs"
+if not SHIPPED.is_dir():  # a checkout or an editable install
+    SHIPPED = Path(__file__).parents[2] / "configs"
+_MAX_BYTES = 2**20
+_MAX_VALUES = 100_000
+_MAX_FILES = 100
+
+
+class ConfigFile(NamedTuple):
+    path: Path
+    settings: Settings  # its own, without those of the files that it extends
+
+
+def read_configs(names: Files, kind: type = Config) -> list[ConfigFile]:
+    """Reads these configs, each after those that it extends."""
+    files: list[ConfigFile] = []
+
+    def add(path: Path, children: tuple[Path, ...]) -> None:
+        require(path.resolve() not in children, f"{path}: it extends itself")
+        require(len(files) + len(children) < _MAX_FILES, f"{path}: over {_MAX_FILES} configs")
+        values = _read_yaml(path)
+        for parent in _pop_parents(values, path):
+            add(_find(parent, path), (*children, path.resolve()))
+        if "study.arms" not in key_types(kind):  # the `study` section is for `mvba study` alone
+            values = {k: v for k, v in values.items() if str(k).lower().split(".")[0] != "study"}
+        files.append(ConfigFile(path, checked(values, f"{path}: ", kind)))
+
+    for name in [names] if isinstance(names, str | Path) else names:
+        add(_find(str(name)), ())
+    return files
+
+
+def read_settings(names: Files, kind: type = Config) -> Settings:
+    """All that these configs set."""
+    return merged(*(file.settings for file in read_configs(names, kind)))
+
+
+def _find(name: str, child: Path | None = None) -> Path:
+    """A file, or else a shipped config. A file that `child` extends is looked for beside it."""
+    path = Path(name).expanduser()
+    if child is not None:
+        path = child.parent / path
+    if path.is_file():
+        return path
+    shipped = sorted(file.stem for file in SHIPPED.glob("*.yaml"))
+    option = "--config" if child is None else f"{child}: extends"
+    require(name in shipped, f"{option}: {name!r} is not a file, nor one of {', '.join(shipped)}")
+    return SHIPPED / f"{name}.yaml"
+
+
+def _pop_parents(values: dict[str, Any], path: Path) -> list[str]:
+    key = next((key for key in values if str(key).strip().lower() == "extends"), "extends")
+    parents = values.pop(key, None) or []
+    parents = parents if isinstance(parents, list) else [parents]
+    are_names = all(isinstance(parent, str) for parent in parents)
+    require(are_names, f"{path}: extends must be the name of a config, or a list of names")
+    return list(parents)
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key. PyYAML lets the later of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value).lower() in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value).lower())
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path, _MAX_BYTES).replace("\xa0", " ").expandtabs(2)
+    require(text.strip(), f"{path}: the file is empty")
+    try:
+        content = yaml.load(text, _StrictLoader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or "unreadable text"
+        raise InputError(f"{path}{line}: not valid YAML ({problem})") from error
+    require(isinstance(content, dict | None), f"{path}: expected 'key: value' lines")
+    pending = [content]
+    for count, item in enumerate(pending):  # aliases can make a small file endless
+        require(count < _MAX_VALUES, f"{path}: has over {_MAX_VALUES:,} values")
+        if isinstance(item, dict):
+            pending += item.values()
+        elif isinstance(item, list):
+            pending += item
+    return dict(content or {})

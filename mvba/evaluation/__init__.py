@@ -1,0 +1,1 @@
+"""Scores any model beside the baselines, and applies it to new images."""

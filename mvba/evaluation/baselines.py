@@ -1,0 +1,185 @@
+"""Scores the methods that need no training on a test set, once, and keeps the result on disk."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from datamodules.batches import Batch
+from datamodules.sample import Split
+from datamodules.scenes import SceneDataModule
+from datamodules.utils.errors import InputError
+from datamodules.utils.files import read_json, write_json
+from mvba.features import FeatureStore
+from mvba.metrics.conjunctions import conjunction_scores
+from mvba.metrics.reconstruction import reconstruction_scores
+from mvba.metrics.segmentation import protocol_scores, segmentation_scores, segments_at_size
+from mvba.models.base import SlotModel
+from mvba.models.baselines import Baseline, refined
+from mvba.models.build import build_baselines
+from mvba.postprocess.refinement import Refinement
+from probing.features.cache import cache_folder
+
+_VERSION = 1  # of the baselines and the scores; raise it when either changes, to empty the cache
+_MEAN_IMAGE_SCENES = 8000
+_TUNING_SCENES = 40
+
+
+class Tuned(NamedTuple):
+    setting: str  # for the report
+    method: Baseline
+
+
+class BaselineScorer:
+    """Tunes baselines on the validation scenes of `data`, and scores them on its test scenes.
+
+    Args:
+        features: The cache of the backbone, for the baselines that need one.
+        refinement: The mask refinement that the baselines may take, if it helps them.
+    """
+
+    def __init__(
+        self, data: SceneDataModule, features: FeatureStore | None, refinement: Refinement
+    ) -> None:
+        self.data = data
+        self.features = features
+        self.refinement = refinement
+
+    @cached_property
+    def test_set_hash(self) -> str:
+        return scenes_hash(self.data.in_order("test"))
+
+    @cached_property
+    def _tuning_batches(self) -> list[Batch]:
+        if not len(self.data.scenes("val")):
+            return []
+        return list(self.data.in_order("val", limit=_TUNING_SCENES))
+
+    def score_all(self, model: SlotModel) -> tuple[pd.DataFrame, dict[str, str]]:
+        """Returns the mean scores of each baseline that suits `model`, and each one's setting."""
+        means = {}
+        settings = {}
+        if not model.backbone and len(self.data.scenes("train")):
+            # A fingerprint of stored files can miss an edit, so there the mean itself is the key.
+            source = self._mean_image.numpy().tobytes() if self.data.stored else None
+            means["mean image"] = self._cached(["mean image", source], self._score_mean_image)
+        if self.data.batch("test", [0]).masks is None:
+            return pd.DataFrame(means), {}
+        for name, method in build_baselines(model, self.data.options.image_size).items():
+            key = [name, method.slot_count, method.image_size, self._tuning_hash]
+            if method.can_be_refined:
+                key.append(self.refinement)
+            if method.backbone:
+                key.append(method.backbone.backbone.identity())
+            result = self._cached(key, partial(self._tune_and_score, method))
+            settings[name] = result["setting"]
+            means[name] = result["means"]
+        return pd.DataFrame({name: pd.Series(row) for name, row in means.items()}), settings
+
+    def tune(self, method: Baseline) -> Tuned:
+        """Chooses the method's setting, and then whether to refine its masks."""
+        sample = None
+        if method.backbone and self._tuning_batches:
+            sample = torch.cat([self._inputs(method, batch) for batch in self._tuning_batches])
+        best = self._best([Tuned(*candidate) for candidate in method.candidates(sample).items()])
+        with_refinement = refined(best.method, self.refinement)
+        if with_refinement is None:
+            return best
+        setting = ", ".join(filter(None, [best.setting, "fitted to the pixels"]))
+        return self._best([Tuned(setting, with_refinement), best])
+
+    def _best(self, candidates: list[Tuned]) -> Tuned:
+        """The one with the highest FG-ARI + mBO. Without true masks to tune on, the first."""
+        batches = self._tuning_batches
+        if len(candidates) == 1 or not batches or batches[0].masks is None:
+            return candidates[0]
+
+        def merit(candidate: Tuned) -> float:
+            means = _means(self._scores(candidate.method, "val", batches))
+            return means["fg_ari"] + means["mbo"]
+
+        return max(candidates, key=merit)
+
+    def _tune_and_score(self, method: Baseline) -> dict[str, Any]:
+        setting, tuned = self.tune(method)
+        means = _means(self._scores(tuned, "test", self.data.in_order("test")))
+        return {"setting": setting, "means": means}
+
+    def _scores(
+        self, method: Baseline, split: Split, batches: Iterable[Batch]
+    ) -> Iterator[dict[str, Tensor]]:
+        extra_keys = self.data.options.extra_scores
+        for batch in batches:
+            assert batch.masks is not None
+            masks = method.segment_and_refine(batch.images, self._inputs(method, batch))
+            segments = segments_at_size(masks, batch.masks)
+            classes = self.data.classes(split, batch.position) if extra_keys else []
+            extra = protocol_scores(segments, batch.masks, classes, extra_keys)
+            yield segmentation_scores(segments, batch.masks) | extra
+
+    def _inputs(self, method: Baseline, batch: Batch) -> Tensor:
+        if method.backbone and self.features:
+            return self.features.inputs_for(method, batch.pixels)
+        return method.prepare(batch.images)
+
+    @cached_property
+    def _mean_image(self) -> Tensor:
+        count = min(len(self.data.scenes("train")), _MEAN_IMAGE_SCENES)
+        sums = [batch.pixels.sum(0) for batch in self.data.in_order("train", limit=count)]
+        return torch.stack(sums).sum(0).permute(2, 0, 1) / (255 * count)
+
+    def _score_mean_image(self) -> dict[str, float]:
+        def scores(batch: Batch) -> dict[str, Tensor]:
+            images = batch.images
+            rebuilt = self._mean_image.expand_as(images)
+            values = reconstruction_scores(rebuilt, images)
+            if batch.masks is not None and batch.masks.shape[1:] == images.shape[2:]:
+                values |= conjunction_scores(rebuilt, images, batch.masks)
+            return values
+
+        return _means(map(scores, self.data.in_order("test")))
+
+    @cached_property
+    def _tuning_hash(self) -> str:
+        return scenes_hash(self._tuning_batches)
+
+    def _cached(self, key: list[Any], compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Cells of a study that end together wait for the first one's result.
+
+        A cache that cannot be read or written only costs time.
+        """
+        identity = repr([_VERSION, self.data.identity(), self.test_set_hash, *key])
+        name = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:32]
+        file = cache_folder() / "baselines" / f"{name}.json"
+        with ExitStack() as stack:
+            with suppress(OSError):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(file.with_suffix(".lock"), timeout=600))
+            with suppress(InputError):
+                return read_json(file)
+            result = compute()
+            with suppress(InputError):
+                write_json(file, result)
+            return result
+
+
+def scenes_hash(batches: Iterable[Batch]) -> str:
+    """A hash of the images and masks of these scenes."""
+    digest = hashlib.sha256()
+    for batch in batches:
+        for row, image in enumerate(batch.pixels):
+            digest.update(image.numpy().tobytes())
+            if batch.masks is not None:
+                digest.update(batch.masks[row].numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _means(scores: Iterable[dict[str, Tensor]]) -> dict[str, float]:
+    batches = list(scores)
+    return {key: float(torch.cat([row[key] for row in batches]).nanmean()) for key in batches[0]}

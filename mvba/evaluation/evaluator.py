@@ -1,0 +1,246 @@
+"""Scores any model, on its own test set or on other data."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import asdict, replace
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from lightning import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from datamodules.options import DataOptions
+from datamodules.readers.table import open_data
+from datamodules.scenes import SceneDataModule
+from datamodules.utils.draws import stable_hash
+from datamodules.utils.errors import InputError, require
+from datamodules.utils.files import read_json
+from datamodules.utils.tables import write_table
+from mvba.config.effects import experiment_changes, unused_keys
+from mvba.config.files import Files
+from mvba.config.options import Config, Settings
+from mvba.config.reading import checked
+from mvba.config.resolving import resolve
+from mvba.config.shifts import shifted
+from mvba.console import say
+from mvba.evaluation.baselines import BaselineScorer, scenes_hash
+from mvba.evaluation.scoring import Evaluation
+from mvba.evaluation.shifts import COLUMNS, drop_rows
+from mvba.evaluation.sources import ModelSource, OpenedModel, open_model
+from mvba.features import FeatureStore
+from mvba.folder import RunFolder, locked, read_evaluation_meta
+from mvba.hardware import tuned_process
+from mvba.models.base import SlotModel
+from mvba.models.baselines import Baseline
+from mvba.models.build import refinement_of
+from mvba.module import Built, MVBAModule
+from probing.device import evaluating, pick_device
+
+
+def evaluate(
+    model: ModelSource,
+    settings: Mapping[str, Any] | None = None,
+    config: Files = (),
+    out: str | Path | None = None,
+    *,
+    weights: str | Path | None = None,
+    shifts: Sequence[str] | str = (),
+    device: str = "auto",
+    allow_imports: bool = False,
+) -> Path:
+    """Scores a model beside the baselines, as `mvba evaluate` does. Returns the folder it wrote.
+
+        mvba.evaluate(net, {"data.test_scenes": 200}, config="textured", out="runs/mine")
+
+    `model` is an nn.Module, whatever `mvba.load` takes, a baseline's name, or a class as
+    "mine.py:Net". A module is left as it was. The folder has summary.json, per_image.csv and
+    report.html. Bad input raises `InputError`.
+    """
+    given = checked(settings or {})
+    slots = given.pop("model.slots", None)
+    weights_file = None if weights is None else Path(weights).expanduser()
+    opened = open_model(model, given, config, weights_file, allow_imports=allow_imports)
+    folder = None if out is None else Path(out).expanduser()
+    if folder is None and opened.run is None:
+        folder = RunFolder.fresh("evaluation").path
+    names = [shifts] if isinstance(shifts, str) else shifts
+    return Evaluator(opened, device, slots).evaluate(folder, names)
+
+
+class Evaluator:
+    """Scores one opened model. `slots` and `alpha` take the place of the model's own."""
+
+    def __init__(
+        self,
+        opened: OpenedModel,
+        device: str = "auto",
+        slots: int | None = None,
+        alpha: float | None = None,
+    ) -> None:
+        self.opened = opened
+        self.device = pick_device(device, "--device")
+        self.slots = slots
+        self.alpha = alpha
+        if alpha is not None:
+            reason = unused_keys(opened.config).get("experimental.alpha")
+            require(reason is None, f"--alpha: this model has no α, since {reason}")
+
+    def evaluate(self, out: Path | None, shifts: Sequence[str] = ()) -> Path:
+        """Returns the folder that it wrote."""
+        self._shifts(shifts)  # a shift that does not apply is refused before any work
+        out = self._evaluate(self.opened.data_settings, self.slots, out)
+        if shifts:
+            self.score_shifts(shifts, out)
+        return out
+
+    def score_shifts(self, names: Sequence[str], base: Path) -> None:
+        """`base` holds the evaluation without a shift. It gets shifts.csv, and shifts/NAME.
+
+        More objects get as many more slots, if the model allows that and no number is given.
+        """
+        model = self.opened.model
+        most_objects = self._config(self.opened.data_settings).data.max_objects
+        rows = []
+        for name, changes in self._shifts(names).items():
+            slots = self.slots or model.slot_count
+            if self.slots is None and model.rebuild:
+                slots += changes.get("data.max_objects", most_objects) - most_objects
+            say(f"Shift: {name}, with {slots} slots")
+            with redirect_stdout(StringIO()):
+                settings = self.opened.data_settings | changes
+                folder = self._evaluate(settings, slots, base / "shifts" / name)
+            before, after = read_json(base / "summary.json"), read_json(folder / "summary.json")
+            rows += drop_rows(name, slots, before, after)
+        write_table(base / "shifts.csv", pd.DataFrame(rows, columns=COLUMNS))
+
+    def _shifts(self, names: Sequence[str]) -> dict[str, Settings]:
+        if not names:
+            return {}
+        return shifted(names, self._config(self.opened.data_settings).data, "--shifts")
+
+    def _config(self, data_settings: Settings) -> Config:
+        trained = self.opened.config
+        config = resolve(data_settings, start=trained)
+        if config.data.root != trained.data.root and "data.rules" not in data_settings:
+            config.data.rules = self._rules_for(config.data)
+        return config
+
+    def _rules_for(self, options: DataOptions) -> int:
+        """The rules of an earlier release are for a run's own data alone, which may have moved."""
+        run = self.opened.run
+        if options.rules != DataOptions.rules and run:
+            with suppress(InputError):
+                if run.holds(open_data(Path(str(options.root)), options)):
+                    return options.rules
+        return DataOptions.rules
+
+    def _evaluate(self, data_settings: Settings, slots: int | None, out: Path | None) -> Path:
+        opened = self.opened
+        require(
+            opened.checkpoint.get("data", True) or data_settings,
+            f"{opened.file} does not say where its data is, so name that with --data.root",
+        )
+        config = self._config(data_settings)
+        model = self._changed_model(config, slots)
+        data = SceneDataModule(config.data)
+        say(f"Data: {data.describe()}")
+        data.inspect(["test"], is_whole=False)
+        out, to_lock = self._destination(out, config, data)
+        with locked(to_lock), tuned_process(), _left_as_it_was(opened.model):
+            if isinstance(model, Baseline) and not config.model.architecture.init_args:
+                model = self._tuned(model, config, data)
+            evaluation = Evaluation(MVBAModule(Built(config, model)), data)
+            trainer = Trainer(
+                accelerator=self.device,
+                devices=1,
+                callbacks=evaluation.callbacks,
+                plugins=[LightningEnvironment()],  # one process, in a cluster's job too
+                logger=False,
+                enable_progress_bar=False,
+                inference_mode=False,  # a tensor that a user's model caches there could not train
+            )
+            evaluation.test(trainer, opened.file or model.title)
+            evaluation.write(opened.checkpoint, opened.file, out)
+        return out
+
+    def _changed_model(self, config: Config, slots: int | None) -> SlotModel:
+        """The model with the number of slots and the α that were asked for, as `config` now says."""
+        model = self.opened.model
+        if slots not in (None, model.slot_count):
+            model = model.with_slots(slots)
+            config.model.slots = slots
+        if self.alpha is not None:
+            assert model.rebuild is not None
+            config.experimental = replace(config.experimental, alpha=self.alpha)
+            changed = model.rebuild(recipe=config.experimental)
+            changed.load_state_dict(model.state_dict())
+            changed.masks_from = model.masks_from
+            model = changed
+        return model
+
+    def _tuned(self, method: Baseline, config: Config, data: SceneDataModule) -> Baseline:
+        """A baseline gets the setting that it has beside a model, in any report."""
+        features = None
+        if method.backbone:
+            features = FeatureStore(method, data, self.device)
+        setting, tuned = BaselineScorer(data, features, refinement_of(config)).tune(method)
+        if setting:
+            say(f"Chosen on validation scenes: {setting}")
+        return tuned
+
+    def _is_runs_own(self, config: Config, data: SceneDataModule) -> bool:
+        """Whether this scores a run's last checkpoint, unchanged, on that run's own test set."""
+        run = self.opened.run
+        file = self.opened.file
+        if not (run and file and file.resolve() == run.checkpoint("last").resolve()):
+            return False
+        if experiment_changes(self.opened.config, config) or not run.holds(data.stored):
+            return False
+        if not (data.stored and (run.evaluation / "meta.json").exists()):
+            return True
+        # A fingerprint is cheap and can miss an edit, so a stored test set is compared whole.
+        stored_hash = read_evaluation_meta(run.evaluation)["test_set_hash"]
+        return bool(stored_hash == scenes_hash(data.in_order("test")))
+
+    def _destination(
+        self, out: Path | None, config: Config, data: SceneDataModule
+    ) -> tuple[Path, Path]:
+        """Returns the evaluation's folder, and the folder to lock."""
+        run = self.opened.run
+        is_own = self._is_runs_own(config, data)
+        if out is None:
+            if run is None:
+                raise InputError("the model is not in a run folder, so --out is needed")
+            out = run.evaluation if is_own else run.path / self._folder_name(config, data)
+        owner = RunFolder(out.resolve().parent)
+        if not (owner.exists() and out.resolve() == owner.evaluation):
+            return out, out
+        require(
+            run and is_own and owner.path == run.path.resolve(),
+            f"--out: {out} is kept for that run's last checkpoint, unchanged, on its own test set",
+        )
+        return out, owner.path
+
+    def _folder_name(self, config: Config, data: SceneDataModule) -> str:
+        assert self.opened.file is not None
+        content = scenes_hash(data.in_order("test")) if data.stored else ""
+        mark = stable_hash(asdict(config.data), content) % 16**6
+        name = f"evaluation-{self.opened.file.stem}-{mark:06x}"
+        if self.alpha is not None:
+            name += f"-alpha{self.alpha}"
+        if self.slots is not None:
+            name += f"-slots{self.slots}"
+        return name
+
+
+@contextmanager
+def _left_as_it_was(model: SlotModel) -> Iterator[None]:
+    """The model may hold a module of the caller's, whose mode and device must come back."""
+    device = model.mean.device
+    try:
+        with evaluating(model):
+            yield
+    finally:
+        model.to(device)

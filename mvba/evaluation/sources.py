@@ -1,0 +1,105 @@
+"""Opens the model that a user names, for `evaluate` and `predict`."""
+
+import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import nn
+
+from datamodules.options import DataOptions
+from datamodules.utils.errors import require
+from mvba.checkpoint import Checkpoint, checkpoint_file, locate, restore
+from mvba.config.files import Files, read_settings
+from mvba.config.options import Config, Settings, from_dict
+from mvba.config.resolving import resolve
+from mvba.console import note
+from mvba.folder import RunFolder
+from mvba.models.base import SlotModel
+from mvba.models.build import build_model, table_name, wrap
+from mvba.module import MVBAModule
+from mvba.plugins import class_path_of, is_class_path
+from probing.backbones.weights import Weights, load_strictly
+
+ModelSource = str | Path | nn.Module
+"""A run folder, a checkpoint, a shipped model, a name from the table, a class, or a module."""
+
+
+@dataclass
+class OpenedModel:
+    model: SlotModel
+    config: Config  # as it was trained, or as the user's options describe it
+    data_settings: Settings = field(default_factory=dict)  # what is still to be laid over that
+    checkpoint: Checkpoint = field(default_factory=dict)  # empty, unless it came from one of ours
+    file: Path | None = None  # the checkpoint, or the file of weights
+    run: RunFolder | None = None  # the run that the checkpoint lies in
+
+
+def open_model(
+    source: ModelSource,
+    settings: Settings,
+    configs: Files = (),
+    weights: Path | None = None,
+    weights_key: str | None = None,
+    allow_imports: bool = False,
+) -> OpenedModel:
+    """A class runs only if `source` names it, or if `allow_imports` is set."""
+    require(weights or not weights_key, "--weights_key needs --weights")
+    if isinstance(source, nn.Module):
+        opened = _from_module(copy.deepcopy(source) if weights else source, settings, configs)
+    elif names_a_class(str(source)):
+        config = resolve({"model.architecture.class_path": str(source), **settings}, configs)
+        opened = OpenedModel(build_model(config).eval(), config)
+        if weights is None and list(opened.model.parameters()):
+            note(f"{source} has no --weights, so it has those that its constructor gives it")
+    else:
+        require(weights is None, f"--weights: {source} brings its own")
+        return _from_checkpoint(Path(source), settings, configs, allow_imports)
+    if weights is not None:
+        network = getattr(opened.model, "net", opened.model)
+        file = Weights(weights, weights_key)
+        load_strictly(network, file.state(network.state_dict()), file)
+        for text in file.notes:
+            note(text)
+        opened.file = weights
+    return opened
+
+
+def names_a_class(source: str) -> bool:
+    """A file or folder of that name comes first."""
+    return not locate(source).exists() and bool(table_name(source) or is_class_path(source))
+
+
+def _from_module(module: nn.Module, settings: Settings, configs: Files) -> OpenedModel:
+    model = module.model if isinstance(module, MVBAModule) else module
+    if not isinstance(model, SlotModel):
+        architecture = {"model.architecture.class_path": class_path_of(type(model))}
+        config = resolve(settings | architecture, configs)
+        return OpenedModel(wrap(model, config), config)
+    config = (
+        module.config if isinstance(module, MVBAModule) else from_dict(Config, model.built_from)
+    )
+    return OpenedModel(model, config, _data_settings(settings, configs))
+
+
+def _from_checkpoint(
+    source: Path, settings: Settings, configs: Files, allow_imports: bool
+) -> OpenedModel:
+    data_settings = _data_settings(settings, configs)
+    file = checkpoint_file(source)
+    model, config, checkpoint = restore(file, allow_imports)
+    if checkpoint.get("data"):
+        config.data = from_dict(DataOptions, checkpoint["data"])
+    run = RunFolder(file.absolute().parent.parent if source.is_file() else source)
+    return OpenedModel(
+        model, config, data_settings, checkpoint, file, run if run.exists() else None
+    )
+
+
+def _data_settings(settings: Settings, configs: Files) -> Settings:
+    """A trained model keeps its own settings, so it takes only the data from a config."""
+    for key in settings:
+        require(key.startswith("data."), f"{key} would have no effect: the model brings its own")
+    in_files = read_settings(configs)
+    if ignored := [key for key in in_files if not key.startswith("data.")]:
+        note(f"the model keeps its own settings, so --config does not set {', '.join(ignored[:5])}")
+    return {key: value for key, value in in_files.items() if key.startswith("data.")} | settings

@@ -1,0 +1,114 @@
+"""Chooses the device, the precision and how processes find each other."""
+
+import ctypes
+import logging
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.pytorch.profilers import PassThroughProfiler
+
+from datamodules.utils.cores import usable_cores
+from datamodules.utils.errors import require
+from mvba.config.options import TrainerOptions
+from mvba.launcher import launch
+from probing.device import pick_device
+
+# The names of two settings of glibc's allocator.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+
+def has_fast_bf16(device: str) -> bool:
+    """Emulated bf16 is several times slower than fp32."""
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def trainer_arguments(options: TrainerOptions, may_skip_weights: bool = False) -> dict[str, Any]:
+    """Lightning's arguments for the hardware that `options` ask for.
+
+    DDP must be told if a step may give some weights no gradient, as a user's class may.
+    """
+    ddp = "ddp_find_unused_parameters_true" if may_skip_weights else "ddp"
+    device = pick_device(options.accelerator, "trainer.accelerator")
+    available = {"cuda": torch.cuda.device_count(), "mps": 1}.get(device, options.devices)
+    require(
+        options.devices <= available,
+        f"trainer.devices is {options.devices}, but this machine has {available} ({device})",
+    )
+    bf16 = options.precision == "bf16" or (options.precision == "auto" and has_fast_bf16(device))
+    return {
+        "accelerator": device,
+        "devices": options.devices,
+        "num_nodes": options.num_nodes,
+        "strategy": ddp if options.processes > 1 else "auto",
+        "precision": "bf16-mixed" if bf16 else "32-true",
+        "benchmark": device == "cuda",
+    }
+
+
+class NoProfiler(PassThroughProfiler):
+    """Lightning's default builds a context for each hook of each callback, 60 times a step."""
+
+    _nothing = nullcontext()
+
+    def profile(self, action_name: str) -> Any:
+        return self._nothing
+
+
+def loader_workers(options: TrainerOptions) -> int:
+    """How many loader processes each GPU gets. A study sets a cell's share as `threads`."""
+    has_own_cores = launch().by == "srun"  # which binds each task
+    cores = options.threads or usable_cores() // (1 if has_own_cores else options.devices)
+    return max(0, min(8, cores - 1))
+
+
+def cluster(options: TrainerOptions) -> ClusterEnvironment:
+    by, _, tasks = launch()
+    if by == "lightning":
+        return LightningEnvironment()
+    require(
+        tasks == options.processes,
+        f"{tasks} processes were started, but trainer.devices x num_nodes is {options.processes}",
+    )
+    # Lightning's own requeue keeps its own checkpoints; ours is in the job script.
+    return SLURMEnvironment(auto_requeue=False) if by == "srun" else TorchElasticEnvironment()
+
+
+@contextmanager
+def tuned_process(threads: int | None = None) -> Iterator[None]:
+    """Sets torch up for speed, and quietens Lightning.
+
+    Lightning's tips are about options that our config does not expose. A program that calls
+    `mvba.train` gets its own settings back afterwards.
+    """
+    loggers = [logging.getLogger(f"lightning{end}") for end in ("", ".pytorch", ".fabric")]
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module="lightning")
+        warnings.filterwarnings("ignore", "Grad strides do not match")
+        for logger in loggers:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        if threads:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        torch.set_flush_denormal(True)  # empty slots give denormals, which are slow on many CPUs
+        stack.callback(torch.set_flush_denormal, False)
+        if platform.libc_ver()[0] == "glibc":
+            # Keep freed memory: else every step maps its large tensors anew, page by page.
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+            libc.mallopt(_M_MMAP_MAX, 0)
+        yield

@@ -1,0 +1,22 @@
+"""Who started this process, and as which rank. Free of torch, like the start of `mvba train`."""
+
+import os
+from typing import Literal, NamedTuple
+
+
+class Launch(NamedTuple):
+    by: Literal["torchrun", "srun", "lightning"]
+    is_first: bool
+    processes: int | None = None
+
+
+def launch() -> Launch:
+    """Only the innermost launcher counts: torchrun ranks nodes by name, whatever SLURM's order."""
+    get = os.environ.get
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return Launch("torchrun", not int(get("RANK", 0)), int(get("WORLD_SIZE", 1)))
+    tasks = int(get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks > 1:
+        return Launch("srun", not int(get("SLURM_PROCID", 0)), tasks)
+    node = get("NODE_RANK", get("GROUP_RANK", 0))
+    return Launch("lightning", not int(get("LOCAL_RANK", 0)) and not int(node))

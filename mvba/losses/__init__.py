@@ -1,0 +1,1 @@
+"""Training losses, as pure functions on tensors."""

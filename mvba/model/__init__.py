@@ -1,1 +1,0 @@
-"""The model: plain modules, one stage a file."""

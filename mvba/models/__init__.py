@@ -1,0 +1,1 @@
+"""The models. `base.py` has their contract, and `build.py` has the table that names them."""

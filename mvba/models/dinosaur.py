@@ -1,0 +1,63 @@
+"""DINOSAUR (Seitzer and others, 2023) with its MLP decoder: slots rebuild frozen ViT features.
+
+docs/baselines.md sets each of its settings beside the authors'.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from mvba.models.base import SlotModel
+from mvba.models.decomposition import Decomposition
+from mvba.nn.frozen import FrozenBackbone
+from mvba.nn.gaussian_slot_attention import GaussianSlotAttention
+from mvba.nn.layers import MLP, tokens
+from mvba.nn.weights import draw_xavier
+
+
+class Dinosaur(SlotModel):
+    """An MLP on each patch, Slot Attention, and an MLP that decodes each slot at each patch.
+
+    Args:
+        decoder_width: Size of the decoder's three hidden layers.
+    """
+
+    slot_layers = ("slot_attention",)
+
+    def __init__(
+        self,
+        image_size: int,
+        backbone: FrozenBackbone,
+        slots: int,
+        slot_dim: int,
+        iterations: int,
+        decoder_width: int = 2048,
+    ) -> None:
+        super().__init__(image_size, slots, backbone)
+        channels = backbone.channels
+        self.encoder = nn.Sequential(nn.LayerNorm(channels), MLP(channels, channels, slot_dim))
+        self.slot_attention = GaussianSlotAttention(
+            slot_dim, slot_dim, slots, iterations, mlp_width=4 * slot_dim
+        )
+        self.position = nn.Parameter(0.02 * torch.randn(backbone.grid_size**2, slot_dim))
+        self.decoder = MLP(slot_dim, decoder_width, decoder_width, decoder_width, channels + 1)
+        draw_xavier(self)
+
+    def infer(self, inputs: Tensor) -> Decomposition:
+        slots, attention = self.slot_attention(self.encoder(tokens(inputs)))
+        attention = attention.unflatten(2, inputs.shape[2:])
+        return self.render(Decomposition(slots=slots, attention=attention))
+
+    def render(self, out: Decomposition) -> Decomposition:
+        assert out.slots is not None
+        decoded = self.decoder(out.slots[:, :, None] + self.position).float()  # B x K x N x (C + 1)
+        masks = decoded[..., -1].softmax(1)
+        features = (masks[..., None] * decoded[..., :-1]).sum(1)  # B x N x C
+        grid = (self.input_size, self.input_size)
+        return replace(
+            out,
+            masks=masks.unflatten(2, grid),
+            features=features.mT.unflatten(2, grid),
+            painted_masks=None,
+        )

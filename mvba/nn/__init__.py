@@ -1,0 +1,1 @@
+"""The layers that models share: encoders, attention, WHERE, WHAT and decoders."""

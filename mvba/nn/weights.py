@@ -1,0 +1,78 @@
+"""Where weights come from: a seeded first draw, or a model with another number of slots."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from datamodules.utils.draws import stable_hash
+from datamodules.utils.errors import require
+
+
+@contextmanager
+def seeded(seed: int, stream: str, device: torch.device | None = None) -> Iterator[None]:
+    """Draws from a stream of this name, and leaves the global random state as it was."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(stable_hash("weights", seed, stream))
+        if gpus:
+            torch.cuda.manual_seed(stable_hash("weights", seed, stream))
+        yield
+
+
+def draw_xavier(module: nn.Module, kaiming: bool = False) -> None:
+    """Draws Xavier uniform weights, an orthogonal recurrence, and biases of 0.
+
+    These are Keras' defaults, and also those of the MVBA authors' code, whose encoder has
+    `kaiming` normal weights instead.
+    """
+    for layer in module.modules():
+        if not isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d | nn.GRUCell):
+            continue
+        for name, values in layer.named_parameters():
+            if name.startswith("bias"):
+                nn.init.zeros_(values)
+            elif name == "weight_hh":
+                nn.init.orthogonal_(values)
+            elif kaiming:
+                nn.init.kaiming_normal_(values, mode="fan_out", nonlinearity="relu")
+            else:
+                nn.init.xavier_uniform_(values)
+
+
+def load_with_other_slots(
+    module: nn.Module,
+    weights: Mapping[str, Tensor],
+    slot_count: int,
+    slot_layers: Collection[str],
+    source: object,
+) -> list[str]:
+    """Copies those of `weights` that `module` has, although their number of slots may differ.
+
+    A tensor in one of the `slot_layers` may have a row for each slot. Then the rows that both
+    models have are copied. Returns the parameters that are left with untrained rows.
+    """
+    state = module.state_dict()
+    parameters = dict(module.named_parameters())
+    untrained = []
+    for key in state.keys() & weights.keys():
+        target, given = state[key], weights[key]
+        if not isinstance(target, Tensor) or target.shape == given.shape:
+            state[key] = given
+            continue
+        lengths = enumerate(zip(target.shape, given.shape, strict=False))
+        differing_axes = [axis for axis, (ours, theirs) in lengths if ours != theirs]
+        differs_in_slots = [target.shape[axis] for axis in differing_axes] == [slot_count]
+        require(
+            key.partition(".")[0] in slot_layers and target.ndim == given.ndim and differs_in_slots,
+            f"{source}: its weights do not fit the model ({key} has shape {tuple(given.shape)}, "
+            f"not {tuple(target.shape)})",
+        )
+        (axis,) = differing_axes
+        shared = min(slot_count, given.shape[axis])
+        target.narrow(axis, 0, shared).copy_(given.narrow(axis, 0, shared))
+        if shared < slot_count and key in parameters:
+            untrained.append(key)
+    module.load_state_dict(state)
+    return sorted(untrained)

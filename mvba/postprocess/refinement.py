@@ -1,0 +1,77 @@
+"""Mask refinement: fits soft masks B x K x H x W to the pixels of images B x 3 x H x W in [0, 1].
+
+Nothing here learns, so the baselines are offered the same steps as a model.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_FIRST_NOISE = 0.14  # the spread of colours that is assumed before a slot's own is known
+_SMOOTHING_SIZE = 56
+_EDGE = 0.05  # the distance between two colours at which their link falls to 1/e
+_REACH = 4
+_DIRECTIONS = [(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
+_OFFSETS = [(0, 0), *((far * y, far * x) for far in (1, 2, _REACH) for y, x in _DIRECTIONS)]
+
+
+@dataclass(frozen=True)
+class Refinement:
+    """Which steps to take. A value of 0 leaves that step out."""
+
+    colour_noise: float = 0.0
+    smoothing: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.colour_noise or self.smoothing)
+
+    def __call__(self, masks: Tensor, images: Tensor, slot_colours: Tensor | None) -> Tensor:
+        if self.colour_noise and slot_colours is not None:
+            masks = colour_posterior(masks, slot_colours, images.to(masks), self.colour_noise)
+        if self.smoothing:
+            masks = smooth_along_edges(masks, images, self.smoothing)
+        return masks
+
+
+def colour_posterior(masks: Tensor, colours: Tensor, images: Tensor, noise: float) -> Tensor:
+    """Applies Bayes' rule, as if a pixel were one slot's colour plus Gaussian noise.
+
+    `colours` is B x K x 3 x H x W. A slot's variance is noise² plus its own mean squared error,
+    which texture makes larger.
+    """
+    log_prior = masks.clamp(min=1e-30).log()
+    misfit = (colours - images[:, None]).square().sum(2)
+    first_guess = (log_prior - misfit / (2 * _FIRST_NOISE**2)).softmax(1)
+    area = first_guess.sum((2, 3), keepdim=True) + 1e-3
+    slot_error = (first_guess * misfit).sum((2, 3), keepdim=True) / area
+    variance = slot_error / 3 + noise**2
+    return (log_prior - misfit / (2 * variance) - 1.5 * variance.log()).softmax(1)
+
+
+def smooth_along_edges(masks: Tensor, images: Tensor, rounds: int) -> Tensor:
+    """In each round, a pixel takes the mean of the masks nearby, weighted by likeness of colour."""
+    full_size = images.shape[2:]
+    if images.is_mps:  # its pooling needs whole factors
+        images = images.cpu()
+    images = F.interpolate(images, _SMOOTHING_SIZE, mode="area").to(masks)
+    far_colour = 9  # beyond the border, so that no link leads there
+    squares = [(other - images).square() for other in _shifted(images, far_colour)]
+    distances = torch.stack(squares).sum(2, keepdim=True).sqrt()
+    links = (distances / -_EDGE).softmax(0)
+    masks = F.interpolate(masks, _SMOOTHING_SIZE, mode="bilinear")
+    for _ in range(rounds):
+        neighbours = _shifted(masks, 0)
+        masks = torch.zeros_like(masks)
+        for neighbour, link in zip(neighbours, links, strict=True):
+            masks.addcmul_(neighbour, link)
+    return F.interpolate(masks, full_size, mode="bilinear")
+
+
+def _shifted(x: Tensor, outside: float) -> list[Tensor]:
+    """A view of `x` for each of the offsets."""
+    height, width = x.shape[2:]
+    padded = F.pad(x, [_REACH] * 4, value=outside)
+    corners = [(_REACH + y, _REACH + x) for y, x in _OFFSETS]
+    return [padded[..., top : top + height, left : left + width] for top, left in corners]

@@ -1,1 +1,0 @@
-"""What Lightning lacks: the run folder, resume, W&B and signals, around `fit` and `test`."""

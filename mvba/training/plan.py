@@ -1,0 +1,55 @@
+"""Decides, without writing anything, whether a request starts, continues or is refused."""
+
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+from datamodules.utils.errors import InputError
+from mvba.config.effects import experiment_changes
+from mvba.config.options import Config
+from mvba.folder import RunFolder
+
+
+def require_same_experiment(old: Config, new: Config, source: object, may_extend: bool) -> None:
+    changes = experiment_changes(old, new)
+    changes.pop("trainer.callbacks", None)  # the run warns of that
+    longer = new.trainer.max_steps > old.trainer.max_steps
+    if may_extend and longer:
+        del changes["trainer.max_steps"]
+    if changes:
+        advice = "use another --out for another experiment"
+        if longer and list(changes) == ["trainer.max_steps"]:
+            advice = "to extend it, use --resume with --trainer.max_steps"
+        raise InputError(f"{source} holds another run: {'; '.join(changes.values())}; {advice}")
+
+
+def has_work(folder: RunFolder, config: Config, may_extend: bool) -> bool:
+    if not folder.exists():
+        folder.require_unused()
+        return True
+    stored = folder.config()
+    require_same_experiment(stored, config, folder.path, may_extend)
+    return config.trainer.max_steps > stored.trainer.max_steps or not folder.finished()
+
+
+def provenance() -> dict[str, object]:
+    """The versions of the software that runs now."""
+    versions = {"python": platform.python_version()}
+    for name in ("mvba", "torch", "lightning", "numpy", "pillow", "wandb"):
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            versions[name] = "not installed"
+    return {"versions": versions, "commit": _commit()}
+
+
+def _commit() -> str | None:
+    checkout = Path(__file__).parents[2]
+    if not (checkout / ".git").exists():
+        return None
+    command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=12"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except OSError:
+        return None

@@ -1,0 +1,250 @@
+"""One training run, from a config to a written evaluation: `fit`, then `test`."""
+
+import math
+import shlex
+from contextlib import ExitStack
+from pathlib import Path
+
+from lightning import Callback, Trainer
+from lightning.pytorch import callbacks as stock
+
+from datamodules.sample import SPLITS
+from datamodules.scenes import SceneDataModule
+from datamodules.utils.errors import InputError, UnreadableScene, require
+from mvba import checkpoint as checkpoints
+from mvba import hardware
+from mvba.callbacks.checkpoints import Checkpointer
+from mvba.callbacks.custom import build_callbacks
+from mvba.callbacks.health import Health
+from mvba.callbacks.panels import ScenePanels
+from mvba.callbacks.progress import ProgressReport
+from mvba.callbacks.steps import RateMonitor, StopOnDivergence
+from mvba.config.options import Config, config_from
+from mvba.console import note, say, warn
+from mvba.evaluation.scoring import Evaluation
+from mvba.evaluation.wandb_media import log_evaluation
+from mvba.folder import FolderBusy, RunFolder, locked
+from mvba.loggers.run_logger import RunLogger
+from mvba.loggers.wandb_run import new_run_id
+from mvba.models.build import backbone_name, build_model, custom_classes, model_name
+from mvba.module import Built
+from mvba.signals import handling_stops, stop_now
+from mvba.training.graphed import module_for
+from mvba.training.plan import has_work, provenance, require_same_experiment
+from mvba.training.resuming import RunHistory, newest_checkpoint
+from mvba.training.wandb_sync import WandbSync
+
+
+class TrainingRun:
+    """Every rank reads the folder. Only the leader, which is rank 0, locks it and writes."""
+
+    def __init__(self, config: Config, folder: RunFolder | None, is_leader: bool) -> None:
+        self.config = config
+        self.folder = folder
+        self.is_leader = is_leader
+        has_custom_class = bool(custom_classes(config.model))
+        self.hardware = hardware.trainer_arguments(config.trainer, has_custom_class)
+        self.cluster = hardware.cluster(config.trainer)
+        self.checkpoint: checkpoints.Checkpoint = {}
+        self.checkpoint_path: Path | None = None
+        self.has_stopped_early = False
+
+    def run(self, may_extend: bool) -> None:
+        """Whatever can be refused is refused before the folder is touched."""
+        with ExitStack() as stack:
+            stack.enter_context(hardware.tuned_process(self.config.trainer.threads))
+            existing = self.folder if self.folder and self.folder.exists() else None
+            if existing and self.is_leader:
+                stack.enter_context(locked(existing.path))
+            self._open_data(existing)
+            self._open_model(existing)
+            logger = RunLogger(None, None)
+            if self.is_leader:
+                name = f"{model_name(self.config.model)}-seed{self.config.seed}"
+                self.folder = folder = self.folder or RunFolder.fresh(name)
+                if not existing:
+                    stack.enter_context(locked(folder.path))
+                    if folder.exists():
+                        raise FolderBusy(f"{folder.path}: another process started a run")
+                if not has_work(folder, self.config, may_extend):
+                    return  # another process finished it while we waited for the lock
+                self._write_start(folder)
+                sync = WandbSync(folder, self.config, self._logged_rows())
+                stack.push(lambda _kind, failure, _trace: sync.close(failure))
+                if sync.wandb_run.url:
+                    say(f"W&B: {sync.wandb_run.url}")
+                logger = RunLogger(folder.metrics, sync.wandb_run)
+            try:
+                self._fit_and_test(logger)
+            except UnreadableScene as error:
+                self._report_damage(error)
+                raise
+
+    def _report_damage(self, error: UnreadableScene) -> None:
+        """Records the damaged files, so that the run can go on once they are repaired."""
+        if self.folder and self.data.stored:
+            known = self.folder.info().get("damaged", {})
+            self.folder.record({"damaged": self.data.stored.damaged_files(error.scene) | known})
+            advice = f"mvba train --resume {shlex.quote(str(self.folder.path))}"
+            raise InputError(f"{error}; repair it, and go on with: {advice}") from error
+
+    def _logged_rows(self) -> list[dict[str, float]]:
+        return list(self.checkpoint.get("callbacks", {}).get("History", {}).get("rows", []))
+
+    def _open_data(self, existing: RunFolder | None) -> None:
+        options = self.config.data
+        self.data = SceneDataModule(options, self.config.seed)
+        self.data.one_epoch = True
+        self.data.prepare_data_per_node = False
+        stays_on_device = self.data.fits("train") and not backbone_name(self.config.model)
+        on_gpu = self.hardware["accelerator"] == "cuda"
+        if options.workers is None and on_gpu and not stays_on_device:
+            self.data.workers = hardware.loader_workers(self.config.trainer)
+
+        if existing:
+            require(
+                existing.holds(self.data.stored),
+                f"data.root: {options.root} does not hold the scenes that this run began with",
+            )
+            self.fingerprint = existing.info()["data_fingerprint"]
+        else:
+            self.fingerprint = self.data.stored and self.data.stored.fingerprint()
+        self._say(f"Data: {self.data.describe()}")
+        for split in SPLITS:
+            require(
+                len(self.data.scenes(split)),
+                f"data.root: {options.root} leaves no {split} images; training needs three splits",
+            )
+        self.data.scenes("train")[0]  # options that nothing can be drawn from fail here
+        if self.is_leader:
+            self.data.inspect(is_whole=not existing)
+
+    def _open_model(self, existing: RunFolder | None) -> None:
+        config = self.config
+        home = None
+        if existing:
+            home = existing.info().get("home")
+            self._open_checkpoint(existing)
+        self.model = build_model(config, home)
+        self.model.check_trainable()
+        self.custom = build_callbacks(config.trainer.callbacks, home)
+        self.origin = checkpoints.origin_of(self.model)
+        self.first_step = self.checkpoint.get("global_step", 0)
+        if self.checkpoint:
+            checkpoints.check_origin(self.origin, self.checkpoint, quiet=True)
+            checkpoints.load_weights(self.model, self.checkpoint, self.checkpoint_path)
+        elif config.trainer.init_from:
+            untouched = checkpoints.seed_weights(self.model, config.trainer.init_from)
+            exceptions = f", except {', '.join(untouched)}" if untouched else ""
+            self._say(f"Weights from {config.trainer.init_from}{exceptions}")
+
+    def _open_checkpoint(self, folder: RunFolder) -> None:
+        newest = newest_checkpoint(folder, quiet=not self.is_leader)
+        if newest is None:
+            return
+        self.checkpoint_path, self.checkpoint = newest
+        trained = config_from(self.checkpoint["config"])
+        require_same_experiment(trained, self.config, self.checkpoint_path, may_extend=True)
+        if self.is_leader and trained.trainer.callbacks != self.config.trainer.callbacks:
+            warn("trainer.callbacks are not those that this run was saved with")
+        is_extended = self.config.trainer.max_steps > trained.trainer.max_steps
+        self.has_stopped_early = self.checkpoint.get("stopped_early", False) and not is_extended
+
+    def _write_start(self, folder: RunFolder) -> None:
+        """Writes config.yaml, and adds this start to run.json."""
+        if folder.exists() and (original := folder.original()):
+            note(f"{folder.path} is a copy of {original}, so it goes on as a W&B run of its own")
+            folder.fork()
+        info = folder.info() if folder.exists() else {"wandb_id": new_run_id(), "starts": []}
+        device = {key: self.hardware[key] for key in ("accelerator", "devices", "precision")}
+        now = {**provenance(), "device": device}
+        if code := self.origin.get("code", {}) | self.custom.digests:
+            now["code"] = code
+            info.setdefault("home", str(Path.cwd()))
+        start = {"step": self.first_step, "max_steps": self.config.trainer.max_steps, **now}
+        info |= {**now, "data_fingerprint": self.fingerprint, "starts": [*info["starts"], start]}
+        if self.data.stored:
+            findings = self.data.stored.found
+            info["data"] = {"guesses": findings.guesses, "warnings": [*findings.warnings.values()]}
+        info["parameters"] = sum(weight.numel() for weight in self.model.parameters())
+        info["folder"] = str(folder.path.resolve())
+        folder.write(self.config, info)
+        folder.remove_partial_files()
+        if self.checkpoint and self.checkpoint_path != folder.checkpoint("last"):
+            # Or the damaged file would be rotated over the one that saved the run.
+            checkpoints.write_checkpoint(folder.checkpoint("last"), self.checkpoint)
+        say(
+            f"{'Resuming' if self.first_step else 'Training'} {model_name(self.config.model)} "
+            f"({info['parameters']:,} parameters) from step {self.first_step} in {folder.path}, on "
+            f"{device['devices']} x {device['accelerator']}, {device['precision']}"
+        )
+
+    def _fit_and_test(self, logger: RunLogger) -> None:
+        built = Built(self.config, self.model)
+        device = self.hardware["accelerator"]
+        module = module_for(built, device, self.custom.callbacks, quiet=not self.is_leader)
+        evaluation = Evaluation(module, self.data)
+        trainer = self._trainer(logger, evaluation.callbacks)
+        logger.clock = lambda: trainer.global_step
+        with handling_stops(stop_now):
+            trainer.fit(module, self.data, ckpt_path=self.checkpoint_path, weights_only=True)
+        logger.write()
+        logger.path = None  # metrics.csv is complete
+
+        self.folder = folder = trainer.strategy.broadcast(self.folder)
+        assert folder
+        self._say("Evaluating on the test set")
+        # A callback may have changed the weights since, or saved others, such as their average.
+        last = folder.checkpoint("last")
+        checkpoint = checkpoints.read_checkpoint(last) if self.is_leader else {}
+        checkpoint = trainer.strategy.broadcast(checkpoint)
+        checkpoints.load_weights(self.model, checkpoint, last)
+        with handling_stops(stop_now):
+            evaluation.test(trainer, last)
+        if logger.wandb_run:
+            (folder.evaluation / "shifts.csv").unlink(missing_ok=True)  # of an earlier step
+            evaluation.write(checkpoint, last, folder.evaluation)
+            log_evaluation(logger.wandb_run, folder.evaluation)
+            if self.config.wandb.artifacts:
+                files = map(folder.checkpoint, ("last", "best"))
+                logger.wandb_run.log_checkpoints(filter(Path.exists, files))
+
+    def _trainer(self, logger: RunLogger, scoring: list[Callback]) -> Trainer:
+        options = self.config.trainer
+        callbacks = [RunHistory(logger, self.fingerprint), StopOnDivergence(), RateMonitor()]
+        callbacks += [Health(), ProgressReport()]
+        watchers: list[Callback] = [*scoring, ScenePanels()]
+        if options.probe_every:
+            from probing.monitor import BindingMonitor  # slow to import, and rarely needed
+
+            watchers.append(BindingMonitor(options.probe_every))
+        losses = [row["val/loss"] for row in self._logged_rows() if "val/loss" in row]
+        checkpointer = Checkpointer(
+            self.folder.checkpoint("last").parent if self.folder else None,
+            options.checkpoint_every,
+            options.checkpoint_minutes,
+            best_loss=min(losses, default=math.inf),
+            flush=logger.write,
+        )
+        return Trainer(
+            **self.hardware,
+            max_steps=self.first_step if self.has_stopped_early else options.max_steps,
+            accumulate_grad_batches=options.accumulate,
+            val_check_interval=options.validate_every * options.accumulate,
+            check_val_every_n_epoch=None,
+            num_sanity_val_steps=0,
+            log_every_n_steps=options.log_every,
+            logger=logger,
+            callbacks=[*callbacks, *watchers, checkpointer, self.custom, *self.custom.callbacks],
+            plugins=[self.cluster],
+            profiler=hardware.NoProfiler(),
+            default_root_dir=self.folder.path if self.folder else None,
+            enable_checkpointing=self.custom.has(stock.Checkpoint),
+            enable_progress_bar=self.custom.has(stock.ProgressBar),
+            enable_model_summary=False,
+            inference_mode=False,  # a tensor that a user's model caches there could not train
+        )
+
+    def _say(self, message: str) -> None:
+        if self.is_leader:
+            say(message)

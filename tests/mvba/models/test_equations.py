@@ -1,0 +1,105 @@
+"""The folded and factored forms against the plain equations, in value and gradient."""
+
+import pytest
+import torch
+
+from mvba.config.files import read_settings
+from mvba.config.reading import build
+from mvba.losses.reconstruction import sample_pixels
+from mvba.models.build import build_model
+from mvba.models.options import VARIANTS
+from mvba.nn.enhancement import Enhancer, PowerLaw
+from mvba.nn.moments import map_moments
+from mvba.optim import StackedMatrices
+from tests import plain
+from tests.support import losses_of
+
+
+def model_of(recipe, **settings):
+    torch.manual_seed(0)
+    small = {"data.image_size": 16, **{key.replace("__", "."): v for key, v in settings.items()}}
+    return build_model(build(read_settings(recipe), small)).eval()
+
+
+def assert_same(ours, theirs, inputs, tolerance):
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+    weights = torch.rand_like(ours)
+    a, b = (torch.autograd.grad(x, inputs, weights, materialize_grads=True) for x in (ours, theirs))
+    largest = max(gradient.norm() for gradient in b)
+    for mine, reference in zip(a, b, strict=True):
+        assert (mine - reference).norm() <= tolerance * (reference.norm() + 1e-3 * largest)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "variant"), [*(("paper", name) for name in VARIANTS), ("release", "full")]
+)
+def test_the_paper_recipe_equals_its_equations(recipe, variant):
+    model, images = model_of(recipe, model__variant=variant), torch.randn(3, 3, 16, 16)
+    ours = losses_of(model, images)["loss"]
+    assert_same(ours, plain.plain_loss(model, images), list(model.parameters()), 2e-3)
+
+
+@pytest.mark.parametrize("recipe", ["paper", "slot_attention"])
+def test_folded_attention(recipe):
+    stage = model_of(recipe).slot_attention.double()
+    features = torch.randn(2, stage.key.in_features, 5, 5, dtype=torch.float64, requires_grad=True)
+    theirs = plain.slot_attention(stage, features.flatten(2).mT)[0]
+    assert_same(stage(features)[0], theirs, [features, *stage.parameters()], 1e-9)
+
+
+def test_the_short_backward_pass_of_the_moments():
+    maps = torch.rand(2, 3, 4, 5, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(map_moments, maps)
+
+
+def test_the_decoder_gives_the_same_without_gradients():
+    decoder, slots, maps = model_of("fast").decoder, torch.randn(3, 5, 64), torch.rand(3, 5, 8, 8)
+    with torch.no_grad():
+        quick = decoder(slots, maps)
+    torch.testing.assert_close(quick, decoder(slots, maps), rtol=1e-4, atol=1e-4)
+
+
+def test_stacked_muon_equals_one_matrix_at_a_time():
+    torch.manual_seed(0)
+    updates = [torch.randn(*s) for s in [(16, 40), (40, 16), (20, 20), (32, 4, 3, 3), (64, 17)]]
+    for update, found in zip(updates, StackedMatrices(updates)(updates, 0.1), strict=True):
+        x = update.flatten(1).double()
+        u, values, v = torch.linalg.svd(x / x.norm(), full_matrices=False)
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        due = -0.1 * max(1, len(x) / x.shape[1]) ** 0.5 * (u * values) @ v
+        torch.testing.assert_close(found, due.float().view_as(update), atol=1e-4, rtol=1e-3)
+
+
+def test_the_factored_power_law_with_zeros_among_the_features(monkeypatch):
+    monkeypatch.setattr("mvba.nn.enhancement._CPU_CACHE_FLOATS", 1)
+    torch.manual_seed(0)
+    features = (torch.randn(3, 20, 6) * (torch.rand(3, 20, 6) > 0.2)).requires_grad_()
+    alpha, gain, weights = (
+        x.requires_grad_() for x in (1 + 2 * torch.rand(3, 4), *(0.1 + torch.rand(2, 3, 4, 20)))
+    )
+    theirs = [
+        (plain.enhance(gain[:, k, :, None] * features, alpha[:, k]) * weights[:, k, :, None]).sum(1)
+        for k in range(4)
+    ]
+    ours = Enhancer(PowerLaw(), alpha).pool(features, gain, weights)
+    assert_same(ours, torch.stack(theirs, 1), [features, alpha, gain, weights], 1e-4)
+
+
+def test_sampled_pixels_keep_the_mean_unbiased():
+    torch.manual_seed(0)
+    image = torch.zeros(1, 3, 16, 16)
+    image[..., 3:9, 4:7] = 1
+    pixels, weights = sample_pixels(image.expand(2000, -1, -1, -1), torch.rand(2000, 32), 0.7)
+    values = image[0, 0].flatten()[pixels]
+    assert values.mean() > 2 * image.mean()
+    assert (values * weights).mean().item() == pytest.approx(image.mean().item(), rel=0.02)
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_a_step_compiles_as_one_graph(recipe):
+    model, images = model_of(recipe), torch.randn(2, 3, 16, 16)
+    arguments = images, torch.tensor(0.5), torch.rand(2, 32) if recipe == "fast" else None
+    compiled = torch.compile(model.training_losses, fullgraph=True, backend="eager", dynamic=False)
+    plain_loss = model.training_losses(*arguments)["loss"]
+    assert_same(compiled(*arguments)["loss"], plain_loss, list(model.parameters()), 1e-3)

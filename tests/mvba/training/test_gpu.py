@@ -1,0 +1,225 @@
+"""These need CUDA. `.ci/run` also runs them on a simulated device, where it has one."""
+
+import runpy
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import mvba
+import probing
+from datamodules.vocabulary import COLOURS
+from mvba.cli import main
+from mvba.config.resolving import resolve
+from mvba.models.base import StepShare
+from mvba.models.build import backbone_name, build_model
+from mvba.optim import Optimizer
+from mvba.study import launch
+from mvba.training import graphed
+from probing.device import exact_float32
+from tests.support import FIXTURES, LEVEL, ROOT, SMALL_PROBE, TINY, assert_same_course, read
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
+]
+ON_GPU = ["--trainer.accelerator=cuda"]
+CHECKS = 3  # replays in the graph's check, at each start
+STUDIES = ("controls", "power_law", "table1")  # they train what other configs do
+CONFIGS = [file.stem for file in sorted(ROOT.glob("configs/*.yaml"))]
+CONFIGS = [name for name in CONFIGS if not name.startswith(STUDIES)]
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Gets an entry each time a CUDA graph is replayed."""
+    calls = []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: calls.append(1) or replay(g))
+    return calls
+
+
+def small(config, tiny_vit):
+    """The options of a shipped config at a tiny size, on the GPU."""
+    options = ["--config", config, *TINY, *ON_GPU]
+    if backbone_name(resolve({}, config).model):
+        options += [f"--model.backbone={tiny_vit}", "--data.image_size=32"]
+    if config == "tetrominoes":
+        options += ["--data.image_size=32"]
+    if config == "dinosaur":
+        options += ["--model.architecture.init_args.decoder_width=16"]
+    return options
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_each_shipped_config_trains_with_a_graph(config, cli, tiny_vit, replays):
+    done = cli("train", *small(config, tiny_vit), "--trainer.max_steps=2", "--out=run").ok()
+    assert done.err == "" and len(replays) == CHECKS + 2
+    assert 0 <= read("run/evaluation/summary.json")["mbo"] <= 1
+
+
+@pytest.mark.parametrize("compiled", ["false", "true"], ids=["eager", "compiled"])
+def test_a_gpu_run_scores_alike_and_goes_on_on_the_cpu(compiled, cli):
+    cli("train", *TINY, *ON_GPU, "--trainer.compile", compiled, "--out", "run").ok()
+    cli("evaluate", "run", "--device=cpu", "--out", "cpu").ok()
+    on_gpu = read("run/evaluation/summary.json")["mse"]
+    assert read("cpu/summary.json")["mse"] == pytest.approx(on_gpu, rel=1e-2)
+    cli("train", "--resume", "run", *TINY, "--trainer.compile=false", "--trainer.max_steps=8").ok()
+    devices = [start["device"]["accelerator"] for start in read("run/run.json")["starts"]]
+    assert devices == ["cuda", "cpu"]
+
+
+def test_a_cpu_run_goes_on_on_the_gpu(cli, trained, replays):
+    shutil.copytree(trained, "run")
+    cli("train", "--resume", "run", *ON_GPU, "--trainer.max_steps=8").ok()
+    assert pd.read_csv("run/metrics.csv")["step"].tolist() == [2, 4, 6, 8]
+    assert len(replays) == CHECKS + 2
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper", "photos"])
+def test_a_step_never_waits_for_the_gpu(recipe, tiny_vit):
+    on_patches = {"model.backbone": str(tiny_vit)} if recipe == "photos" else {}
+    config = resolve({"data.image_size": 32, **on_patches}, recipe)
+    model = build_model(config).cuda()
+    optimizer = Optimizer(model, config.optimizer)
+    inputs = model.prepare(torch.rand(2, 3, 32, 32).cuda())
+    labels = {"pseudo_labels": torch.randint(3, (2, 3, 16)).cuda()} if on_patches else {}
+    try:
+        for mode in ("default", "error"):  # the first step sets things up
+            torch.cuda.set_sync_debug_mode(mode)
+            arguments = model.step_inputs(StepShare(1, 2, 0, 1)) | labels
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model.training_losses(inputs, **arguments)["loss"]
+            loss.backward()
+            optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+@pytest.mark.parametrize("config", ["fast", "paper", "slot_attention", "photos"])
+def test_a_replayed_run_equals_an_ordinary_one_across_a_resume(config, cli, tiny_vit, replays):
+    """With a rising rate, new scenes and noise. Each would show if it were frozen."""
+    level = LEVEL if config == "fast" else [x for x in LEVEL if "cost_ramp" not in x]
+    run = ["train", *small(config, tiny_vit), *level, "--seed=3", "--trainer.validate_every=99"]
+    cli(*run, "--trainer.max_steps=8", "--trainer.cuda_graph=false", "--out=ordinary").ok()
+    assert not replays
+    cli(*run, "--trainer.max_steps=4", "--data.workers=1", "--out=replayed").ok()
+    cli("train", "--resume=replayed", "--trainer.max_steps=8", "--data.workers=0").ok()
+    assert len(replays) == 2 * CHECKS + 8
+    assert_same_course("ordinary", "replayed", tolerance=5e-3)
+
+
+@pytest.mark.parametrize("recipe", ["fast", "release"])
+def test_the_graph_passes_its_check_at_full_size_in_bf16(recipe, cli, replays):
+    brief = ["--trainer.max_steps=5", "--data.test_scenes=20", "--data.train_scenes=100"]
+    cli("train", "--config", recipe, *brief, "--trainer.precision=bf16", "--out=run").ok()
+    assert len(replays) == CHECKS + 5
+
+
+def test_the_graph_passes_its_check_in_bf16(cli, replays):
+    given = ["--trainer.precision=bf16", "--trainer.max_steps=2"]
+    cli("train", *TINY, *ON_GPU, *given, "--out=run").ok()
+    assert len(replays) == CHECKS + 2
+
+
+@pytest.mark.parametrize("rate", ["adam_rate", "muon_rate"])
+def test_a_rate_that_is_baked_into_the_graph_fails_its_check(rate, cli, monkeypatch, replays):
+    whole_step = graphed.whole_step
+    first_rate = []
+
+    def baked(model, optimizer, bf16, arguments):
+        if not first_rate:
+            first_rate.append(arguments[rate].clone())
+        if torch.cuda.is_current_stream_capturing():
+            arguments = arguments | {rate: first_rate[0]}
+        return whole_step(model, optimizer, bf16, arguments)
+
+    monkeypatch.setattr(graphed, "whole_step", baked)
+    done = cli("train", *TINY, *ON_GPU, "--trainer.max_steps=2", "--out=run").ok()
+    assert "differs from an ordinary one in the weights" in done.err and len(replays) == 2
+
+
+def test_training_goes_on_after_a_real_capture_fails(cli, replays):
+    Path("idea.py").write_text(
+        "import torch\nclass Waits(torch.nn.Module):\n    replayable = True\n"
+        "    def forward(self, x, alpha):\n        return x * alpha * (x.sum().item() != 0.5)\n"
+    )
+    done = cli("train", *TINY, *ON_GPU, "--model.enhancement=idea.py:Waits", "--out=run").ok()
+    assert "could not be recorded" in done.err and not replays
+
+
+@pytest.mark.parametrize("name", ["Net", "Replayable", "OwnLoss"])
+def test_a_users_own_model_trains_and_is_scored(name, cli, replays):
+    model = f"--model.architecture={FIXTURES / 'custom_models.py'}:{name}"
+    cli("train", *TINY, *ON_GPU, model, "--out=run").ok()
+    assert len(replays) == (CHECKS + 6 if name == "Replayable" else 0)
+    net = mvba.load("run", allow_imports=True).net.cuda()
+    folder = mvba.evaluate(net, config=TINY[1], out="e")
+    assert read(folder / "summary.json") == pytest.approx(read("run/evaluation/summary.json"))
+    assert next(net.parameters()).is_cuda
+
+
+def test_a_baseline_is_scored_by_name(cli):
+    for device in ("cpu", "cuda"):
+        cli("evaluate", "colour_k_means", *TINY, f"--device={device}", f"--out={device}").ok()
+    assert read("cuda/summary.json") == pytest.approx(read("cpu/summary.json"), abs=0.02)
+
+
+def test_a_studys_cells_share_the_gpu(cli, monkeypatch, replays):
+    """They run in this process here, since a simulated device does not reach a new one."""
+    devices = []
+
+    class InProcess:
+        def __init__(self, command, env, **_):
+            devices.append(env["CUDA_VISIBLE_DEVICES"])
+            self.returncode = main(command[3:])
+
+        def poll(self):
+            return self.returncode
+
+    monkeypatch.setattr(launch, "Popen", InProcess)
+    arms = ["--study.arms=baseline,full", "--seeds=1", "--study.shifts=textures"]
+    cli("study", *TINY, *ON_GPU, *arms, "--trainer.max_steps=2", "--out=s").ok()
+    assert len(devices) == 2 and len(replays) == 2 * (CHECKS + 2)
+    assert len(pd.read_csv("s/seeds.csv")) == 2
+
+
+def test_scoring_the_default_model_needs_under_a_gibibyte(cli):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    few = ["--data.test_scenes=110", "--data.train_scenes=4", "--data.val_scenes=2"]
+    cli("evaluate", "mvba-full", *few, "--device=cuda", "--out=e").ok()
+    assert 2**24 < torch.cuda.max_memory_allocated() - before < 2**30
+
+
+def test_exact_float32_works_beside_the_newer_settings(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+    with exact_float32():
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize(
+    ("task", "table", "score"),
+    [
+        ("objects", "layers", "conjunction_share"),
+        ("pairs", "pairs", "auc"),
+        ("ladder", "ladder", "auc"),
+        ("patches", "patches", "auc"),
+        ("captions", "captions", "accuracy"),
+    ],
+)
+def test_each_probe_task_agrees_with_the_cpu(task, table, score):
+    model = runpy.run_path(str(FIXTURES / "release_2/dual.py"))["DualEncoder"]()
+    options = SMALL_PROBE | {"variants": ["original"], "patch_images": 10, "caption_trials": 8}
+    if task in ("ladder", "captions"):
+        options |= {"image_size": 64, "colours": list(COLOURS), "caption_objects": [2]}
+    on_cpu, on_gpu = (
+        getattr(probing.probe(model, device=device, tasks=[task], **options), table)[score]
+        for device in ("cpu", "cuda")
+    )
+    pd.testing.assert_series_equal(on_gpu, on_cpu, atol=0.02)

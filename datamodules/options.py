@@ -7,10 +7,7 @@ from typing import Literal, get_args, get_origin, get_type_hints
 from datamodules.utils.errors import require
 from datamodules.vocabulary import COLOURS, SHAPES, parse_colour
 
-LayoutName = Literal[
-    "auto", "folder", "voc", "clevrtex", "movi", "coco", "panoptic", "clevr", "yolo", "hdf5",
-    "published",
-]  # fmt: skip
+NEWEST_RULES = 3
 _LISTS = ("images", "masks", "background", "ignore", "train", "val", "test", "unlabelled")
 STORED_ONLY = (
     *_LISTS,
@@ -29,7 +26,7 @@ class DataOptions:
         fit: How a stored image of another shape becomes square.
         crop: The share of the short side that `fit: crop` keeps, about the centre.
         mask_size: Side of the stored true masks, at which segments are scored; null for image_size.
-        layout: How `root` is laid out.
+        layout: How `root` is laid out: auto, or one of the names in docs/data.md.
         images: The images' folders, or patterns such as `*_rgb.png`, below `root`.
         masks: The masks' folders, patterns or annotation files; `none` for no masks.
         background: The masks' values, '#rrggbb' colours or HDF5 layers that are no object.
@@ -46,7 +43,8 @@ class DataOptions:
         extra_scores: Also score mbo_class (over classes) or miou_all (with the background).
         held_out: Combinations such as 'red circle' that are never drawn.
         draw_held_out: Draw those combinations alone.
-        rules: The rules by which files are listed and split: 1 for runs that began under mvba 0.1.
+        rules: The rules by which files are listed and split: 1 for runs that began under mvba 0.1,
+            and 2 under 0.2.
         kind: The family of drawn scenes.
         min_objects: Fewest objects in a drawn scene.
         max_objects: Most objects in a drawn scene.
@@ -82,7 +80,7 @@ class DataOptions:
     workers: int | None = None
     crop: float = 1.0
     mask_size: int | None = None
-    layout: LayoutName = "auto"
+    layout: str = "auto"
     images: list[str] | None = None
     masks: list[str] | None = None
     background: list[str] | None = None
@@ -99,16 +97,16 @@ class DataOptions:
     extra_scores: list[str] = field(default_factory=list)
     held_out: list[str] = field(default_factory=list)
     draw_held_out: bool = False
-    rules: int = 2
+    rules: int = NEWEST_RULES
     any_colour: bool = False
     eval_batch_size: int | None = None
 
     def __post_init__(self) -> None:
         for name in _LISTS:  # from Python, one value may stand for a list of it
-            if (value := getattr(self, name)) is not None:
-                texts = list(
-                    map(str, value if isinstance(value, list | tuple | range) else [value])
-                )
+            value = getattr(self, name)
+            if value is not None:
+                items = value if isinstance(value, list | tuple | range) else [value]
+                texts = [str(item) for item in items]
                 setattr(self, name, [] if [t.lower() for t in texts] == ["none"] else texts)
         for name in ("background", "ignore"):
             for text in getattr(self, name) or []:
@@ -123,7 +121,8 @@ class DataOptions:
         for name in self.extra_scores:
             known = "mbo_class", "miou_all"
             require(name in known, f"data.extra_scores: {name!r} is not {' or '.join(known)}")
-        require(self.rules in (1, 2), "data.rules must be 1 or 2")
+        self.layout = self.layout.strip().lower()
+        require(1 <= self.rules <= NEWEST_RULES, f"data.rules must be from 1 to {NEWEST_RULES}")
         require(0.1 <= self.crop <= 1, "data.crop must be from 0.1 to 1")
         require(
             self.mask_size is None or 16 <= self.mask_size <= 2048,

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from datamodules.batches import Batch, CachedSplit, NumberedScenes, collate
-from datamodules.discovery.survey import survey
+from datamodules.inspection import survey
 from datamodules.loading import BatchSet, scene_loader
 from datamodules.options import DataOptions
 from datamodules.order import EpochBatches, Order, ScoringBatches, StepBatches, batches_in_order

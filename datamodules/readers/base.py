@@ -1,71 +1,16 @@
-"""The contract of a reader, and the record of what it guessed."""
+"""The contract of a reader."""
 
-import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from datamodules.discovery.names import matcher
-from datamodules.options import DataOptions
-from datamodules.readers.images import is_image
+from datamodules.discovery.names import folder_of
+from datamodules.discovery.source import Source
 from datamodules.sample import SceneObject, Split
-from datamodules.utils.errors import require
-
-
-@dataclass
-class Findings:
-    guesses: dict[str, str] = field(default_factory=dict)  # by the option that overrides each
-    left_out: dict[str, str] = field(default_factory=dict)  # why, by file
-    warnings: dict[str, str] = field(default_factory=dict)  # one of each kind
-
-
-@dataclass
-class Source:
-    """What a reader is given: a folder, the files below it, and what the user said of them."""
-
-    root: Path
-    files: list[str]
-    options: DataOptions
-    found: Findings = field(default_factory=Findings)
-
-    @cached_property
-    def images(self) -> list[str]:
-        return list(filter(is_image, self.files))
-
-    def chosen(self, option: str, among: Sequence[str]) -> list[str] | None:
-        """Those that the option names; None if it is not set."""
-        if (patterns := getattr(self.options, option)) is None:
-            return None
-        for pattern in patterns:
-            require(
-                any(map(matcher([self.relative(pattern)]).match, among)),
-                f"data.{option}: {pattern} matches no file of that kind below {self.root}",
-            )
-        return list(filter(matcher(map(self.relative, patterns)).match, among))
-
-    def relative(self, pattern: str) -> str:
-        """A path may also be given whole, or from the working folder."""
-        whole, root = Path(os.path.abspath(Path(pattern).expanduser())), os.path.abspath(self.root)
-        is_inside = whole.is_relative_to(root) and not os.path.exists(self.root / pattern)
-        is_inside |= Path(pattern).is_absolute() and whole.is_relative_to(root)
-        return whole.relative_to(root).as_posix() if is_inside else pattern
-
-    def guess(self, option: str, text: str) -> None:
-        if getattr(self.options, option) in (None, "auto"):
-            self.found.guesses[option] = text
-
-    def leave_out(self, names: Iterable[str], why: str) -> None:
-        self.found.left_out |= {name: why for name in names if name not in self.found.left_out}
-
-    def warn(self, kind: str, text: str) -> None:
-        self.found.warnings.setdefault(kind, text)
 
 
 class Item(NamedTuple):
@@ -78,22 +23,29 @@ class Item(NamedTuple):
 
 
 class Reader:
-    """One way of storing scenes. It lists them at once and reads them on demand.
+    """Reads one way of storing scenes. It lists them at once, and reads them on demand.
 
-    Lists other than `names` may stay empty. Splits then come from the names.
+    Its constructor sets `names`. The other lists, which have an entry for each scene, may stay
+    empty. It tells its `source` of each file that it leaves out or uses as metadata.
     """
 
     description: str
     takes = "images masks"  # the options that act on it, besides those of size and splits
+    first_rules = 1  # runs that began under older rules do not have this reader
+    has_masks = True
+    knows_instances = True  # whether the format tells two objects of one class apart
+
+    mask_arrays: Sequence[str] = ()  # inside files, for the inventory
+
     names: list[str]  # unique, and unchanged when other scenes are added
     given_splits: Sequence[Split | None] = ()  # what the format itself says
-    origins: Sequence[str] = ()  # the annotation file or HDF5 group of each
-    videos: Sequence[str] = ()  # the video that each is a frame of
-    lots: Sequence[str] = ()  # what is hashed to hold one out, if not its path
-    has_masks = True
+    origins: Sequence[str] = ()  # the annotation file or HDF5 group
+    videos: Sequence[str] = ()  # the video that it is a frame of
+    groups: Sequence[str] = ()  # what is hashed to hold it out, if that is not its path
 
     def __init__(self, source: Source) -> None:
-        self.source, self.root = source, source.root
+        self.source = source
+        self.root = source.root
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
@@ -102,13 +54,21 @@ class Reader:
     def read(self, index: int) -> Item:
         raise NotImplementedError
 
-    def signature(self, index: int) -> object:
-        """Something cheap that changes with the image, such as the file's size."""
-        return (self.root / self.names[index]).stat().st_size
-
     def annotations(self) -> Iterable[str]:
         """The files that the masks come from."""
         return ()
+
+    def file_of(self, index: int) -> str:
+        """The file or array that holds a scene's image."""
+        return self.names[index]
+
+    def place_of(self, index: int) -> str:
+        """Where a scene comes from, for messages."""
+        return self.origins[index] if self.origins else f"{folder_of(self.names[index]) or '.'}/"
+
+    def signature(self, index: int) -> object:
+        """Something cheap that changes with the image, such as the file's size."""
+        return (self.root / self.file_of(index)).stat().st_size
 
     def mask_digests(self) -> Mapping[str, int | None]:
         return {name: self.mask_digest(name) for name in self.annotations()}

@@ -5,7 +5,7 @@ shape. The first CLEVR release has no masks, and is read as a folder.
 from collections.abc import Iterator
 from typing import Any
 
-from datamodules.readers.base import Source
+from datamodules.discovery.source import Source
 from datamodules.readers.coco import Annotated, Entry, json_files
 from datamodules.readers.outlines import Outline
 
@@ -13,6 +13,7 @@ from datamodules.readers.outlines import Outline
 class Clevr(Annotated):
     description = "CLEVR scenes with masks"
     takes = "images masks overlaps"
+    max_bytes = 2**29
 
     @classmethod
     def listings(cls, source: Source) -> list[str]:

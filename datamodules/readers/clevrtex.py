@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from datamodules.discovery.names import splits_in, stem
 from datamodules.discovery.pairing import Pairing
-from datamodules.readers.base import Source
+from datamodules.discovery.source import Source
 from datamodules.readers.folder import Folder
 from datamodules.sample import Split
 from datamodules.utils.errors import InputError, require
@@ -44,13 +44,15 @@ class ClevrTex(Folder):
                 raise InputError(f"{self.root / name}: has no _flat.png mask")
             masks[name], self._scenes[name] = mask, files.get(f"{stem(name).lower()}.json")
         unused = set(source.images) - masks.keys() - set(masks.values())
-        source.leave_out(sorted(unused), "a render pass, such as depth")
+        source.leave_out(sorted(unused), "a render pass, such as depth", is_expected=True)
+        source.use_as_metadata(filter(None, self._scenes.values()), "it names the classes")
+        self.knows_instances = True
         if not any(splits_in(images)):
             self.given_splits = self._official_splits(images)
         return Pairing(images, masks, {})
 
     def _official_splits(self, images: list[str]) -> list[Split | None]:
-        variants, found = defaultdict(list), dict[str, Split]()
+        variants, splits = defaultdict(list), dict[str, Split]()
         for match in filter(None, map(_IMAGE.fullmatch, images)):
             variants[match[1].lower()].append((int(match[2]), match[0]))
         for variant, members in variants.items():
@@ -59,10 +61,13 @@ class ClevrTex(Folder):
                     "gaps", f"{variant} lacks images, so its split is not the official one"
                 )
             for place, (_, name) in enumerate(sorted(members)):
-                tenths = [place >= int(share * len(members)) for share in (0.1, 0.2)]
-                held: Split = "train" if tenths[1] else "val" if tenths[0] else "test"
-                found[name] = "test" if variant.endswith("outd") else held
-        return [found[name] for name in images]
+                if variant.endswith("outd") or place < int(0.1 * len(members)):
+                    splits[name] = "test"
+                elif place < int(0.2 * len(members)):
+                    splits[name] = "val"
+                else:
+                    splits[name] = "train"
+        return [splits[name] for name in images]
 
     def classes(self, name: str, ids: NDArray[np.integer]) -> dict[int, str]:
         """An object's shape. Its `index`, or else its place from 1, is its value in the mask."""

@@ -5,16 +5,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from datamodules.discovery.files import natural_key
 from datamodules.discovery.finder import Finder
 from datamodules.discovery.names import brief, folder_of, named_split, places, stem
-from datamodules.readers.base import Item, Reader, Source
-from datamodules.readers.images import natural_key, read_under_mask
+from datamodules.discovery.source import Source
+from datamodules.readers.base import Item, Reader
+from datamodules.readers.images import read_under_mask
 from datamodules.readers.outlines import Outline, box_outline, lay_out, polygons
 from datamodules.sample import Split
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_json
 
-MAX_BYTES = 2**30
+_PEEKED = 2**16  # bytes at each end of a JSON file, by which its kind is told
 _SIDECARS = 200  # more JSON files than this in a folder describe one image each
 
 
@@ -26,31 +28,34 @@ class Entry(NamedTuple):
 
 
 def json_files(source: Source, mark: bytes, unless: str) -> list[str]:
-    """The JSON files that `data.masks` names, or else those near the top, that have this mark at
-    their start or end, and none of the words `unless` in their name.
+    """Finds the JSON files that have this mark at their start or end.
+
+    They are among those that `data.masks` names. Without that option they are near the top, and
+    their names have none of the words `unless`.
     """
     files = [name for name in source.files if name.lower().endswith(".json")]
     if (stated := source.options.masks) is not None:
         is_stated = stated and all(name.lower().endswith(".json") for name in stated)
-        files = source.chosen("masks", files) or [] if is_stated else []
+        files = (source.chosen("masks", files) or []) if is_stated else []
     else:
         counts = Counter(map(folder_of, files))
         files = [n for n in files if n.count("/") <= 3 and counts[folder_of(n)] <= _SIDECARS]
         files = [name for name in files if not re.search(unless, name.lower())]
-    found = []
+    listings = []
     for name in files:
         with (source.root / name).open("rb") as file:
-            ends = file.read(2**16)
-            file.seek(max(0, file.seek(0, 2) - 2**16))
+            ends = file.read(_PEEKED)
+            file.seek(max(0, file.seek(0, 2) - _PEEKED))
             if re.search(mark, (ends + file.read()).replace(b"\0", b"")):
-                found.append(name)
-    return found
+                listings.append(name)
+    return listings
 
 
 class Annotated(Reader):
     """Images that JSON files list. A subclass says which files, and what is in them."""
 
     takes = "images masks masks_on overlaps crowds"
+    max_bytes = 2**30  # of one JSON file
 
     @classmethod
     def listings(cls, source: Source) -> list[str]:
@@ -72,7 +77,7 @@ class Annotated(Reader):
         for listing in self._listings:
             path = self.root / listing
             try:
-                entries = list(self.entries(listing, read_json(path, MAX_BYTES)))
+                entries = list(self.entries(listing, read_json(path, self.max_bytes)))
                 names = finder.find_all([e.file for e in entries], listing, self.split_of(listing))
             except (KeyError, TypeError, AttributeError) as error:
                 raise InputError(f"{path}: not {self.description} ({error!r})") from error
@@ -91,8 +96,9 @@ class Annotated(Reader):
             self.videos = [f"{rows[name][0]} {rows[name][1].video}" for name in self.names]
         source.guess("images", places(self.names))
         source.guess("masks", brief(self._listings))
+        is_chosen = stated is not None or source.options.masks is not None
         unused = set(source.images) - rows.keys() - set(self.annotations())
-        source.leave_out(sorted(unused), "no annotation file lists it")
+        source.leave_out(sorted(unused), "no annotation file lists it", is_expected=is_chosen)
 
     def finder(self, images: list[str]) -> Finder:
         return Finder(images, self.root)
@@ -118,7 +124,8 @@ class Annotated(Reader):
         )
         require(sorted(size) == sorted(image.size), problem)
         ids, classes = self.mask_of(index, size)
-        require((ids := turn(ids)).shape == image.size[::-1], problem)
+        ids = turn(ids)
+        require(ids.shape == image.size[::-1], problem)
         return Item(image, ids, classes=classes)
 
 
@@ -146,23 +153,30 @@ class Coco(Annotated):
     @classmethod
     def listings(cls, source: Source) -> list[str]:
         mark = rb'"(images|annotations|categories)"\s*:\s*\[\s*{'
-        found = json_files(source, mark, "captions|keypoints|panoptic|stuff|image_info")
+        listings = json_files(source, mark, "captions|keypoints|panoptic|stuff|image_info")
+        # A small file with categories alone, such as Label Studio's notes.json, lists no images.
+        with_images = json_files(source, rb'"(images|annotations)"\s*:', "(?!)")
+        large = [name for name in listings if (source.root / name).stat().st_size > 2 * _PEEKED]
+        listings = [name for name in listings if name in with_images or name in large]
         panoptic = json_files(source, rb'"(segments_info|isthing)"', "(?!)")
-        return [name for name in found if name not in panoptic or source.options.layout == "coco"]
+        return [
+            name for name in listings if name not in panoptic or source.options.layout == "coco"
+        ]
 
     def entries(self, listing: str, content: dict[str, Any]) -> Iterator[Entry]:
         path, by_image, boxes = self.root / listing, dict[str, list[Outline]](), 0
         kinds = {str(c["id"]): str(c.get("name", c["id"])) for c in content.get("categories", [])}
         for number, annotation in enumerate(content["annotations"]):
             where = f"{path}: annotation {annotation.get('id', f'number {number + 1}')}"
-            own = by_image.setdefault(str(annotation["image_id"]), [])
+            outlines = by_image.setdefault(str(annotation["image_id"]), [])
             if shape := annotation.get("segmentation"):
                 kind = annotation.get("category_id")
                 kind = kind if kind is None else kinds.get(str(kind), str(kind))
-                own.append(Outline(where, polygons(shape, where), kind, is_crowd(annotation)))
+                outlines.append(Outline(where, polygons(shape, where), kind, is_crowd(annotation)))
                 continue
             boxes += 1
-            own += [box_outline(where, *annotation["bbox"])] if annotation.get("bbox") else []
+            if annotation.get("bbox"):
+                outlines.append(box_outline(where, *annotation["bbox"]))
         require(
             not boxes or boxes < len(content["annotations"]),
             f"{path}: has no segmentation, only boxes; to use its images, set data.masks to none",

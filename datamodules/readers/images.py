@@ -1,7 +1,5 @@
 """Opens image and mask files of every common kind, and brings them to one size alike."""
 
-import os
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,10 +12,10 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from datamodules.utils.errors import InputError, first_line
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm")
 MAX_PIXELS = 64_000_000
 MAX_OBJECTS = 1000
-_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+NEARLY_BLACK = 32  # an image whose brightest value is below this may have been saved in 12 bits
+_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000", "TGA")
 _TURNS: dict[int, Callable[[NDArray[Any]], NDArray[Any]]] = {  # by EXIF orientation
     2: np.fliplr,
     3: lambda x: np.rot90(x, 2),
@@ -27,29 +25,6 @@ _TURNS: dict[int, Callable[[NDArray[Any]], NDArray[Any]]] = {  # by EXIF orienta
     7: lambda x: np.rot90(x, 2).T,
     8: np.rot90,
 }
-
-
-def natural_key(name: str) -> list[str]:
-    """Sorts image_2 before image_10, the same on every system."""
-    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name]
-
-
-def list_files(root: Path) -> list[str]:
-    """Paths below `root`, relative and with '/', less hidden files and archive debris."""
-    found, seen = list[str](), set[str]()
-    for folder, folders, names in os.walk(root, followlinks=True):
-        if os.path.realpath(folder) in seen:  # a link back up the tree
-            folders.clear()
-            continue
-        seen.add(os.path.realpath(folder))
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
-        found += [prefix + name for name in names if not name.startswith(".")]
-    return sorted(found, key=natural_key)
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
 
 
 @contextmanager
@@ -89,9 +64,29 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def read_image(path: Path) -> Image.Image:
-    """RGB, upright as a viewer shows it."""
-    with opened(path) as image:
-        return to_rgb(ImageOps.exif_transpose(image))
+    """The one way in for a picture: RGB, and upright as a viewer shows it."""
+    with opened(path) as file:
+        return _upright(file)
+
+
+def read_frames(path: Path) -> Iterator[Image.Image]:
+    """Reads each frame of an animation or a stack, as `read_image` reads the first."""
+    with opened(path) as file:
+        for number in range(_frame_count(file)):
+            file.seek(number)
+            yield _upright(file)
+
+
+def _frame_count(file: Image.Image) -> int:
+    return 1 if file.format == "MPO" else getattr(file, "n_frames", 1)  # a JPEG with previews
+
+
+def _upright(file: Image.Image) -> Image.Image:
+    """The result's `info["frames"]` says how many frames the file has."""
+    frames = _frame_count(file)
+    image = to_rgb(ImageOps.exif_transpose(file))
+    image.info["frames"] = frames
+    return image
 
 
 def read_under_mask(
@@ -103,7 +98,7 @@ def read_under_mask(
     """
     with opened(path) as file:
         turn, stored_size = file.getexif().get(ExifTags.Base.Orientation, 1), file.size
-        image = to_rgb(ImageOps.exif_transpose(file))
+        image = _upright(file)
     if turn not in _TURNS:
         return image, lambda ids: ids
     if masks_on == "auto" and image.size == stored_size:
@@ -117,7 +112,7 @@ def read_under_mask(
     return image, lambda ids: ids
 
 
-def _box(width: int, height: int, fit: str, crop: float) -> tuple[int, int, int, int]:
+def crop_box(width: int, height: int, fit: str, crop: float) -> tuple[int, int, int, int]:
     if fit == "stretch":
         return 0, 0, width, height
     side = max(1, int(crop * min(width, height)))
@@ -126,20 +121,21 @@ def _box(width: int, height: int, fit: str, crop: float) -> tuple[int, int, int,
 
 
 def fit_image(
-    image: Image.Image, side: int, fit: str = "stretch", crop: float = 1.0
+    image: Image.Image, size: int, fit: str = "stretch", crop: float = 1.0
 ) -> NDArray[np.uint8]:
-    box = _box(*image.size, fit, crop)
-    return np.array(image.resize((side, side), Image.Resampling.BILINEAR, box, reducing_gap=3))
+    box = crop_box(*image.size, fit, crop)
+    return np.array(image.resize((size, size), Image.Resampling.BILINEAR, box, reducing_gap=3))
 
 
 def fit_mask(
-    ids: NDArray[np.integer], side: int, fit: str, crop: float, source: object
+    ids: NDArray[np.integer], size: int, fit: str, crop: float, source: object
 ) -> tuple[NDArray[np.int16], list[int]]:
-    """Sampled at the centres of `fit_image`'s pixels, with the objects renumbered from 1; and the
-    id that each had.
+    """Samples a mask at the centres of `fit_image`'s pixels, and numbers its objects from 1.
+
+    Also returns the id that each object had.
     """
-    left, top, right, bottom = _box(ids.shape[1], ids.shape[0], fit, crop)
-    centres = (np.arange(side) + 0.5) / side
+    left, top, right, bottom = crop_box(ids.shape[1], ids.shape[0], fit, crop)
+    centres = (np.arange(size) + 0.5) / size
     rows, columns = top + centres * (bottom - top), left + centres * (right - left)
     small = ids[rows.astype(int)][:, columns.astype(int)]
     objects = np.unique(small[small > 0])

@@ -1,6 +1,6 @@
 """A user's images for probing: with concept labels, or in labelled pairs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from datamodules.discovery.files import list_files
 from datamodules.discovery.names import is_plain
-from datamodules.readers.images import fit_image, list_files, read_image
+from datamodules.readers.images import fit_image, read_image
 from datamodules.sample import Pairs
 from datamodules.utils.draws import Draws, stable_hash
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_json
-from datamodules.utils.tables import Table, column_key, read_table
+from datamodules.utils.tables import FILE_COLUMNS, Table, column_key, read_table
 
-_FILE_COLUMNS = ("file", "image", "path", "filename", "file_name", "image_filename", "image_path")
-_NO_CONCEPTS = (*_FILE_COLUMNS, "index", "row", "id", "name", "split", "note", "notes", "comment")
+_NO_CONCEPTS = (*FILE_COLUMNS, "index", "row", "id", "name", "split", "note", "notes", "comment")
 _SAME = dict.fromkeys(("1", "same", "true", "yes"), 1)
 _SAME |= dict.fromkeys(("0", "different", "false", "no"), 0)
 Labels = dict[str, list[str]]
@@ -30,32 +30,43 @@ class ImageFiles:
     """Stretched to a square, never cropped."""
 
     paths: list[Path]
-    side: int
+    image_size: int
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> NDArray[np.uint8]:
-        return fit_image(read_image(self.paths[index]), self.side)
+        return fit_image(read_image(self.paths[index]), self.image_size)
 
 
 def _locate(names: Iterable[str], folder: Path, source: Path) -> list[Path]:
-    """Each name below `folder`: as given, or else by its file name if only one file has it."""
+    """Finds each name below `folder`: as it is given, or else by the end of its path."""
     require(folder.is_dir(), f"{folder}: no such folder")
-    by_name: dict[str, list[str]] = {}
+    by_end: dict[str, list[str]] = {}
     paths = []
     for name in names:
         path = folder / name.replace("\\", "/")
         if "\0" in name or not path.is_file():
-            for file in [] if by_name else list_files(folder):
-                by_name.setdefault(column_key(file.rpartition("/")[2]), []).append(file)
+            by_end = by_end or _index_by_end(folder)
+            parts = column_key(name).replace("\\", "/").split("/")
+            ends = ["/".join(parts[first:]) for first in range(len(parts))]
+            candidates = next((by_end[end] for end in ends if end in by_end), [])
             # cat/5.png may be images/5.png or photos/cat/5.png, but never dog/5.png.
-            found = [f for f in by_name.get(column_key(path.name), []) if _agree(name, f)]
-            require(found, f"{source}: names {name!r}, which is not under {folder}")
-            require(len(found) == 1, f"{source}: {name} could be {' or '.join(found[:2])}")
-            path = folder / found[0]
+            matches = [file for file in candidates if _agree(name, file)]
+            require(matches, f"{source}: names {name!r}, which is not under {folder}")
+            require(len(matches) == 1, f"{source}: {name} could be {' or '.join(matches[:2])}")
+            path = folder / matches[0]
         paths.append(path.resolve())
     return paths
+
+
+def _index_by_end(folder: Path) -> dict[str, list[str]]:
+    by_end = defaultdict(list)
+    for file in list_files(folder):
+        parts = column_key(file).split("/")
+        for first in range(len(parts)):
+            by_end["/".join(parts[first:])].append(file)
+    return dict(by_end)
 
 
 def _agree(given: str, found: str) -> bool:
@@ -70,6 +81,14 @@ def _concept_labels(table: Table, concepts: Sequence[str] | None) -> Labels:
     else:
         keys = map(column_key, concepts)
         names = [table.need(key, key.replace("colour", "color")) for key in keys]
+    if concepts is None:
+        for name in names:
+            cells = table.columns[name]
+            require(
+                cells.count("") < len(cells) / 2,
+                f"{table.path}: the column {name} is mostly empty, so it is no concept; name the "
+                "columns to measure with --concepts",
+            )
     return {name: table.labels(name) for name in names}
 
 
@@ -109,7 +128,7 @@ def read_labelled_images(
             notes.append(f"{crowded:,} of {scenes:,} scenes hold other than one object: left out.")
     else:
         table = read_table(path)
-    paths = _locate(table.columns[table.need(*_FILE_COLUMNS)], folder, path)
+    paths = _locate(table.columns[table.need(*FILE_COLUMNS)], folder, path)
     repeated, times = Counter(paths).most_common(1)[0]
     require(times == 1, f"{path}: lists {repeated.name} {times} times")
     return paths, _concept_labels(table, concepts), notes + table.notes

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from datamodules.readers.base import Source
+from datamodules.discovery.source import Source
 from datamodules.readers.masks import border
 from datamodules.sample import IGNORE
 from datamodules.utils.errors import require
@@ -46,9 +46,15 @@ def layer_code(
 
 
 def _guess(stacks: Sequence[NDArray[Any]]) -> list[int]:
+    """The first layer is the background, or the last if it is the one that covers the border.
+
+    If the layers leave much of the image uncovered, that part is the background instead.
+    """
     if np.mean([stack.any(0).mean() for stack in stacks]) < 0.9:
         return []
-    first, last = (np.mean([(border(x[at]) > 0).mean() for x in stacks]) for at in (0, -1))
-    return (
-        [len(stacks[0]) - 1] if last > 0.5 > first and len({len(x) for x in stacks}) == 1 else [0]
-    )
+    first_on_border = np.mean([(border(stack[0]) > 0).mean() for stack in stacks])
+    last_on_border = np.mean([(border(stack[-1]) > 0).mean() for stack in stacks])
+    are_equally_many = len({len(stack) for stack in stacks}) == 1
+    if last_on_border > 0.5 > first_on_border and are_equally_many:
+        return [len(stacks[0]) - 1]
+    return [0]

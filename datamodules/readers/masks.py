@@ -1,5 +1,6 @@
 """Mask images: what they hold, and which of it is background, one guess for a whole set."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ImageOps
 
-from datamodules.readers.base import Source
+from datamodules.discovery.source import Source
 from datamodules.readers.images import opened
 from datamodules.sample import IGNORE
 from datamodules.utils.errors import InputError
@@ -21,8 +22,8 @@ _BLACK, _VOC_VOID = "#000000", "#e0e0c0"
 
 
 def spread_over(items: Sequence[T]) -> list[T]:
-    """The few from which a whole set's encoding is guessed."""
-    return list(items[:: -(-len(items) // _SAMPLED) or 1])
+    """Takes the few items from which a whole set's encoding is guessed."""
+    return list(items[:: math.ceil(len(items) / _SAMPLED) or 1])
 
 
 def border(values: NDArray[Any]) -> NDArray[Any]:
@@ -50,7 +51,10 @@ class RawMask:
         colour = int(text[1:], 16)
         if self.palette:  # entries beyond a short palette are all black
             return [entry for entry, own in self.palette.items() if own == colour][:1]
-        return [colour] if self.is_colour else [colour & 255] * (colour % 0x010101 == 0)
+        if self.is_colour:
+            return [colour]
+        grey, is_coloured = divmod(colour, 0x010101)
+        return [] if is_coloured else [grey]
 
     def where(self, texts: Sequence[str]) -> NDArray[np.bool_]:
         return np.isin(self.values, [value for text in texts for value in self.meant_by(text)])
@@ -122,20 +126,25 @@ def mask_code(source: Source, masks: Sequence[RawMask], are_classes: bool = Fals
         ignore = [
             text for text in _guess_void(source, masks, are_classes) if text not in background
         ]
-        if any(mask.where(ignore).any() for mask in masks):
-            source.guess(
-                "ignore", ", ".join(t for t in ignore if any(m.where([t]).any() for m in masks))
-            )
-        else:
-            source.guess("ignore", "none was seen")
+        seen = [text for text in ignore if any(mask.where([text]).any() for mask in masks)]
+        source.guess("ignore", ", ".join(seen) or "none was seen")
     return MaskCode(background, ignore)
 
 
 def _guess_background(source: Source, masks: Sequence[RawMask]) -> list[str]:
+    usual, count = Counter(mask.usual_border() for mask in masks).most_common(1)[0]
+    if count < 0.8 * len(masks):
+        usual = None
+    if usual is not None and usual.startswith("-") and source.has_newest_rules:
+        source.warn(
+            "background",
+            f"{usual} covers the masks' borders, so it is taken as the background, and 0 as an "
+            "object; data.background overrides that",
+        )
+        return [usual]
     if 2 * sum(bool(mask.where([_BLACK]).any()) for mask in masks) >= len(masks):
         return [_BLACK]
-    usual, count = Counter(mask.usual_border() for mask in masks).most_common(1)[0]
-    if usual is None or count < 0.8 * len(masks):
+    if usual is None:
         return ["0"]
     if not all(0 in mask.meant_by(usual) for mask in masks):
         source.warn(
@@ -147,7 +156,11 @@ def _guess_background(source: Source, masks: Sequence[RawMask]) -> list[str]:
 
 
 def _guess_void(source: Source, masks: Sequence[RawMask], are_classes: bool) -> list[str]:
-    """255 is VOC's void beside small ids. Alone, or as the last of 85 and 170, it is an object."""
+    """The value 255 marks pixels to leave out, as in VOC, if the other values are small ids.
+
+    It counts as an object in a black-and-white mask, and in one whose values are evenly spread,
+    such as 0, 85, 170 and 255.
+    """
     numbered = [mask for mask in masks if not mask.is_colour]
     if 2 * len(numbered) < len(masks):
         return [_VOC_VOID]

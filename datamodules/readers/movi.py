@@ -7,7 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from datamodules.discovery import names as naming
-from datamodules.readers.base import Item, Reader, Source
+from datamodules.discovery.pairing import without_unmasked
+from datamodules.discovery.source import Source
+from datamodules.readers.base import Item, Reader
 from datamodules.readers.images import read_image
 from datamodules.readers.layers import LayerCode, layer_code
 from datamodules.readers.masks import read_raw_mask, spread_over
@@ -42,8 +44,8 @@ class Movi(Reader):
         images = source.chosen("images", source.images) or source.images
         self.names = [name for name in images if not _LAYER.fullmatch(name)]
         frames = {_frame(naming.stem(name)): name for name in self.names}
-        for frame, name in frames.items():
-            require(frame in self._layers, f"{self.root / name}: has no mask files, as others do")
+        masked = {name for frame, name in frames.items() if frame in self._layers}
+        self.names = without_unmasked(source, self.names, masked)
         for frame in self._layers.keys() - frames.keys() if source.options.images is None else ():
             orphan = self.root / min(self._layers[frame].values())
             raise InputError(f"{orphan}: this mask has no image")
@@ -51,34 +53,36 @@ class Movi(Reader):
         if not any(naming.is_plain(folder.rpartition("/")[2]) or not folder for folder in folders):
             self.videos = folders
         source.guess("images", naming.places(self.names))
-        self._code: LayerCode = layer_code(source, list(map(self._stack, spread_over(self.names))))
+        sample = spread_over([name for name in self.names if name in masked])
+        self._code: LayerCode = layer_code(source, list(map(self._stack, sample)))
 
     def annotations(self) -> Iterable[str]:
         return [name for layers in self._layers.values() for name in layers.values()]
 
     def _stack(self, name: str) -> np.ndarray:
         files = self._layers[_frame(naming.stem(name))]
-        found = {}
+        layers = {}
         for number, file in files.items():
             values = read_raw_mask(self.root / file).values
             require(
                 len(np.unique(values)) <= 2, f"{self.root / file}: not black and white; blurred?"
             )
-            found[number] = values > 0
+            layers[number] = values > 0
         require(
-            len({x.shape for x in found.values()}) == 1,
+            len({x.shape for x in layers.values()}) == 1,
             f"{self.root / name}: its masks differ in size",
         )
-        empty = np.zeros_like(next(iter(found.values())))
-        return np.stack([found.get(number, empty) for number in range(max(found) + 1)])
+        empty = np.zeros_like(next(iter(layers.values())))
+        return np.stack([layers.get(number, empty) for number in range(max(layers) + 1)])
 
     def read(self, index: int) -> Item:
-        image, ids = (
-            read_image(self.root / self.names[index]),
-            self._code.ids(self._stack(self.names[index])),
-        )
+        name = self.names[index]
+        image = read_image(self.root / name)
+        if _frame(naming.stem(name)) not in self._layers:
+            return Item(image)
+        ids = self._code.ids(self._stack(name))
         require(
             ids.shape == image.size[::-1],
-            f"{self.root / self.names[index]}: its masks have another size",
+            f"{self.root / name}: its masks have another size",
         )
         return Item(image, ids)

@@ -44,22 +44,26 @@ def box_outline(where: str, left: float, top: float, width: float, height: float
 def lay_out(
     outlines: Sequence[Outline], size: tuple[int, int], options: DataOptions
 ) -> tuple[NDArray[np.int16], dict[int, str]]:
-    """Ids, and their classes. The order of the outlines has no effect: larger ones lie below."""
+    """Returns the ids and their classes. Larger objects lie below, whatever their order."""
     if len(outlines) > MAX_OBJECTS:
         raise InputError(f"{outlines[0].where}: its image has over {MAX_OBJECTS} objects")
-    (width, height), ids = size, np.zeros(size[0] * size[1], np.int16)
-    layers = [(np.flatnonzero(_decode(each, height, width)), each) for each in outlines]
+    width, height = size
+    layers = [(np.flatnonzero(_decode(outline, height, width)), outline) for outline in outlines]
     if options.rules > 1:
-        layers.sort(key=lambda x: (-len(x[0]), x[0].tobytes(), x[1].kind or ""))
-    is_void = [o.is_box or (o.is_crowd and options.crowds == "ignore") for _, o in layers]
-    layers = [
-        x for void in (True, False) for x, own in zip(layers, is_void, strict=True) if own == void
-    ]
-    shared, classes = np.zeros(len(ids), bool), dict[int, str]()
+        layers.sort(key=lambda layer: (-len(layer[0]), layer[0].tobytes(), layer[1].kind or ""))
+
+    def is_void(outline: Outline) -> bool:
+        return outline.is_box or (outline.is_crowd and options.crowds == "ignore")
+
+    layers.sort(key=lambda layer: not is_void(layer[1]))  # void ones go to the bottom
+    ids = np.zeros(width * height, np.int16)
+    shared = np.zeros(len(ids), bool)
+    classes = {}
     for label, (pixels, outline) in enumerate(layers, 1):
         shared[pixels] |= ids[pixels] > 0
-        ids[pixels] = IGNORE if label <= sum(is_void) else label
-        classes |= {} if outline.kind is None else {label: outline.kind}
+        ids[pixels] = IGNORE if is_void(outline) else label
+        if outline.kind is not None:
+            classes[label] = outline.kind
     ids[shared & (options.overlaps == "ignore")] = IGNORE
     return ids.reshape(height, width), classes
 
@@ -100,7 +104,8 @@ def _runs(text: str) -> list[int]:
     for letter in text:
         code = ord(letter) - 48
         require(0 <= code < 64 and shift < 60, f"{letter!r} has no place in run lengths")
-        value, shift = value | (code & 31) << shift, shift + 5
+        value |= (code & 31) << shift
+        shift += 5
         if code < 32:
             value -= (code >= 16) << shift
             runs.append(value + (runs[-2] if len(runs) > 2 else 0))

@@ -7,7 +7,7 @@ import numpy as np
 
 from datamodules.discovery.finder import Finder
 from datamodules.discovery.names import folder_of, stem
-from datamodules.readers.base import Source
+from datamodules.discovery.source import Source
 from datamodules.readers.coco import Annotated, Entry, coco_entries, is_crowd, json_files
 from datamodules.readers.masks import read_raw_mask
 from datamodules.sample import IGNORE
@@ -62,6 +62,10 @@ class Panoptic(Annotated):
                 raise InputError(f"{self.root / file}: its annotation lacks the segment {segment}")
             kind, crowd = segments.get(segment, (None, False))
             is_void = not segment or (kind and crowd and self.source.options.crowds == "ignore")
-            ids.append(IGNORE if is_void else segment if kind else 0)
-            classes |= {segment: kind} if kind else {}
+            if kind:
+                classes[segment] = kind
+            if is_void:
+                ids.append(IGNORE)
+            else:
+                ids.append(segment if kind else 0)
         return np.array(ids)[places].reshape(mask.values.shape), classes

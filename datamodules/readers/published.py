@@ -5,7 +5,8 @@ import re
 import numpy as np
 
 from datamodules.discovery.names import named_split
-from datamodules.readers.base import Item, Reader, Source
+from datamodules.discovery.source import Source
+from datamodules.readers.base import Item, Reader
 from datamodules.readers.images import read_image
 from datamodules.sample import SceneObject
 from datamodules.synthetic.shapes import draw_mask, flat_image
@@ -36,10 +37,11 @@ class Published(Reader):
         # The folder above the splits is left out, so that either can be given as the root.
         self.names = ["/".join(name.split("/")[-3:]) for name in self._paths]
         self.given_splits = [named_split(name.split("/")[:-2]) for name in self.names]
-        self.lots = self.names
+        self.groups = self.names
+        source.use_as_metadata(filter(_METADATA.fullmatch, files), "the masks are drawn from it")
 
-    def signature(self, index: int) -> object:
-        return (self.root / self._paths[index]).stat().st_size
+    def file_of(self, index: int) -> str:
+        return self._paths[index]
 
     def read(self, index: int) -> Item:
         image = read_image(self.root / self._paths[index])

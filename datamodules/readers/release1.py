@@ -10,12 +10,13 @@ from pathlib import Path
 
 from datamodules.discovery.finder import Finder
 from datamodules.discovery.pairing import Pairing
-from datamodules.discovery.splits import Members, hold_out
-from datamodules.readers.base import Reader, Source
+from datamodules.discovery.source import Source
+from datamodules.readers.base import Reader
 from datamodules.readers.coco import Coco
 from datamodules.readers.folder import Folder
 from datamodules.readers.hdf5 import SUFFIXES, Hdf5, Hdf5Arrays
 from datamodules.readers.published import Published
+from datamodules.readers.splits import Members, hold_out
 from datamodules.sample import SPLITS, Split
 from datamodules.utils.errors import require
 from datamodules.utils.files import read_text
@@ -108,7 +109,7 @@ class _Hdf5(Hdf5):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self.names = list(self.lots)
+        self.names = list(self.groups)
 
     def splits_of(self, tables: list[Hdf5Arrays]) -> list[Split | None]:
         are_several = len({table.file for table in tables}) > 1
@@ -119,7 +120,9 @@ LAYOUTS: dict[str, type[Reader]] = {"hdf5": _Hdf5, "published": Published, "coco
 LAYOUTS |= {"folder": _Folder}
 
 
-def split_up(layout: Reader) -> Members:
-    given = [split or "train" for split in layout.given_splits]
-    members = {split: [at for at, own in enumerate(given) if own == split] for split in SPLITS}
-    return hold_out(layout, members, dict(enumerate(layout.names)))
+def split_up(reader: Reader) -> Members:
+    given = [split or "train" for split in reader.given_splits]
+    members = {
+        split: [index for index, own in enumerate(given) if own == split] for split in SPLITS
+    }
+    return hold_out(reader, members, dict(enumerate(reader.names)))

@@ -7,8 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
+from datamodules.discovery.source import Findings
 from datamodules.options import DataOptions
-from datamodules.readers.base import Findings, Item, Reader
+from datamodules.readers.base import Item, Reader
 from datamodules.readers.images import fit_image, fit_mask
 from datamodules.sample import IGNORE, SPLITS, Scene, Split
 from datamodules.utils.errors import InputError, UnreadableScene
@@ -16,7 +17,7 @@ from datamodules.utils.errors import InputError, UnreadableScene
 
 @dataclass
 class StoredScenes:
-    layout: Reader  # the set's own; unlabelled members have another
+    reader: Reader  # the set's own; unlabelled members have another
     members: list[tuple[Reader, int]]
     options: DataOptions
 
@@ -32,25 +33,31 @@ class StoredScenes:
             raise unreadable from error
 
     def item(self, index: int) -> Item:
-        layout, at = self.members[index]
-        return layout.read(at)
+        reader, index_in_reader = self.members[index]
+        return reader.read(index_in_reader)
 
     def sized(self, item: Item, index: int) -> Scene:
-        (image, ids, objects, classes), options = item, self.options
-        side, how = options.true_mask_size, (options.fit, options.crop)
+        image, ids, objects, classes = item
+        options = self.options
+        mask_size = options.true_mask_size
+        how = options.fit, options.crop
         pixels = fit_image(image, options.image_size, *how)
         if ids is None:  # beside labelled scenes, nothing in it counts
-            blank = np.full((side, side), IGNORE, np.int16)
-            return Scene(pixels, blank if self.layout.has_masks else None)
-        if objects and image.size == (side, side) == pixels.shape[:2] and options.crop == 1:
+            blank = np.full((mask_size, mask_size), IGNORE, np.int16)
+            return Scene(pixels, blank if self.reader.has_masks else None)
+        if (
+            objects
+            and image.size == (mask_size, mask_size) == pixels.shape[:2]
+            and options.crop == 1
+        ):
             return Scene(pixels, ids.astype(np.int16), objects, tuple(classes.values()))
-        mask, kept = fit_mask(ids, side, *how, self.name(index))
+        mask, kept = fit_mask(ids, mask_size, *how, self.name(index))
         is_named = classes.keys() >= set(kept)
         return Scene(pixels, mask, classes=tuple(classes[n] for n in kept) if is_named else ())
 
     def name(self, index: int) -> str:
-        layout, at = self.members[index]
-        return layout.names[at]
+        reader, index_in_reader = self.members[index]
+        return reader.names[index_in_reader]
 
 
 @dataclass
@@ -59,8 +66,10 @@ class StoredData:
     splits: dict[Split, StoredScenes]
 
     @property
-    def layout(self) -> Reader:
-        return self.splits["train"].layout
+    def reader(self) -> Reader:
+        return self.splits["train"].reader
+
+    layout = reader  # its earlier name
 
     def check(self, splits: Iterable[Split] = SPLITS) -> None:
         """Read every scene once, and name the first bad file."""
@@ -70,18 +79,19 @@ class StoredData:
 
     @property
     def found(self) -> Findings:
-        return self.layout.source.found
+        return self.reader.source.found
 
     @cached_property
     def signatures(self) -> list[tuple[str, object]]:
         """Of each scene, as SPLIT/NAME, and of each mask's file, as they were when first asked."""
-        found = [
-            (f"{split}/{layout.names[at]}", layout.signature(at))
+        of_scenes = [
+            (f"{split}/{reader.names[index]}", reader.signature(index))
             for split, scenes in self.splits.items()
-            for layout, at in scenes.members
+            for reader, index in scenes.members
         ]
-        is_current = self.layout.source.options.rules > 1
-        return [*found, *(sorted(self.layout.mask_digests().items()) if is_current else [])]
+        if self.reader.source.options.rules == 1:
+            return of_scenes
+        return [*of_scenes, *sorted(self.reader.mask_digests().items())]
 
     def fingerprint(self, excused: Mapping[str, object] | None = None) -> str:
         """Changes when a scene or mask is added, removed, replaced or moved to another split.
@@ -101,7 +111,7 @@ class StoredData:
         """
         first = dict(self.signatures)
         damaged = [f"{split}/{scene}" for split in SPLITS]
-        for name in self.layout.annotations():
-            if self.layout.mask_digest(name) != first.get(name):
+        for name in self.reader.annotations():
+            if self.reader.mask_digest(name) != first.get(name):
                 damaged.append(name)
         return {name: first[name] for name in damaged if name in first}

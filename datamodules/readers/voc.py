@@ -3,7 +3,7 @@
 import re
 
 from datamodules.discovery.pairing import Pairing, pair_up
-from datamodules.readers.base import Source
+from datamodules.discovery.source import Source
 from datamodules.readers.folder import Folder
 from datamodules.readers.masks import RawMask
 
@@ -20,12 +20,13 @@ class Voc(Folder):
         return any(re.search("segmentation(object|class)\\w*/", n.lower()) for n in source.images)
 
     def pairing(self) -> Pairing:
-        found = pair_up(self.source, is_partial=True)
-        kind = "class" if found.masks is found.class_masks else "instance"
-        self.description = f"VOC with {kind if found.masks else 'no'} masks"
+        pairing = pair_up(self.source, is_partial=True)
+        kind = "class" if pairing.masks is pairing.class_masks else "instance"
+        self.description = f"VOC with {kind if pairing.masks else 'no'} masks"
+        self.knows_instances = kind == "instance"
         # Other sets borrow the layout, with classes of their own.
-        self._is_pascal = all(re.search(r"/(20\d\d_)?\d{6}\.\w+$", name) for name in found.images)
-        return found
+        self._is_pascal = all(re.search(r"/(20\d\d_)?\d{6}\.\w+$", name) for name in pairing.images)
+        return pairing
 
     def class_name(self, value: int, mask: RawMask) -> str:
         is_known = self._is_pascal and not mask.is_colour and value < len(CLASSES)

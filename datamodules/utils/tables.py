@@ -19,6 +19,7 @@ from datamodules.utils.files import read_text, write_file
 
 MAX_BYTES = 128 * 2**20
 MAX_COLUMNS = 1000
+FILE_COLUMNS = ("file", "image", "path", "filename", "file_name", "image_filename", "image_path")
 _SNIFFED, _LOOK_AHEAD = 200, 5000  # rows from which the separator and the header are worked out
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—"}
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)

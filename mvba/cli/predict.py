@@ -1,5 +1,8 @@
 """Split your own images into objects."""
 
+from dataclasses import replace
+
+from datamodules.options import DataOptions
 from mvba.cli.arguments import Parser, path
 from mvba.config.options import Config
 from mvba.console import say
@@ -20,10 +23,14 @@ def main(argv: list[str]) -> None:
     from probing.device import pick_device
 
     images = find_images(given.images, given.out)
-    model = open_model(
+    framing = {key: settings.pop(key) for key in ("data.fit", "data.crop") if key in settings}
+    opened = open_model(
         given.model, settings, given.config, given.weights, given.weights_key, given.allow_imports
-    ).model
-    if given.slots:
-        model = model.with_slots(given.slots)
-    predict(model.to(pick_device(given.device, "--device")), images, given.out)
+    )
+    model = opened.model.with_slots(given.slots) if given.slots else opened.model
+    # A model that was trained on stored images gets these framed as they were. Others get it whole.
+    trained_on = opened.config.data if opened.config.data.root else DataOptions()
+    data = replace(trained_on, **{key.removeprefix("data."): x for key, x in framing.items()})
+    model.to(pick_device(given.device, "--device"))
+    predict(model, images, given.out, data.fit, data.crop)
     say(f"Split {len(images)} images. Report: {given.out / 'report.html'}")

@@ -1,7 +1,8 @@
-"""Splits a user's own images with a trained model."""
+"""Splits a user's own images with a model."""
 
 import io
 from collections import Counter
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -9,94 +10,159 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
-from datamodules.readers.images import fit_image, is_image, list_files, read_image
+from datamodules.batches import as_floats
+from datamodules.discovery.files import is_image, list_files, unread_pictures
+from datamodules.discovery.names import brief
+from datamodules.readers.images import NEARLY_BLACK, crop_box, fit_image, read_frames, read_image
+from datamodules.sample import IGNORE
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import write_file
 from datamodules.utils.tables import write_table
+from mvba.console import note, warn
 from mvba.models.base import SlotModel
 from mvba.models.decomposition import Decomposition
 from mvba.report.evaluation import write_prediction_report
-from mvba.report.pictures import Arrays, label_image, picture_arrays, png
+from mvba.report.pictures import Arrays, label_image, overlay, picture_arrays, png
 from probing.device import exact_float32
 
 _IN_REPORT = 24
-_SUFFIXES = ("_segments.png", "_overlay.png", "_reconstruction.png", "_slots.npz")
+_RESULT_ENDINGS = ("_segments.png", "_overlay.png", "_reconstruction.png", "_slots.npz")
 
 
-def find_images(sources: list[Path], out: Path) -> dict[str, Path]:
-    """Each image under the name that its results get: its path below the folder given."""
-    found: dict[Path, str] = {}
+def find_images(sources: list[Path], out: Path) -> dict[Path, str]:
+    """Returns each image, with its path below the folder that it was found in."""
+    images: dict[Path, str] = {}
     for source in sources:
         require(source.exists(), f"{source}: no such image or folder")
         if source.is_file():
-            found[source] = source.name
+            images[source] = source.name
             continue
-        names = [
-            name
-            for name in filter(is_image, list_files(source))
-            if not (
-                name.endswith(_SUFFIXES) and (source / name).resolve().is_relative_to(out.resolve())
-            )
-        ]
-        require(names, f"{source}: holds no images")
-        found |= {source / name: name for name in names}
-    stems = {path: str(Path(name).with_suffix("")) for path, name in found.items()}
-    repeats, named = Counter(stem.lower() for stem in stems.values()), dict[str, Path]()
-    taken = set(repeats)
-    for first, (path, stem) in enumerate(stems.items(), 1):
-        if repeats[stem.lower()] > 1:
-            stem = next(x for n in count(first) if (x := f"{stem}-{n}").lower() not in taken)
-            taken.add(stem.lower())
-        named[stem] = path
-    return named
+        files = list_files(source)
+        if out.resolve().is_relative_to(source.resolve()):  # earlier results are no input
+            inside = {
+                name for name in files if (source / name).resolve().is_relative_to(out.resolve())
+            }
+            files = [x for x in files if not (x in inside and x.endswith(_RESULT_ENDINGS))]
+        others = [name for name in files if not is_image(name)]
+        require(len(others) < len(files), f"{source}: holds no images")
+        images |= {source / name: name for name in files if is_image(name)}
+        if unread := [name for name in others if unread_pictures(name)]:
+            warn(f"{source}: {brief(unread)} got no result: {unread_pictures(unread[0])}")
+        elif others:
+            note(f"{source}: {brief(others)} are not images, and got no result")
+    return images
 
 
-def predict(model: SlotModel, images: dict[str, Path], out: Path) -> None:
-    """For each image: its segments, overlay and reconstruction at its own size, and its slots."""
-    for path in images.values():
-        read_image(path)  # so that a bad file is named before anything is written
+def predict(
+    model: SlotModel, images: dict[Path, str], out: Path, fit: str = "stretch", crop: float = 1.0
+) -> None:
+    """Writes each image's segments, overlay and reconstruction at its own size, and its slots.
+
+    The model gets the pixels that `fit` and `crop` would give it in training. Results that `out`
+    already holds for other images are kept.
+    """
+    frame_counts = {path: read_image(path).info["frames"] for path in images}  # names a bad file
+    listed = _earlier_results(out, images)
     shown: dict[str, Arrays] = {}
-    for name, path in images.items():
-        image = read_image(path)
-        pixels = torch.from_numpy(fit_image(image, model.image_size)).permute(2, 0, 1)[None] / 255
+    dark = []
+    for name, path, image in _named_frames(images, frame_counts, listed):
+        pixels = as_floats(torch.from_numpy(fit_image(image, model.image_size, fit, crop))[None])
+        if 255 * pixels.max() < NEARLY_BLACK and pixels.any():
+            dark.append(str(path))
         with exact_float32():
             result = model.decompose(pixels)
         if not result.masks.isfinite().all():
             raise InputError(f"{path}: the model's output is not finite")
         arrays = picture_arrays(pixels, vars(result))
-        segments = label_image(_segments(result, image))
-        write_file(out / f"{name}_segments.png", png(segments))
-        write_file(
-            out / f"{name}_overlay.png", png(Image.blend(image, segments.convert("RGB"), 0.5))
-        )
-        if "reconstruction" in arrays:
-            rebuilt = Image.fromarray(arrays["reconstruction"][0].transpose(1, 2, 0))
-            rebuilt = rebuilt.resize(image.size, Image.Resampling.BILINEAR)
-            write_file(out / f"{name}_reconstruction.png", png(rebuilt))
-        buffer = io.BytesIO()
-        parts = {"slots": result.slots, "masks": result.masks, "presence": result.presence}
-        kept: dict[str, Any] = {key: x[0].numpy() for key, x in parts.items() if x is not None}
-        np.savez_compressed(buffer, **kept)
-        write_file(out / f"{name}_slots.npz", buffer.getvalue())
+        _write_result(out, name, image, crop_box(*image.size, fit, crop), result, arrays)
+        listed[name] = str(path)
         if len(shown) < _IN_REPORT:
             shown[name] = arrays
-    write_table(
-        out / "files.csv", pd.DataFrame({"name": list(images), "image": map(str, images.values())})
-    )
-    write_prediction_report(out, shown, len(images))
+    if dark:
+        warn(
+            f"{brief(dark)} is nearly black; was it saved with too small a range, such as 12 bits?"
+        )
+    write_table(out / "files.csv", pd.DataFrame({"name": listed.keys(), "image": listed.values()}))
+    write_prediction_report(out, shown, len(listed))
 
 
-def _segments(result: Decomposition, image: Image.Image) -> np.ndarray:
-    """The label of each pixel of the image. Masks are enlarged one at a time, to bound memory."""
+def _earlier_results(out: Path, images: dict[Path, str]) -> dict[str, str]:
+    """The image behind each name that `out` holds, except for those that are predicted again."""
+    if not (out / "files.csv").exists():
+        return {}
+    table = pd.read_csv(out / "files.csv", dtype=str, keep_default_na=False)
+    require({"name", "image"} <= set(table), f"--out: {out} holds another files.csv")
+    table = table.replace(r"^'(?=[=+\-@])", "", regex=True)  # see `write_table`
+    again = {path.resolve() for path in images}
+    earlier = dict(zip(table["name"], table["image"], strict=True))
+    return {name: image for name, image in earlier.items() if Path(image).resolve() not in again}
+
+
+def _named_frames(
+    images: dict[Path, str], frame_counts: dict[Path, int], listed: dict[str, str]
+) -> Iterator[tuple[str, Path, Image.Image]]:
+    """Gives each frame of each image a name that no other result has, in any letter case."""
+    stems = {path: str(Path(name).with_suffix("")) for path, name in images.items()}
+    uses = Counter(name.lower() for name in [*stems.values(), *listed])
+    taken = set(uses)
+
+    def unused(name: str, first_number: int) -> str:
+        numbered = (f"{name}-{number}" for number in count(first_number))
+        return next(other for other in numbered if other.lower() not in taken)
+
+    for number, (path, stem) in enumerate(stems.items(), 1):
+        name = unused(stem, number) if uses[stem.lower()] > 1 else stem
+        taken.add(name.lower())
+        for frame, image in enumerate(read_frames(path)):
+            if frame_counts[path] == 1:
+                yield name, path, image
+                continue
+            frame_name = f"{name}_frame{frame:04}"
+            if frame_name.lower() in taken:
+                frame_name = unused(frame_name, number)
+            taken.add(frame_name.lower())
+            yield frame_name, path, image
+
+
+def _write_result(
+    out: Path,
+    name: str,
+    image: Image.Image,
+    box: tuple[int, int, int, int],
+    result: Decomposition,
+    arrays: Arrays,
+) -> None:
+    """`box` is the part of the image that the model saw. The rest is labelled as ignored."""
+    left, top, right, bottom = box
+    size = (right - left, bottom - top)
+    segments = np.full((image.height, image.width), IGNORE)
+    segments[top:bottom, left:right] = segments_at(result, size)
+    write_file(out / f"{name}_segments.png", png(label_image(segments)))
+    write_file(out / f"{name}_overlay.png", png(overlay(image, segments)))
+    if "reconstruction" in arrays:
+        rebuilt = Image.fromarray(arrays["reconstruction"][0].transpose(1, 2, 0))
+        canvas = Image.new("RGB", image.size)
+        canvas.paste(rebuilt.resize(size, Image.Resampling.BILINEAR), box)
+        write_file(out / f"{name}_reconstruction.png", png(canvas))
+    parts = {"slots": result.slots, "masks": result.masks, "presence": result.presence}
+    kept: dict[str, Any] = {key: part[0].numpy() for key, part in parts.items() if part is not None}
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, **kept)
+    write_file(out / f"{name}_slots.npz", buffer.getvalue())
+
+
+def segments_at(result: Decomposition, size: tuple[int, int]) -> NDArray[np.integer]:
+    """The first image's labels at this width and height. Masks are enlarged one at a time."""
     if result.labels is not None:
         labels = Image.fromarray(result.labels[0].int().numpy())
-        return np.asarray(labels.resize(image.size, Image.Resampling.NEAREST))
-    highest = np.zeros((image.height, image.width), np.float32)
-    segments = np.zeros((image.height, image.width), np.int32)
+        return np.asarray(labels.resize(size, Image.Resampling.NEAREST))
+    highest = np.zeros(size[::-1], np.float32)
+    segments = np.zeros(size[::-1], np.int32)
     for label, mask in enumerate(result.masks[0].numpy()):
-        enlarged = np.asarray(Image.fromarray(mask).resize(image.size, Image.Resampling.BILINEAR))
+        enlarged = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.BILINEAR))
         segments[enlarged > highest] = label
         np.maximum(highest, enlarged, out=highest)
     return segments

@@ -1,13 +1,16 @@
 """The page of `data`: what the model would be given."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from PIL import Image
 
-from datamodules.readers.base import Findings
-from datamodules.sample import SPLITS
+from datamodules.discovery.source import Findings
+from datamodules.readers.inventory import inventory
+from datamodules.sample import ENDLESS, SPLITS, Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.files import write_file
 from datamodules.utils.tables import write_table
@@ -17,63 +20,95 @@ from mvba.report.page import write_page
 from mvba.report.pictures import contact_sheet, label_image, png
 from probing.report.panels import panels
 
-_SAMPLED, _SHOWN = 1000, 10
+_SAMPLED = 1000
+_SHOWN = 10
+_FILE_COLUMNS = ["file", "role", "detail"]
 
 
 def save_data_report(out: Path, data: SceneDataModule, sample: pd.DataFrame | None) -> None:
     """`sample` is what `inspect` measured in stored scenes."""
-    rows, counts, areas = [], list[int](), list[float]()
-    sheet: list[tuple[Image.Image, ...]] = []
-    shown: dict[str, list[tuple[str, list[Image.Image]]]] = {}
-    for split in filter(lambda split: len(data.scenes(split)), SPLITS):
-        scenes, found, ignored = data.scenes(split), [], []
-        indices = range(len(scenes))[:: max(1, len(scenes) // _SAMPLED)][:_SAMPLED]
-        for at, index in enumerate(indices):
-            scene = scenes[index]
-            if (
-                at % max(1, len(indices) // _SHOWN) == 0
-                and len(shown.setdefault(split, [])) < _SHOWN
-            ):
-                name = data.stored.splits[split].name(index) if data.stored else str(index)
-                masks = [] if scene.mask is None else [label_image(scene.mask)]
-                shown[split].append((name, [Image.fromarray(scene.image), *masks]))
-            if scene.mask is not None:
-                sizes = np.bincount(scene.mask[scene.mask > 0]) / scene.mask.size
-                found.append(int((sizes >= VISIBLE_AREA).sum()))
-                areas += sizes[sizes > 0].tolist()
-                ignored.append(float((scene.mask < 0).mean()))
-        endless = split == "train" and not data.stored and not data.options.train_scenes
-        row: dict[str, object] = {
-            "split": split,
-            "scenes": "endless" if endless else len(scenes),
-            "sampled": len(indices),
-        }
-        if found:
-            row |= {"mean_objects": np.mean(found), "most_objects": max(found)}
-            row |= {"no_object": found.count(0), "ignored_share": np.mean(ignored)}
+    splits = {split: _survey(data, split) for split in SPLITS if len(data.scenes(split))}
+    rows = []
+    for split, survey in splits.items():
+        row = survey.row
         if sample is not None and "objects_before" in sample:
             row |= sample[sample["split"] == split].filter(like="objects_").mean().to_dict()
         rows.append(row)
-        counts += found
-        sheet += zip(*(pictures for _, pictures in shown[split]), strict=True)
-    figure = None
-    if counts:
-        figure, axes = panels(2)
-        axes[0].bar(*np.unique(counts, return_counts=True))
-        axes[0].set(title="visible objects in a scene")
-        axes[0].locator_params(integer=True)
-        axes[1].hist(100 * np.array(areas), 30)
-        axes[1].set(title="area of an object, % of the image")
     summary = pd.DataFrame(rows)
     write_table(out / "summary.csv", summary)
+
+    sheet: list[tuple[Image.Image, ...]] = []
+    for survey in splits.values():
+        sheet += zip(*(pictures for _, pictures in survey.shown), strict=True)
     write_file(out / "contact_sheet.png", png(contact_sheet(sheet)))
+
     findings = data.stored.found if data.stored else Findings()
+    files = pd.DataFrame(inventory(data.stored) if data.stored else [], columns=_FILE_COLUMNS)
     tables = {
         "guesses": pd.DataFrame(findings.guesses.items(), columns=["option", "guess"]),
         "left_out": pd.DataFrame(findings.left_out.items(), columns=["file", "why"]),
+        "files": files,
     }
-    for name, table in tables.items() if data.stored else ():
-        write_table(out / f"{name}.csv", table)
-    parts = {"summary": summary, "figure": figure, "shown": shown, **tables}
-    write_page(out / "report.html", "data", data=data, warnings=findings.warnings.values(), **parts)
+    if data.stored:
+        for name, table in tables.items():
+            write_table(out / f"{name}.csv", table)
+    by_role = files.groupby(["role", "detail"])["file"].agg(count="size", example="first")
+    write_page(
+        out / "report.html",
+        "data",
+        data=data,
+        warnings=findings.warnings.values(),
+        summary=summary,
+        figure=_histograms(list(splits.values())),
+        shown={split: survey.shown for split, survey in splits.items()},
+        by_role=by_role.reset_index(),
+        **tables,
+    )
+    if data.stored:
+        say(by_role.reset_index().to_string(index=False))
     say(summary.to_string(index=False, float_format="{:.3g}".format))
+
+
+class _Survey(NamedTuple):
+    row: dict[str, object]  # of the summary
+    shown: list[tuple[str, list[Image.Image]]]  # names, each with its image and any mask
+    object_counts: list[int]
+    object_areas: list[float]
+
+
+def _survey(data: SceneDataModule, split: Split) -> _Survey:
+    scenes = data.scenes(split)
+    sampled = range(len(scenes))[:: max(1, len(scenes) // _SAMPLED)][:_SAMPLED]
+    to_show = sampled[:: max(1, len(sampled) // _SHOWN)][:_SHOWN]
+    is_endless = len(scenes) == ENDLESS
+    row = {"split": split, "scenes": "endless" if is_endless else len(scenes)}
+    survey = _Survey({**row, "sampled": len(sampled)}, [], [], [])
+    ignored_shares = []
+    for index in sampled:
+        scene = scenes[index]
+        if index in to_show:
+            name = data.stored.splits[split].name(index) if data.stored else str(index)
+            masks = [] if scene.mask is None else [label_image(scene.mask)]
+            survey.shown.append((name, [Image.fromarray(scene.image), *masks]))
+        if scene.mask is not None:
+            areas = np.bincount(scene.mask[scene.mask > 0]) / scene.mask.size
+            survey.object_counts.append(int((areas >= VISIBLE_AREA).sum()))
+            survey.object_areas.extend(areas[areas > 0].tolist())
+            ignored_shares.append(float((scene.mask < 0).mean()))
+    if counts := survey.object_counts:
+        survey.row.update(mean_objects=np.mean(counts), most_objects=max(counts))
+        survey.row.update(no_object=counts.count(0), ignored_share=np.mean(ignored_shares))
+    return survey
+
+
+def _histograms(surveys: list[_Survey]) -> Figure | None:
+    counts = [count for survey in surveys for count in survey.object_counts]
+    if not counts:
+        return None
+    figure, axes = panels(2)
+    axes[0].bar(*np.unique(counts, return_counts=True))
+    axes[0].set(title="visible objects in a scene")
+    axes[0].locator_params(integer=True)
+    axes[1].hist([100 * area for survey in surveys for area in survey.object_areas], 30)
+    axes[1].set(title="area of an object, % of the image")
+    return figure

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from scipy import ndimage
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -21,6 +22,16 @@ def label_image(labels: NDArray[np.integer]) -> Image.Image:
     image = Image.fromarray(values.astype(np.uint8))
     image.putpalette(_PALETTE)
     return image
+
+
+def overlay(image: Image.Image, labels: NDArray[np.integer]) -> Image.Image:
+    """Tints each segment, and draws a white outline around it. No segment is drawn as background."""
+    colours = label_image(np.where(labels < 0, labels, labels + 1)).convert("RGB")
+    tinted = np.array(Image.blend(image, colours, 0.4))
+    thickness = max(2, round(min(image.size) / 150))
+    is_edge = ndimage.maximum_filter(labels, thickness) != ndimage.minimum_filter(labels, thickness)
+    tinted[is_edge] = 255
+    return Image.fromarray(tinted)
 
 
 def picture(array: NDArray[np.uint8]) -> Image.Image:

@@ -7,9 +7,18 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from datamodules.readers import LAYOUTS
+from datamodules.readers.inventory import inventory
+from datamodules.readers.table import LAYOUTS
 from datamodules.utils.draws import Draws
-from tests.datamodules.readers.writers import SHAPES, SIZES, WITH_CLASSES, WRITERS, drawn, opened
+from tests.datamodules.readers.writers import (
+    SHAPES,
+    SIZES,
+    WITH_CLASSES,
+    WRITERS,
+    drawn,
+    opened,
+    put,
+)
 
 
 def assert_same_scene(found, scene, has_classes):
@@ -37,13 +46,36 @@ def test_a_layout_reads_back_alike_in_any_order(name):
         masks.append(data.batch("train", range(20)).masks)
     assert masks[0].equal(masks[1])
     data.inspect()
-    expected = {"colours on grey": {"background"}, "spread greys": {"ignore"}}.get(name, set())
-    assert data.stored.found.warnings.keys() == {"few"} | expected
+    expected = {"colours on grey": {"background"}, "spread greys": {"ignore"}, "voc": {"unused"}}
+    kinds = {kind.partition(":")[0] for kind in data.stored.found.warnings}
+    assert kinds == {"few", *expected.get(name, ())}
     # A guess that is stated gives the same, and a copy elsewhere is the same data.
     Path("data").rename("moved")
     stated = opened("moved", layout=data.stored.found.guesses["layout"])
     assert stated.batch("train", range(20)).masks.equal(masks[0])
     assert "layout" not in stated.stored.found.guesses
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_random_set_gives_back_its_scenes_and_every_file_has_a_role(name):
+    random = np.random.default_rng(list(WRITERS).index(name))
+    sizes = {split: int(random.integers(2, 7)) for split in SIZES}
+    each = drawn(int(random.integers(1000)), sizes)
+    WRITERS[name](each, list)
+    strays = ["data/README.md", "data/phone.heic"]
+    for stray in strays:
+        put(stray, "")
+
+    data = opened()
+    assert {split: len(data.scenes(split)) for split in SIZES} == sizes
+    for split, number, scene in each:
+        assert_same_scene(data.scenes(split)[number], scene, name in WITH_CLASSES)
+    rows = inventory(data.stored)
+    files = {path for path in Path("data").rglob("[!.]*") if path.is_file()}
+    assert {Path("data", file.partition(":")[0]) for file, _, _ in rows} == files
+    assert all(reason for _, role, reason in rows if role in ("ignored", "metadata"))
+    assert {"README.md", "phone.heic"} <= {file for file, role, _ in rows if role == "ignored"}
+    assert any("phone.heic" in text for text in data.stored.found.warnings.values())
 
 
 def test_every_reader_has_a_writer():

@@ -111,6 +111,27 @@ def kubric(each, order):
         save(paletted(scene.mask), f"data/{split}/{number // 2}/segmentation_{number % 2:05}.png")
 
 
+def cityscapes(each, order):
+    """Each object is a car on a road."""
+    for split, number, scene in each:
+        name = f"{split}/ulm/ulm_{number:06}_000019"
+        instances = np.where(scene.mask, 25999 + scene.mask.astype(int), 7)
+        classes = np.where(scene.mask, 26, 7)
+        save(scene.image, f"data/leftImg8bit/{name}_leftImg8bit.png")
+        save(instances.astype(np.uint16), f"data/gtFine/{name}_gtFine_instanceIds.png")
+        save(classes.astype(np.uint8), f"data/gtFine/{name}_gtFine_labelIds.png")
+
+
+def ade20k(each, order):
+    """The images are PNG under ADE20K's suffix, so that their pixels come back exactly."""
+    for split, number, scene in each:
+        name = f"data/images/ADE/{split}/ADE_{split}_{number:08}"
+        colours = np.dstack([0 * scene.mask, class_mask(scene), 50 * scene.mask])
+        save(scene.image, f"{name}.jpg", format="PNG")
+        save(colours.astype(np.uint8), f"{name}_seg.png")
+        save(colours.astype(np.uint8) // 2, f"{name}_parts_1.png")
+
+
 def compressed(pixels):
     encoded = rle.encode(np.asfortranarray(pixels, np.uint8))
     return {"size": encoded["size"], "counts": encoded["counts"].decode()}
@@ -248,6 +269,8 @@ WRITERS = {
     "clevrtex": clevrtex,
     "movi": movi,
     "kubric": kubric,
+    "cityscapes": cityscapes,
+    "ade20k": ade20k,
     "coco": coco,
     "coco runs": lambda *given: coco(*given, plain_runs),
     "coco polygons": lambda *given: coco(*given, squares),
@@ -263,6 +286,7 @@ WRITERS = {
     "hdf5 colours": hdf5(*BY_FOLDER, lambda scene: COLOURS[scene.mask]),
 }
 WITH_CLASSES = (
+    "ade20k",
     "voc",
     "clevrtex",
     "coco",

@@ -1,0 +1,77 @@
+"""ADE20K, in which a mask's colours hold both the class and the instance.
+
+- The full set has NAME_seg.png beside each image. The class is 256 (R / 10) + G, and B numbers the
+  instances. Stuff is annotated as objects too.
+- The challenge set has annotations_instance/, in which R is the class and G the instance. Its
+  annotations/ have classes alone.
+
+Unlabelled pixels are the background.
+"""
+
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.discovery.names import places
+from datamodules.discovery.pairing import Pairing, without_unmasked
+from datamodules.discovery.source import Source
+from datamodules.readers.folder import Folder
+from datamodules.readers.masks import MaskCode, RawMask
+
+_NAME = r"(?:.*/)?(ADE_[a-z]+_\d+)"
+_IMAGE = re.compile(_NAME + r"\.jpe?g", re.IGNORECASE)
+_FULL = re.compile(_NAME + r"_seg\.png", re.IGNORECASE)
+_INSTANCES = re.compile(rf"(?:.*/)?annotations_instance/{_NAME}\.png", re.IGNORECASE)
+_CLASSES = re.compile(rf"(?:.*/)?annotations/{_NAME}\.png", re.IGNORECASE)
+
+
+class Ade20k(Folder):
+    takes = "images masks_on"
+    first_rules = 3
+
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        has_images = any(map(_IMAGE.fullmatch, source.images))
+        return has_images and source.options.masks is None and _mask_form(source) is not None
+
+    def pairing(self) -> Pairing:
+        source = self.source
+        self._form = _mask_form(source) or _FULL
+        self.description = f"ADE20K with {'class' if self._form is _CLASSES else 'instance'} masks"
+        candidates = source.chosen("images", source.images) or source.images
+        name_of = {match[0]: match[1] for match in map(_IMAGE.fullmatch, candidates) if match}
+        mask_of = {
+            match[1]: match[0] for match in map(self._form.fullmatch, source.images) if match
+        }
+        masks = {image: mask_of[name] for image, name in name_of.items() if name in mask_of}
+        images = without_unmasked(source, list(name_of), set(masks))
+        others = set(source.images) - name_of.keys() - set(masks.values())
+        of_the_set = sorted(name for name in others if "ADE_" in name)
+        source.leave_out(of_the_set, "parts, or another form of the masks", is_expected=True)
+        source.guess("images", places(images))
+        return Pairing(images, masks, masks if self._form is _CLASSES else {})
+
+    def mask_code(self, sample: list[RawMask]) -> MaskCode:
+        self.knows_instances = self._form is not _CLASSES
+        return MaskCode(background=["#000000"], ignore=[])
+
+    def classes(self, name: str, ids: NDArray[np.integer]) -> dict[int, str]:
+        if self._form is _CLASSES:
+            return super().classes(name, ids)
+        classes = {}
+        for object_id in np.unique(ids[ids > 0]).tolist():
+            red, green, _ = (object_id - 1).to_bytes(3)
+            classes[object_id] = str(red // 10 * 256 + green if self._form is _FULL else red)
+        return classes
+
+    def raw_mask(self, name: str) -> RawMask:
+        mask = super().raw_mask(name)
+        if mask.is_colour or self._form is _CLASSES:
+            return mask
+        return RawMask(mask.values * 0x010101, is_colour=True)  # its colours happen to be grey
+
+
+def _mask_form(source: Source) -> re.Pattern[str] | None:
+    forms = (_FULL, _INSTANCES, _CLASSES)
+    return next((form for form in forms if any(map(form.fullmatch, source.images))), None)

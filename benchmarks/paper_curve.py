@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from mvba.study.published import EPOCH, loss_by_epoch
-from probing.report.panels import panels
+from probing.plotting.panels import panels
 
 # By epoch, from the MVBA authors' release.
 PUBLISHED = {

@@ -19,7 +19,7 @@ from mvba.study.analysis import analyse
 from mvba.study.options import Plan
 from mvba.study.scores import read_scores
 from mvba.study.statistics import by_seed
-from probing.report.panels import panels
+from probing.plotting.panels import panels
 
 STUDIES = ["power_law", "controls", "power_law_textured", "power_law_plain"]
 METRICS = ["paper_mse", "fg_ari", "miou", "conjunction_error", "miss_rate"]

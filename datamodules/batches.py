@@ -79,7 +79,9 @@ class CachedSplit:
         if device is None:
             pixels = torch.from_numpy(self._pixels[rows])
         else:
-            index = torch.from_numpy(rows).pin_memory().to(device, non_blocking=True)
+            index = torch.from_numpy(rows)
+            if device.type == "cuda":  # so that the copy does not make the host wait
+                index = index.pin_memory().to(device, non_blocking=True)
             pixels = self._all_pixels_on(device).index_select(0, index)
         return Batch(torch.from_numpy(wanted), pixels, masks)
 

@@ -40,7 +40,8 @@ class DataOptions:
         test: The same, to test on.
         group_by: What stays together when a split is held out: a folder is a video.
         unlabelled: Further folders of images to train on, beside `root`.
-        extra_scores: Also score mbo_class (over classes) or miou_all (with the background).
+        extra_scores: Also score mbo_class (over classes), miou_all (with the background) or
+            properties (what a linear head reads from the slots).
         held_out: Combinations such as 'red circle' that are never drawn.
         draw_held_out: Draw those combinations alone.
         rules: The rules by which files are listed and split: 1 for runs that began under mvba 0.1,
@@ -119,7 +120,7 @@ class DataOptions:
                 known = get_args(hint)
                 require(getattr(self, name) in known, f"data.{name}: not one of {', '.join(known)}")
         for name in self.extra_scores:
-            known = "mbo_class", "miou_all"
+            known = "mbo_class", "miou_all", "properties"
             require(name in known, f"data.extra_scores: {name!r} is not {' or '.join(known)}")
         self.layout = self.layout.strip().lower()
         require(1 <= self.rules <= NEWEST_RULES, f"data.rules must be from 1 to {NEWEST_RULES}")

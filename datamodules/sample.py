@@ -1,5 +1,6 @@
 """What data sets yield: scenes, and pairs of images."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 Colour = tuple[int, int, int]
+Properties = Mapping[str, str | float | Colour]
 ENDLESS = 2**62
 """The length of a stream of scenes."""
 IGNORE = -1
@@ -24,6 +26,10 @@ class SceneObject(NamedTuple):
     y: int
     size: int
 
+    @property
+    def properties(self) -> Properties:
+        return {"colour": self.colour, "shape": self.shape, "size": float(self.size)}
+
 
 @dataclass(frozen=True)
 class Scene:
@@ -31,6 +37,7 @@ class Scene:
     mask: NDArray[np.int16] | None  # H x W: 0 is background, i is objects[i - 1]; or IGNORE
     objects: tuple[SceneObject, ...] = ()  # back to front; empty where attributes are unknown
     classes: tuple[str, ...] = ()  # the class of each object; empty where the data names none
+    properties: tuple[Properties, ...] = ()  # of each object, where a stored set states them
 
 
 class SceneSet(Protocol):

@@ -4,6 +4,7 @@ python examples/pair_probe.py [EPOCHS]
 """
 
 import sys
+from typing import Any
 
 import lightning as L
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ class PooledFeatures(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.model = mvba.load("mvba-full")
+        self.model: Any = mvba.load("mvba-full")
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model.encoder(self.model.prepare(images)).amax((2, 3))

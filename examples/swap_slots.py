@@ -13,6 +13,7 @@ if __name__ == "__main__":
     images, model = data.batch("test", range(6)).images, mvba.load("mvba-full")
     out = model.decompose(images)
 
+    assert out.slots is not None  # a baseline has masks alone
     edited = out.slots.clone()
     for row, areas in enumerate(out.masks.sum((2, 3))):
         _background, a, b = areas.topk(3).indices.tolist()

@@ -56,5 +56,5 @@ def probe_activations(
     values, notes = read_feature_labels(labels, options.concepts)
     design = balanced_design(values, options.seed, source=labels)
     rows = layer_rows(path.name, layers, design, options, progress)
-    note = "These activations came without images, so there are no floors and no pair probe."
+    note = "These activations came without images, so there are no baselines and no pair probe."
     return Result.of({"layers": rows}, [*notes, note]), list(values)

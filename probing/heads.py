@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from lightning import LightningModule
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 from torchmetrics import MetricCollection
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, MulticlassAccuracy
 
@@ -61,24 +60,14 @@ class Head(LightningModule):
         """What `Trainer.fit` does, for use inside another Trainer's run, whose signal handlers
         and ranks a second one would take over.
         """
-        params: list[Tensor] = list(self.parameters())
-        means, squares = ([torch.zeros_like(p) for p in params] for _ in range(2))
-        counts = [p.new_zeros(()) for p in params]
+        optimizer = torch.optim.AdamW(
+            self.parameters(), self.lr, weight_decay=self.weight_decay, fused=True
+        )
         for *inputs, labels in batches:
+            optimizer.zero_grad()
             with torch.enable_grad():
-                grads = torch.autograd.grad(self.loss(self(*inputs), labels), params)
-            with torch.no_grad():  # not by an Optimizer, whose checks take longer than this step
-                adamw(
-                    *(params, [x.contiguous() for x in grads], means, squares, [], counts),
-                    fused=True,
-                    amsgrad=False,
-                    beta1=0.9,
-                    beta2=0.999,
-                    lr=self.lr,
-                    weight_decay=self.weight_decay,
-                    eps=1e-8,
-                    maximize=False,
-                )
+                self.loss(self(*inputs), labels).backward()
+            optimizer.step()
         self.requires_grad_(False)
 
     def _stage(self) -> str:

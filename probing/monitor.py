@@ -11,36 +11,24 @@ from torch import nn
 
 from datamodules.utils.errors import require
 from probing.backbones import open_backbone
-from probing.measures.patch_pairs import SCORES
 from probing.options import ProbeOptions
 from probing.pipeline import probe_all
 from probing.result import FURTHER_TABLES, Result
-from probing.tasks import choose_tasks
+from probing.tasks import choose_tasks, task_classes
 
 _LIGHT: dict[str, Any] = {"single_images": 576, "bags": 36, "layouts": 4, "variants": ["original"]}
 _LIGHT |= {"surrogates": 0, "mlp": False, "pair_steps": 200, "patch_images": 100, "cache": None}
-_LOGGED = ("rank_matched", "tail_energy", "delta_accuracy", "conjunction_share")
 
 
 def logged_values(result: Result, by_backbone: bool = False) -> dict[str, float]:
     """Each layer's scores as binding/LAYER/NAME."""
-    values: dict[str, float] = {}
-
-    def key(row: Any, name: str) -> str:
-        return "/".join(["binding", *[row.backbone] * by_backbone, row.layer, name])
-
-    for row in result.layers.itertuples():
-        values |= {key(row, name): getattr(row, name) for name in _LOGGED}
-    several = result.pairs["objects"].nunique() > 1
-    for row in result.pairs.itertuples():
-        values[key(row, f"auc_{row.variant}" + f"_{row.objects}" * several)] = row.auc
-    for row in result.patches.itertuples():
-        if not row.backbone.endswith(" (cosine)") or by_backbone:
-            values |= {key(row, f"patch_{name}"): getattr(row, name) for name in SCORES}
-    values |= {key(row, "ladder_auc"): row.auc for row in result.ladder.itertuples()}
-    for row in result.captions.assign(layer="captions").itertuples():
-        values[key(row, f"{row.test}_{row.objects}")] = row.accuracy
-    return {name: float(value) for name, value in values.items() if not math.isnan(value)}
+    values = {}
+    for task in task_classes():
+        table = getattr(result, task.table)
+        for backbone, name, value in task.logged(table) if len(table) else ():
+            key = f"binding/{backbone}/{name}" if by_backbone else f"binding/{name}"
+            values[key] = float(value)
+    return {key: value for key, value in values.items() if not math.isnan(value)}
 
 
 def log_result(logger: Any, result: Result, step: int, by_backbone: bool = False) -> None:
@@ -93,8 +81,10 @@ class BindingMonitor(Callback):
             return
         result = None
         if trainer.is_global_zero:
-            backbone = open_backbone(self.select(pl_module), self.options.layers)
-            result = probe_all([backbone], self._tasks, self.options, floors=False)
+            backbone = open_backbone(
+                self.select(pl_module), self.options.layers, to_answer=self._tasks.ask_questions
+            )
+            result = probe_all([backbone], self._tasks, self.options, with_baselines=False)
             for logger in trainer.loggers:
                 log_result(logger, result, step)
                 logger.save()

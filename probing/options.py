@@ -1,12 +1,36 @@
 """The settings of a probing run. Free of torch, so that they are checked at once."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from numbers import Integral, Real
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from datamodules.utils.errors import require
 from datamodules.vocabulary import COLOURS, SHAPES
 
-TASKS = ("objects", "pairs", "ladder", "patches", "captions")
+FURTHER_TASKS = {
+    "ladder": "probing.tasks.ladder:LadderTask",
+    "patches": "probing.tasks.patches:PatchTask",
+    "captions": "probing.tasks.captions:CaptionTask",
+    "properties": "probing.tasks.properties:PropertyTask",
+    "erasure": "probing.tasks.erasure:ErasureTask",
+    "questions": "probing.tasks.questions:QuestionTask",
+    "interchange": "probing.tasks.interchange:InterchangeTask",
+}
+TASKS = ("objects", "pairs", *FURTHER_TASKS)
+_RANGES = {
+    "single_images": (1, 10**6),
+    "seed": (0, 2**32 - 1),
+    "surrogates": (0, 1000),
+    "pair_rank": (1, 4096),
+    "pair_steps": (1, 10**5),
+    "image_size": (32, 1024),
+    "patch_images": (10, 10**6),
+    "caption_trials": (4, 10**4),
+    "property_scenes": (20, 10**6),
+    "erasure_scenes": (4, 10**5),
+    "question_trials": (2, 10**4),
+    "interchange_trials": (2, 10**4),
+}
 
 
 @dataclass
@@ -14,9 +38,10 @@ class ProbeOptions:
     """What to measure, and on which stimuli.
 
     Args:
-        tasks: Some of objects, pairs, ladder, patches and captions.
+        tasks: Some of objects, pairs, ladder, patches, captions, properties, erasure, questions and
+            interchange.
         layers: Layers to measure; null for all (of your own module: its direct children).
-        readout: A layer's vector; auto takes [CLS] or slots where they exist, else the mean.
+        readout: A layer's vector; auto takes set for slots, else [CLS], else the mean.
         untrained: Also measure the same architecture with random weights.
         concepts: Two or more of colour, shape, size, position, texture, or of your label columns;
             null for colour and shape, or all your columns.
@@ -39,12 +64,17 @@ class ProbeOptions:
         patch_images: Most scenes to train the patch probe on; half as many test it.
         caption_objects: Objects in the captions' images, 1 to 9.
         caption_trials: Trials, of three images each, for each number of objects.
+        property_scenes: Scenes to train the property heads on; a fifth as many test them.
+        erasure_scenes: Test scenes for each layer and each set of removed directions.
+        question_objects: Objects in the questions' images, 1 to 9.
+        question_trials: Images for each number of objects; each is asked four questions.
+        interchange_trials: Pairs of scenes whose activations are swapped.
         cache: Folder of cached features; auto is $MVBA_CACHE or ~/.cache/mvba; null for none.
         device: Where the backbone runs.
     """
 
     layers: list[str] | None = None
-    readout: Literal["auto", "cls", "mean", "slots"] = "auto"
+    readout: Literal["auto", "cls", "mean", "slots", "set"] = "auto"
     untrained: bool = False
     concepts: list[str] | None = None
     single_images: int = 1728
@@ -71,20 +101,42 @@ class ProbeOptions:
     patch_images: int = 500
     caption_objects: list[int] = field(default_factory=lambda: [1, 2, 4, 8])
     caption_trials: int = 32
+    property_scenes: int = 10000
+    erasure_scenes: int = 160
+    question_objects: list[int] = field(default_factory=lambda: [2, 4, 6, 8])
+    question_trials: int = 16
+    interchange_trials: int = 16
 
     def __post_init__(self) -> None:
-        limits = {"single_images": (1, 10**6), "seed": (0, 2**32 - 1), "surrogates": (0, 1000)}
-        limits |= {"pair_rank": (1, 4096), "pair_steps": (1, 10**5), "image_size": (32, 1024)}
-        limits |= {"patch_images": (10, 10**6), "caption_trials": (4, 10**4)}
-        for name, (low, high) in limits.items():
+        for name, hint in get_type_hints(ProbeOptions).items():
+            _require_type(name, getattr(self, name), hint)
+        for name, (low, high) in _RANGES.items():
             require(low <= getattr(self, name) <= high, f"{name} must be from {low} to {high:,}")
         require(0 < self.l2 < float("inf"), "l2 must be above 0")
         require(self.objects and self.layers != [], "objects and layers cannot be empty")
-        for name in ("layers", "concepts", "variants", "objects", "tasks", "caption_objects"):
-            values = getattr(self, name) or []
-            require(isinstance(values, list | tuple), f"{name} must be a list")
-            require(len(set(values)) == len(values), f"{name}: list each one once")
         require(self.tasks and {*self.tasks} <= {*TASKS}, f"tasks: name some of {', '.join(TASKS)}")
-        counts = self.caption_objects
-        require(counts and {*counts} <= {*range(1, 10)}, "caption_objects must be from 1 to 9")
         require(self.concepts is None or len(self.concepts) > 1, "concepts: name two or more")
+        counts = ("caption_objects", "question_objects")
+        for name in counts:
+            values = getattr(self, name)
+            require(values and {*values} <= {*range(1, 10)}, f"{name} must be from 1 to 9")
+        for name in ("layers", "concepts", "variants", "objects", "tasks", *counts):
+            values = getattr(self, name) or []
+            require(len(set(values)) == len(values), f"{name}: list each one once")
+
+
+def _require_type(name: str, value: Any, hint: Any) -> None:
+    """The command line converts its values, but a call from Python may give anything."""
+    if hint is int:
+        require(isinstance(value, Integral), f"{name}: {value!r} is not a whole number")
+    elif hint is float:
+        require(isinstance(value, Real), f"{name}: {value!r} is not a number")
+    elif hint is bool:
+        require(value in (True, False), f"{name}: {value!r} is not true or false")
+    elif get_origin(hint) is Literal:
+        choices = get_args(hint)
+        require(value in choices, f"{name}: {value!r} is not one of {', '.join(choices)}")
+    elif hint in (list[int], list[str]) or (hint == list[str] | None and value is not None):
+        require(isinstance(value, list | tuple), f"{name} must be a list")
+        for item in value if hint == list[int] else ():
+            _require_type(name, item, int)

@@ -1,8 +1,8 @@
-"""Stimuli -> features -> scores, for each backbone and the floors."""
+"""Stimuli -> features -> scores, for each backbone and the baselines."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
@@ -12,13 +12,13 @@ from torch import nn
 
 from datamodules.utils.errors import require
 from probing.backbones import Backbone, open_backbone
-from probing.backbones.floors import FLOORS
+from probing.backbones.baselines import BASELINES
 from probing.device import pick_device
 from probing.measures.units import compare_models
 from probing.options import ProbeOptions
 from probing.result import Result, Row
 from probing.tasks import Tasks, choose_tasks
-from probing.tasks.base import Progress, Subject, quiet
+from probing.tasks.base import Progress, Subject, Task, quiet
 
 
 def probe(
@@ -32,7 +32,7 @@ def probe(
     scenes: str | Path | None = None,
     **settings: Any,
 ) -> Result:
-    """Measure binding in each layer of a model, beside the floors.
+    """Measure binding in each layer of a model, beside the baselines.
 
     `backbone` is a timm or Hugging Face name, a model's folder, or an nn.Module; or a mapping
     of several by name, which are then compared. The other arguments
@@ -45,15 +45,18 @@ def probe(
     tasks = choose_tasks(options, *files)
     given = backbone if isinstance(backbone, Mapping) else {"": backbone}
     require(weights is None or len(given) == 1, "weights are for one backbone")
-    opened = []
+    backbones = []
     with ExitStack() as stack:
         for name, source in given.items():
-            opened.append(each := open_backbone(source, options.layers, weights, weights_key))
-            each.name = name or each.name
+            opened = open_backbone(
+                source, options.layers, weights, weights_key, tasks.ask_questions
+            )
+            opened.name = name or opened.name
             if not isinstance(source, nn.Module) or options.device != "auto":
-                stack.callback(each.module.to, each.device)
-                each.module.to(pick_device(options.device))
-        return probe_all(opened, tasks, options)
+                stack.callback(opened.module.to, opened.device)
+                opened.module.to(pick_device(options.device))
+            backbones.append(opened)
+        return probe_all(backbones, tasks, options)
 
 
 def probe_all(
@@ -61,24 +64,40 @@ def probe_all(
     tasks: Tasks,
     options: ProbeOptions,
     progress: Progress = quiet,
-    floors: bool = True,
+    with_baselines: bool = True,
 ) -> Result:
-    models, names = [Subject(each, options, progress) for each in backbones], [*FLOORS]
-    for each in backbones:
-        require(each.name not in names, f"backbone {each.name}: that name is taken")
-        names.append(each.name)
+    names: list[str] = []
+    for backbone in backbones:
+        is_free = backbone.name not in (*names, *BASELINES)
+        require(is_free, f"backbone {backbone.name}: that name is taken")
+        names.append(backbone.name)
         for task in tasks:
-            task.check(each)
-    is_twinned = options.untrained or (floors and any(task.needs_untrained for task in tasks))
-    twins = [Subject(x.untrained(options.seed), options, progress) for x in backbones if is_twinned]
+            task.check(backbone)
+
     rows: dict[str, list[Row]] = defaultdict(list)
-    for subject, task in itertools.product([*models, *twins], tasks):
-        wants_twin = task.needs_untrained or (options.untrained and task.takes_untrained)
-        if wants_twin or any(subject is model for model in models):
+    notes = [*tasks.notes, *(note for backbone in backbones for note in backbone.notes)]
+
+    def measure(backbone: Backbone, some_tasks: Iterable[Task]) -> None:
+        subject = Subject(backbone, options, progress, notes)
+        for task in some_tasks:
             rows[task.table] += task.measure(subject)
-    for task in tasks if floors else ():
-        rows[task.table] += task.floors(options, progress)
-    if len(models) > 1 or tasks.further:
-        every = list(itertools.chain(*rows.values()))
-        rows["ranking"], rows["differences"] = compare_models(every, [x.name for x in backbones])
-    return Result.of(rows, [*tasks.notes, *(note for each in backbones for note in each.notes)])
+
+    for backbone in backbones:
+        measure(backbone, tasks)
+    for_untrained = [
+        task
+        for task in tasks
+        if (task.needs_untrained and with_baselines) or (task.takes_untrained and options.untrained)
+    ]
+    for backbone in backbones if for_untrained else ():
+        measure(backbone.untrained(options.seed), for_untrained)
+    for task in tasks if with_baselines else ():
+        rows[task.table] += task.baselines(options, progress)
+
+    if len(backbones) > 1 or tasks.further:
+        ranking, differences = compare_models(itertools.chain(*rows.values()), names)
+        for task in tasks:
+            scores = task.further_scores([x for x in rows[task.table] if x["backbone"] in names])
+            ranking += sorted(scores, key=lambda row: -row["score"])
+        rows |= {"ranking": ranking, "differences": differences}
+    return Result.of(rows, notes)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from datamodules.discovery.names import folder_of
 from datamodules.discovery.source import Source
-from datamodules.sample import SceneObject, Split
+from datamodules.sample import Properties, SceneObject, Split
 
 
 class Item(NamedTuple):
@@ -20,6 +20,7 @@ class Item(NamedTuple):
     ids: NDArray[np.integer] | None = None  # 0 for the background, IGNORE, or any id of an object
     objects: tuple[SceneObject, ...] = ()
     classes: Mapping[int, str] = {}  # by id
+    properties: Mapping[int, Properties] = {}  # by id
 
 
 class Reader:

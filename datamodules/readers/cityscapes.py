@@ -9,13 +9,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from datamodules.discovery.names import places, splits_in
+from datamodules.discovery.names import named_split, places, splits_in
 from datamodules.discovery.pairing import without_unmasked
 from datamodules.discovery.source import Source
 from datamodules.readers.base import Item, Reader
 from datamodules.readers.images import read_image
 from datamodules.readers.masks import read_raw_mask, spread_over
-from datamodules.sample import IGNORE
+from datamodules.sample import IGNORE, Split
 from datamodules.utils.errors import require
 
 _IMAGE = re.compile(r"(?:.*/)?(\w+?)_leftImg8bit\.\w+", re.IGNORECASE)
@@ -23,6 +23,10 @@ _MASK = re.compile(r"(?:.*/)?(\w+?)_gt(Fine|Coarse)_(\w+)\.png", re.IGNORECASE)
 _THINGS = {24: "person", 25: "rider", 26: "car", 27: "truck", 28: "bus", 29: "caravan"}
 _THINGS |= {30: "trailer", 31: "train", 32: "motorcycle", 33: "bicycle"}
 _VOID = (0, 1, 2, 3, 4, 5, 6)  # unlabelled, the car's own bonnet, borders and clutter
+
+
+def _split_of(name: str) -> Split | None:
+    return named_split(name.split("/")[:-1])
 
 
 class Cityscapes(Reader):
@@ -47,8 +51,9 @@ class Cityscapes(Reader):
             "one object, name them with data.masks and the images with data.images",
         )
         instances.sort(key=lambda match: match[2].lower() == "fine")  # so that fine ones win
-        mask_of = {match[1]: match[0] for match in instances}
-        self._masks = {name: mask_of[frame] for name, frame in frame_of.items() if frame in mask_of}
+        mask_of = {(_split_of(match[0]), match[1]): match[0] for match in instances}
+        keys = {name: (_split_of(name), frame) for name, frame in frame_of.items()}
+        self._masks = {name: mask_of[key] for name, key in keys.items() if key in mask_of}
         self._drop_blank_test_masks()
         self.names = without_unmasked(source, list(frame_of), set(self._masks), is_partial=True)
         self.videos = [frame_of[name].rpartition("_")[0] for name in self.names]

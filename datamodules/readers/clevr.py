@@ -8,6 +8,13 @@ from typing import Any
 from datamodules.discovery.source import Source
 from datamodules.readers.coco import Annotated, Entry, json_files
 from datamodules.readers.outlines import Outline
+from datamodules.sample import Properties
+
+
+def clevr_properties(entry: dict[str, Any]) -> Properties:
+    """Of one object in a scene of CLEVR or CLEVRTex."""
+    keys = {"colour": "color", "shape": "shape", "size": "size", "material": "material"}
+    return {name: str(entry[key]) for name, key in keys.items() if key in entry}
 
 
 class Clevr(Annotated):
@@ -23,7 +30,9 @@ class Clevr(Annotated):
         for scene in content["scenes"]:
             where = f"{self.root / listing}: {scene['image_filename']}, object"
             outlines = [
-                Outline(f"{where} {number}", dict(each["mask"]), each.get("shape"))
+                Outline(f"{where} {number}", dict(each["mask"]), each.get("shape"))._replace(
+                    properties=clevr_properties(each)
+                )
                 for number, each in enumerate(scene["objects"], 1)
             ]
             yield Entry(scene["image_filename"], None, outlines)

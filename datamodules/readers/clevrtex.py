@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from datamodules.discovery.names import splits_in, stem
 from datamodules.discovery.pairing import Pairing
 from datamodules.discovery.source import Source
+from datamodules.readers.base import Item
+from datamodules.readers.clevr import clevr_properties
 from datamodules.readers.folder import Folder
-from datamodules.sample import Split
+from datamodules.sample import Properties, Split
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_json
 
@@ -69,12 +71,19 @@ class ClevrTex(Folder):
                     splits[name] = "train"
         return [splits[name] for name in images]
 
+    def read(self, index: int) -> Item:
+        return super().read(index)._replace(properties=self._properties(self.names[index]))
+
     def classes(self, name: str, ids: NDArray[np.integer]) -> dict[int, str]:
-        """An object's shape. Its `index`, or else its place from 1, is its value in the mask."""
+        properties = self._properties(name)
+        return {key: str(own["shape"]) for key, own in properties.items() if "shape" in own}
+
+    def _properties(self, name: str) -> dict[int, Properties]:
+        """An object's `index`, or else its place from 1, is its value in the mask."""
         if (scene := self._scenes[name]) is None:
             return {}
         try:
-            objects = read_json(self.root / scene, 2**20)["objects"]
-            return {int(x.get("index", n)) + 1: str(x["shape"]) for n, x in enumerate(objects, 1)}
+            objects = enumerate(read_json(self.root / scene, 2**20)["objects"], 1)
+            return {int(x.get("index", place)) + 1: clevr_properties(x) for place, x in objects}
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{self.root / scene}: not a CLEVRTex scene ({error!r})") from error

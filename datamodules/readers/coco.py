@@ -11,7 +11,7 @@ from datamodules.discovery.names import brief, folder_of, named_split, places, s
 from datamodules.discovery.source import Source
 from datamodules.readers.base import Item, Reader
 from datamodules.readers.images import read_under_mask
-from datamodules.readers.outlines import Outline, box_outline, lay_out, polygons
+from datamodules.readers.outlines import Outline, box_outline, classes_of, lay_out, polygons
 from datamodules.sample import Split
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_json
@@ -109,7 +109,7 @@ class Annotated(Reader):
     def annotations(self) -> Iterable[str]:
         return self._listings
 
-    def mask_of(self, index: int, size: tuple[int, int]) -> tuple[Any, dict[int, str]]:
+    def mask_of(self, index: int, size: tuple[int, int]) -> tuple[Any, dict[int, Outline]]:
         return lay_out(self._entries[index].content, size, self.source.options)
 
     def read(self, index: int) -> Item:
@@ -123,10 +123,11 @@ class Annotated(Reader):
             f"{image.width} x {image.height}"
         )
         require(sorted(size) == sorted(image.size), problem)
-        ids, classes = self.mask_of(index, size)
+        ids, outline_of = self.mask_of(index, size)
         ids = turn(ids)
         require(ids.shape == image.size[::-1], problem)
-        return Item(image, ids, classes=classes)
+        properties = {label: x.properties for label, x in outline_of.items() if x.properties}
+        return Item(image, ids, (), classes_of(outline_of), properties)
 
 
 def coco_entries(path: object, content: dict[str, Any], by_image: Any) -> Iterator[Entry]:

@@ -10,7 +10,7 @@ from pycocotools import mask as rle
 
 from datamodules.options import DataOptions
 from datamodules.readers.images import MAX_OBJECTS
-from datamodules.sample import IGNORE
+from datamodules.sample import IGNORE, Properties
 from datamodules.utils.errors import InputError, require
 
 # pycocotools trips this in NumPy 2 on every mask, to no effect.
@@ -23,6 +23,7 @@ class Outline(NamedTuple):
     kind: str | None = None  # its class
     is_crowd: bool = False
     is_box: bool = False  # all that is known is a box, in which no pixel counts as background
+    properties: Properties | None = None
 
 
 def polygons(segmentation: Any, where: str) -> Any:
@@ -43,8 +44,8 @@ def box_outline(where: str, left: float, top: float, width: float, height: float
 
 def lay_out(
     outlines: Sequence[Outline], size: tuple[int, int], options: DataOptions
-) -> tuple[NDArray[np.int16], dict[int, str]]:
-    """Returns the ids and their classes. Larger objects lie below, whatever their order."""
+) -> tuple[NDArray[np.int16], dict[int, Outline]]:
+    """Returns the ids, and the outline of each. Larger objects lie below, whatever their order."""
     if len(outlines) > MAX_OBJECTS:
         raise InputError(f"{outlines[0].where}: its image has over {MAX_OBJECTS} objects")
     width, height = size
@@ -58,14 +59,17 @@ def lay_out(
     layers.sort(key=lambda layer: not is_void(layer[1]))  # void ones go to the bottom
     ids = np.zeros(width * height, np.int16)
     shared = np.zeros(len(ids), bool)
-    classes = {}
+    outline_of = {}
     for label, (pixels, outline) in enumerate(layers, 1):
         shared[pixels] |= ids[pixels] > 0
         ids[pixels] = IGNORE if is_void(outline) else label
-        if outline.kind is not None:
-            classes[label] = outline.kind
+        outline_of[label] = outline
     ids[shared & (options.overlaps == "ignore")] = IGNORE
-    return ids.reshape(height, width), classes
+    return ids.reshape(height, width), outline_of
+
+
+def classes_of(outline_of: dict[int, Outline]) -> dict[int, str]:
+    return {label: x.kind for label, x in outline_of.items() if x.kind is not None}
 
 
 def _decode(outline: Outline, height: int, width: int) -> NDArray[np.bool_]:

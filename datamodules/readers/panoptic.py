@@ -10,6 +10,7 @@ from datamodules.discovery.names import folder_of, stem
 from datamodules.discovery.source import Source
 from datamodules.readers.coco import Annotated, Entry, coco_entries, is_crowd, json_files
 from datamodules.readers.masks import read_raw_mask
+from datamodules.readers.outlines import Outline
 from datamodules.sample import IGNORE
 from datamodules.utils.errors import InputError, require
 
@@ -50,11 +51,12 @@ class Panoptic(Annotated):
     def annotations(self) -> Iterable[str]:
         return [*self._listings, *(entry.content[0] for entry in self._entries)]
 
-    def mask_of(self, index: int, size: tuple[int, int]) -> tuple[Any, dict[int, str]]:
+    def mask_of(self, index: int, size: tuple[int, int]) -> tuple[Any, dict[int, Outline]]:
         file, segments = self._entries[index].content
         mask = read_raw_mask(self.root / file)
         values, places = np.unique(mask.values, return_inverse=True)
-        ids, classes = [], dict[int, str]()
+        ids = []
+        outline_of = {}
         for value in values.tolist():
             colour = mask.palette.get(value, value if mask.is_colour else value * 0x010101)
             segment = int.from_bytes(colour.to_bytes(4)[1:], "little")  # R + 256 G + 256² B
@@ -63,9 +65,9 @@ class Panoptic(Annotated):
             kind, crowd = segments.get(segment, (None, False))
             is_void = not segment or (kind and crowd and self.source.options.crowds == "ignore")
             if kind:
-                classes[segment] = kind
+                outline_of[segment] = Outline(file, None, kind)
             if is_void:
                 ids.append(IGNORE)
             else:
                 ids.append(segment if kind else 0)
-        return np.array(ids)[places].reshape(mask.values.shape), classes
+        return np.array(ids)[places].reshape(mask.values.shape), outline_of

@@ -63,4 +63,6 @@ class Published(Reader):
             np.array_equal(drawn[mask > 0], np.asarray(image)[mask > 0]),
             f"{path}: its objects do not match {self._paths[index]}, so the masks would be wrong",
         )
-        return Item(image, mask, tuple(objects), {n: x.shape for n, x in enumerate(objects, 1)})
+        classes = {label: x.shape for label, x in enumerate(objects, 1)}
+        properties = {label: x.properties for label, x in enumerate(objects, 1)}
+        return Item(image, mask, tuple(objects), classes, properties)

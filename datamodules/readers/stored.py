@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,13 @@ from datamodules.readers.base import Item, Reader
 from datamodules.readers.images import fit_image, fit_mask
 from datamodules.sample import IGNORE, SPLITS, Scene, Split
 from datamodules.utils.errors import InputError, UnreadableScene
+
+T = TypeVar("T")
+
+
+def _of_each(by_id: Mapping[int, T], ids: list[int]) -> tuple[T, ...]:
+    """Empty unless every object has an entry."""
+    return tuple(by_id[object_id] for object_id in ids) if by_id.keys() >= set(ids) else ()
 
 
 @dataclass
@@ -37,7 +45,7 @@ class StoredScenes:
         return reader.read(index_in_reader)
 
     def sized(self, item: Item, index: int) -> Scene:
-        image, ids, objects, classes = item
+        image, ids, objects, classes, properties = item
         options = self.options
         mask_size = options.true_mask_size
         how = options.fit, options.crop
@@ -52,8 +60,7 @@ class StoredScenes:
         ):
             return Scene(pixels, ids.astype(np.int16), objects, tuple(classes.values()))
         mask, kept = fit_mask(ids, mask_size, *how, self.name(index))
-        is_named = classes.keys() >= set(kept)
-        return Scene(pixels, mask, classes=tuple(classes[n] for n in kept) if is_named else ())
+        return Scene(pixels, mask, (), _of_each(classes, kept), _of_each(properties, kept))
 
     def name(self, index: int) -> str:
         reader, index_in_reader = self.members[index]

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import yaml
 
-from datamodules.discovery.names import SPLIT_WORDS, folder_of, matcher, places, stem
+from datamodules.discovery.names import SPLIT_WORDS, folder_of, matcher, places, splits_in, stem
 from datamodules.discovery.source import Source
 from datamodules.discovery.split_files import SceneIndex, read_list
 from datamodules.readers.base import Item, Reader
 from datamodules.readers.images import read_image
 from datamodules.readers.masks import spread_over
-from datamodules.readers.outlines import Outline, box_outline, lay_out
+from datamodules.readers.outlines import Outline, box_outline, classes_of, lay_out
 from datamodules.sample import SPLITS, Split
 from datamodules.utils.errors import InputError, first_line, require
 from datamodules.utils.files import read_text
@@ -134,6 +134,10 @@ class Yolo(Reader):
                     splits[index] = splits[index] or split
         if "train" not in splits:
             return splits
+        listed = set(splits)
+        for index, own in enumerate(splits_in(self.names)):
+            if splits[index] is None and own not in listed:  # as a test folder that it omits
+                splits[index] = own
         unlisted = [name for name, split in zip(self.names, splits, strict=True) if split is None]
         self.source.leave_out(unlisted, f"{self._yaml_file} puts it in no split")
         kept = [index for index, split in enumerate(splits) if split]
@@ -214,5 +218,5 @@ class Yolo(Reader):
             else:
                 kind = self._classes.get(class_number, int(class_number))
                 outlines.append(Outline(where, [points], str(kind)))
-        ids, classes = lay_out(outlines, image.size, self.source.options)
-        return Item(image, ids, classes=classes)
+        ids, outline_of = lay_out(outlines, image.size, self.source.options)
+        return Item(image, ids, classes=classes_of(outline_of))

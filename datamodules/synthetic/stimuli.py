@@ -81,6 +81,21 @@ def place(
     return Placed(look, *corner, box, area, (draws.uniform(-0.5, 0.5), draws.uniform(-0.5, 0.5)))
 
 
+def on_grid(
+    draws: Draws, looks: Sequence[Look], side: int, across: int, box: int | None = None
+) -> tuple[Placed, ...]:
+    """Puts large objects into random cells of a grid, so their size does not follow their number."""
+    cell = side // across
+    box = box or cell
+    objects = []
+    for look, number in zip(looks, draws.shuffled(range(across**2)), strict=False):
+        row, column = divmod(number, across)
+        x = column * cell + draws.integer(0, cell - box)
+        y = row * cell + draws.integer(0, cell - box)
+        objects.append(place(draws, look, (x, y), box, (0.7, 1.0)))
+    return tuple(objects)
+
+
 def _radius(shape: str, x: NDArray[np.floating], y: NDArray[np.floating]) -> NDArray[np.floating]:
     """Grows with the size at which the shape first covers (x, y)."""
     across, down = np.abs(x), np.abs(y)

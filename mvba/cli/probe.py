@@ -38,7 +38,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
         ("labels", "FILE", "concept labels of the features or your images: CSV, or CLEVR's JSON"),
         ("pairs", "FILE.csv", "your own image pairs: columns a, b, same"),
         ("images", "DIR", "the folder of your images (default: that of --labels or --pairs)"),
-        ("scenes", "DIR", "scenes with masks for --tasks patches, as --data.root takes them"),
+        ("scenes", "DIR", "scenes with masks for patches or properties, as --data.root takes them"),
         ("out", "DIR", "default: runs/probe"),
     ):
         parser.add_argument(f"--{name}", type=path, metavar=kind, help=about)
@@ -79,7 +79,9 @@ def main(argv: list[str]) -> None:
             tasks = Tasks(concepts=concepts)
         else:
             tasks = choose_tasks(config, given.labels, given.pairs, given.images, given.scenes)
-            result = probe_all(_backbones(given, config), tasks, config, report)
+            result = probe_all(
+                _backbones(given, config, tasks.ask_questions), tasks, config, report
+            )
     out = given.out or RunFolder.fresh("probe").path
     sources = {key: str(value) for key, value in vars(given).items() if value and key != "out"}
     with locked(out):
@@ -91,12 +93,14 @@ def main(argv: list[str]) -> None:
     say(f"Report: {out / 'report.html'}")
 
 
-def _backbones(given: Namespace, config: ProbeConfig) -> list["Backbone"]:
+def _backbones(given: Namespace, config: ProbeConfig, to_answer: bool) -> list["Backbone"]:
     from probing.device import pick_device
 
     *others, last = given.backbone
-    backbones = [_open(name, config, given.allow_imports) for name in others]
-    backbones.append(_open(last, config, given.allow_imports, given.weights, given.weights_key))
+    backbones = [_open(name, config, given.allow_imports, to_answer) for name in others]
+    backbones.append(
+        _open(last, config, given.allow_imports, to_answer, given.weights, given.weights_key)
+    )
     for backbone in backbones:
         backbone.module.to(pick_device(config.device))
     return backbones
@@ -106,6 +110,7 @@ def _open(
     name: str,
     config: ProbeConfig,
     allow_imports: bool,
+    to_answer: bool,
     weights: Path | None = None,
     weights_key: str | None = None,
 ) -> "Backbone":
@@ -124,7 +129,7 @@ def _open(
     elif not place.exists() and is_class_path(name):
         with seeded(config.seed, "model"):
             source = ComponentSpec("--backbone", name, nn.Module).build()
-    backbone = open_backbone(source, config.layers, weights, weights_key)
+    backbone = open_backbone(source, config.layers, weights, weights_key, to_answer)
     backbone.name = name
     if weights:
         backbone.name += f" + {weights.name}"

@@ -18,6 +18,7 @@ from mvba.callbacks.metrics import ReconstructionMetrics, SegmentationMetrics
 from mvba.checkpoint import Checkpoint, origin_of
 from mvba.console import say
 from mvba.evaluation.baselines import BaselineScorer
+from mvba.evaluation.properties import property_accuracies
 from mvba.folder import EVALUATION_VERSION, RunFolder
 from mvba.models.build import model_name, refinement_of
 from mvba.module import MVBAModule
@@ -52,6 +53,8 @@ class Evaluation:
         """`checkpoint` is empty for a model that did not come from one of ours."""
         module = self.module
         scorer = BaselineScorer(self.data, module.features, refinement_of(module.config))
+        if "properties" in self.data.options.extra_scores:
+            self.table = self.table.join(property_accuracies(module.model, self.data))
         baselines, baseline_settings = scorer.score_all(module.model)
         summary = pd.DataFrame({"model": self.table.mean()}).rename_axis("metric")
         summary = summary.join(baselines).dropna(axis=1, how="all") if len(summary) else summary

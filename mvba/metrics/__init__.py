@@ -3,6 +3,8 @@
 VISIBLE_AREA = 0.0025
 """The share of an image from which a segment or an object is counted."""
 
+PROPERTY_KEYS = ("colour_accuracy", "shape_accuracy", "material_accuracy", "class_accuracy")
+
 LOWER_IS_BETTER = frozenset(
     {"mse", "l1", "paper_mse", "paper_l1", "slot_mse", "feature_mse"}
     | {"conjunction_error", "miss_rate"}
@@ -10,6 +12,7 @@ LOWER_IS_BETTER = frozenset(
 HIGHER_IS_BETTER = frozenset(
     {"psnr", "ssim", "paper_psnr", "paper_ssim", "ari", "fg_ari", "miou", "mbo", "count_accuracy"}
     | {"mbo_class", "miou_all"}
+    | set(PROPERTY_KEYS)
 )
 
 __all__: list[str] = []

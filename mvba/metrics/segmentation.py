@@ -83,8 +83,8 @@ def protocol_scores(
     segments: Tensor, truth: Tensor, classes: Sequence[Sequence[str]], keys: Collection[str]
 ) -> dict[str, Tensor]:
     """Those of `PROTOCOL_KEYS` that are asked for. `classes` has a name for each true object."""
-    scores: dict[str, list[float]] = {key: [] for key in keys}
-    if not keys:
+    scores: dict[str, list[float]] = {key: [] for key in keys if key in PROTOCOL_KEYS}
+    if not scores:
         return {}
     for image_segments, image_truth, names in zip(segments, truth, classes, strict=True):
         table = contingency(image_segments.numpy(), image_truth.numpy())

@@ -96,7 +96,7 @@ class CustomModel(SlotModel):
 
     def as_backbone(self, layers: Sequence[str] | None = None) -> Backbone:
         backbone = open_backbone(self.net, layers)
-        backbone.fixed_size = self.image_size
+        backbone.fixed_size = backbone.scene_size = self.image_size
         return backbone
 
     def _own_losses(self, images: Tensor) -> dict[str, Tensor]:

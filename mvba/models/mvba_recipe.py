@@ -233,7 +233,7 @@ def _unused_by_layers(
     offered = [(name, layer) for name in CHOICES for layer in CHOICES[name].values()]
     offered += [("encoder", _PATCH_ENCODER)]
     offered += [(name, _BINDING_LAYERS["plain"][name]) for name in ("what", "where")]
-    unused = {}
+    unused: dict[str, str] = {}
     for name, layer in offered:
         unused |= {key: reasons[name] for key in layer.options if key not in taken}
     return unused | {name: reasons[name] for name in CHOICES if name in custom}

@@ -14,12 +14,20 @@ class ModelStages(Backbone):
     module: Any  # a SlotModel, which imports this file
     has_slots = True
 
+    def __init__(self, name: str, module: Any) -> None:
+        super().__init__(name, module)
+        self.scene_size = module.image_size
+
     def settings(self) -> object:
         backbone = self.module.backbone
         return self.module.built_from, backbone and backbone.digest
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         return dict(self.module.activations(self.module.prepare(inputs)))
+
+    def masks(self, inputs: Tensor) -> Tensor:
+        masks: Tensor = self.module.decompose_batch(inputs).masks
+        return masks
 
     def fresh_module(self) -> nn.Module:
         if self.module.rebuild is None:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL.Image import Image
 
 from mvba.report.pictures import overview
-from probing.report.panels import literal, panels
+from probing.plotting.panels import literal, panels
 
 Folders = Mapping[str, Sequence[Path]]
 """Each arm's evaluation folders, by seed."""

@@ -18,7 +18,7 @@ from mvba.console import say
 from mvba.metrics import VISIBLE_AREA
 from mvba.report.page import write_page
 from mvba.report.pictures import contact_sheet, label_image, png
-from probing.report.panels import panels
+from probing.plotting.panels import panels
 
 _SAMPLED = 1000
 _SHOWN = 10

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from mvba.metrics import LOWER_IS_BETTER
 from mvba.report.page import write_page
 from mvba.report.pictures import Arrays, overview, picture, slot_pictures
-from probing.report.panels import panels
+from probing.plotting.panels import panels
 
 _GROUPS = ("typical", "worst", "worst_masks")
 _CURVES = {

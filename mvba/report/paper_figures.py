@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from mvba.report.comparison_figures import Folders
 from mvba.report.pictures import overview
-from probing.report.panels import literal, panels
+from probing.plotting.panels import literal, panels
 
 COLUMN = 3.25  # inches
 _CURVES = {"train/error": "training error", "val/fg_ari": "validation FG-ARI"}

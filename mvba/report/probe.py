@@ -10,11 +10,12 @@ from PIL import Image
 from datamodules.utils.files import write_file, write_json
 from datamodules.utils.tables import write_table
 from mvba.report.page import figure_bytes, write_page
-from probing.report import figures
-from probing.report.findings import findings
+from probing.plotting.curves import figure_of
+from probing.report import findings
 from probing.result import FURTHER_TABLES, Result
 from probing.tasks import Tasks
-from probing.tasks.patches import PatchTask
+from probing.tasks.objects import ObjectTask, angle_maps, column_panels
+from probing.tasks.pairs import PairTask
 
 PROBE_VERSION = 1
 _VERDICTS = ["backbone", "layer", "bound", "paper_rule", "conjunction_share", "rank_matched"]
@@ -31,23 +32,17 @@ def save_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]
             write_table(out / f"{name}.csv", table)
     about = {"concepts": tasks.concepts, "notes": result.notes, "settings": settings}
     write_json(out / "probe.json", {"format_version": PROBE_VERSION, **about})
-    layers, charts = result.layers, {"angles": figures.angle_maps(result.angles)}
-    if len(layers):
-        charts["geometry"] = figures.by_layer(
-            layers, ["rank_matched", "tail_energy", "conjunction_share"]
-        )
-        gaps = ["delta_accuracy", *["mlp_delta_accuracy"] * settings["mlp"], "delta_log_loss"]
-        charts["function"] = figures.by_layer(layers, gaps)
+    charts = {"angles": angle_maps(result.angles)}
+    if len(result.layers):
+        gaps = ["delta_accuracy", "mlp_delta_accuracy", "delta_log_loss"]
+        if not settings["mlp"]:
+            gaps.remove("mlp_delta_accuracy")
+        charts["geometry"] = figure_of(ObjectTask.panels(result.layers))
+        charts["function"] = figure_of(column_panels(result.layers, gaps))
     if len(result.pairs):
-        charts["behaviour"] = figures.by_variant(result.pairs)
-    charts["depth"] = figures.by_depth(result)
-    charts["captions"] = figures.by_caption(result.captions) if len(result.captions) else None
-    maps = {
-        name: figures.patch_maps(result, name, task.test[task.example[0]], task.example[1])
-        for task in tasks.further
-        if isinstance(task, PatchTask)
-        for name in dict.fromkeys(name for name, _ in result.maps)
-    }
+        charts["behaviour"] = figure_of(PairTask.panels(result.pairs))
+    for task in tasks.further:
+        charts[task.table] = figure_of(task.panels(result.further[task.table]))
     for name, figure in charts.items():
         if figure:
             write_file(out / "figures" / f"{name}.pdf", figure_bytes(figure, "pdf"))
@@ -58,9 +53,9 @@ def save_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]
         findings=sentences,
         concepts=tasks.concepts,
         charts=charts,
-        maps=maps,
+        further=tasks.further,
         result=result,
-        verdicts=layers.filter(_VERDICTS).round(4),
+        verdicts=result.layers.filter(_VERDICTS).round(4),
         pairs=result.pairs.drop(columns="depth"),
         singles=_single_samples(tasks),
         samples=_pair_samples(tasks),

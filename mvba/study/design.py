@@ -14,6 +14,7 @@ from mvba.config.files import read_settings
 from mvba.config.options import Config, Settings, merged, settings_of
 from mvba.config.reading import build, checked, with_absolute_paths
 from mvba.config.shifts import shifted
+from mvba.metrics import PROPERTY_KEYS
 from mvba.models.build import has_variants, model_name
 from mvba.models.options import VARIANTS
 from mvba.study.options import MAX_CELLS, Plan, StudyConfig, in_paper_order, planned_pairs
@@ -92,6 +93,9 @@ def expand(config: StudyConfig) -> tuple[list[Cell], Plan]:
             cell_config = build(shared, overrides, point, {"seed": seed})
         except InputError as error:
             raise InputError(f"arm {arm}{suffix}: {error}") from error
+        scores = cell_config.data.extra_scores
+        if {study.metric, *(study.table or ())} & set(PROPERTY_KEYS) and "properties" not in scores:
+            cell_config.data.extra_scores = [*scores, "properties"]
         shifted(study.shifts, cell_config.data, "study.shifts")
         cells.append(Cell(arm + suffix, with_absolute_paths(cell_config)))
     names = list(dict.fromkeys(cell.arm for cell in cells))

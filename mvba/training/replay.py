@@ -113,7 +113,7 @@ def checked_replay(
             _compare(step, replay, arguments, seed, Snapshot(model, optimizer))
             with torch.no_grad():
                 for weight in model.parameters():
-                    weight *= _WEIGHT_FACTOR
+                    weight.mul_(_WEIGHT_FACTOR)
     except NotReplayable:
         raise
     except Exception as error:  # CUDA reports a failed capture in many ways

@@ -22,8 +22,12 @@ def open_backbone(
     layers: Sequence[str] | None = None,
     weights: str | Path | None = None,
     weights_key: str | None = None,
+    to_answer: bool = False,
 ) -> Backbone:
-    """A module is never changed: `weights` go into a copy of it."""
+    """A module is never changed: `weights` go into a copy of it.
+
+    With `to_answer`, a vision-language model is opened whole, and not for its vision tower.
+    """
     require(weights is not None or weights_key is None, "weights_key needs weights")
     if isinstance(source, Backbone):
         require(weights is None, f"weights: {source.name} brings its own")
@@ -32,14 +36,17 @@ def open_backbone(
     if isinstance(source, nn.Module) and tuned:
         source = copy.deepcopy(source)
         load_strictly(source, tuned.state(source.state_dict()), tuned)
-    found = (
-        _adapt(source, layers) if isinstance(source, nn.Module) else _open(source, layers, tuned)
-    )
-    found.notes = [*found.notes, *(tuned.notes if tuned else ())]
-    return found
+    if isinstance(source, nn.Module):
+        backbone = _adapt(source, layers, to_answer)
+    else:
+        backbone = _open(source, layers, tuned, to_answer)
+    backbone.notes = [*backbone.notes, *(tuned.notes if tuned else ())]
+    return backbone
 
 
-def _open(source: str | Path, layers: Sequence[str] | None, weights: Weights | None) -> Backbone:
+def _open(
+    source: str | Path, layers: Sequence[str] | None, weights: Weights | None, to_answer: bool
+) -> Backbone:
     """timm and transformers are imported only for a model of theirs: each takes seconds."""
     require(isinstance(source, str | Path), "the backbone must be a name, a folder or an nn.Module")
     name, path = str(source), Path(source).expanduser()
@@ -63,7 +70,7 @@ def _open(source: str | Path, layers: Sequence[str] | None, weights: Weights | N
             return open_timm(name, address, layers, weights)
         from probing.backbones.transformers_models import open_transformers
 
-        return open_transformers(name, address, weights)
+        return open_transformers(name, address, weights, to_answer)
     except InputError:
         raise
     except Exception as error:  # hubs and loaders raise many kinds
@@ -73,7 +80,7 @@ def _open(source: str | Path, layers: Sequence[str] | None, weights: Weights | N
         ) from error
 
 
-def _adapt(module: nn.Module, layers: Sequence[str] | None) -> Backbone:
+def _adapt(module: nn.Module, layers: Sequence[str] | None, to_answer: bool) -> Backbone:
     name = type(module).__name__
     if hasattr(module, "as_backbone"):
         backbone: Backbone = module.as_backbone(layers)  # type: ignore[operator]
@@ -84,7 +91,7 @@ def _adapt(module: nn.Module, layers: Sequence[str] | None) -> Backbone:
         return adapt_timm(name, module, layers)
     library = sys.modules.get("transformers")
     if library and isinstance(module, library.PreTrainedModel):
-        from probing.backbones.transformers_models import Transformers
+        from probing.backbones.transformers_models import adapt_transformers
 
-        return Transformers(name, module, module.name_or_path)
+        return adapt_transformers(name, module, module.name_or_path, to_answer)
     return Hooked(name, module, layers)

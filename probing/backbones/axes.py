@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +11,17 @@ from torch import Tensor
 from datamodules.utils.errors import InputError
 
 Outputs = Callable[[Tensor], Mapping[str, Tensor]]
+_FEW_TOKENS = 64  # so few might be slots
 
 
-def channel_axes(
+class Axes(NamedTuple):
+    channels: int
+    grows: bool | None  # whether the output grows with the image; None if that is not known
+
+
+def find_axes(
     outputs: Mapping[str, Tensor], run: Outputs, inputs: Tensor, model: str, stated: int | None
-) -> dict[str, int]:
+) -> dict[str, Axes]:
     """For each output of a square batch. `run` makes them, and `stated` is the library's word.
 
     The places' axes are the two that are equal. Where that does not tell, they are those that grow
@@ -24,34 +31,43 @@ def channel_axes(
     if any(map(_is_unclear, outputs.values())):
         with suppress(Exception):  # a model of one size may refuse in any way
             wider = run(torch.cat([inputs[:1]] * 2, 3))
-    found: dict[str, int | None] = {}
-    for name, x in outputs.items():
-        other = wider.get(name, x).shape
-        grown = [at for at in range(1, x.ndim) if len(other) == x.ndim and other[at] != x.shape[at]]
-        if x.ndim < 4:
-            found[name] = 1 if grown == [2] else x.ndim - 1
-        elif x.ndim == 4 and grown in ([2], [3]):
-            found[name] = 1 if grown == [3] else 3
-        elif x.ndim == 4 and not grown and (x.shape[1] == x.shape[2]) != (x.shape[2] == x.shape[3]):
-            found[name] = 3 if x.shape[1] == x.shape[2] else 1
-        else:
-            is_point = x.shape[1:].numel() == 1
-            found[name] = 1 if is_point else stated if x.ndim == 4 and not grown else None
-    axes = {name: axis for name, axis in found.items() if axis is not None}
-    for name in found.keys() - axes.keys():
-        raise InputError(
-            f"layers: {model} gives {tuple(outputs[name].shape)} at {name!r}, and it is not clear "
-            "which axis holds the channels; choose other layers, or another image_size"
-        )
+    axes = {}
+    for name, output in outputs.items():
+        is_known = name in wider and wider[name].ndim == output.ndim
+        wider_shape = wider[name].shape if is_known else output.shape
+        grown = [axis for axis in range(1, output.ndim) if wider_shape[axis] != output.shape[axis]]
+        channels = _channel_axis(output.shape, grown, stated)
+        if channels is None:
+            raise InputError(
+                f"layers: {model} gives {tuple(output.shape)} at {name!r}, and it is not clear "
+                "which axis holds the channels; choose other layers, or another image_size"
+            )
+        axes[name] = Axes(channels, bool(grown) if is_known else None)
     return axes
 
 
-def _is_unclear(x: Tensor) -> bool:
-    if x.ndim == 3:  # its last axis might be a square grid, with or without [CLS]
-        return x.shape[2] - math.isqrt(x.shape[2]) ** 2 <= 1
-    return x.ndim == 4 and (x.shape[1] == x.shape[2]) == (x.shape[2] == x.shape[3])
+def _channel_axis(shape: torch.Size, grown: list[int], stated: int | None) -> int | None:
+    if len(shape) < 4:
+        return 1 if grown == [2] else len(shape) - 1
+    if shape[1:].numel() == 1:
+        return 1
+    if len(shape) > 4:
+        return None
+    if grown:
+        return {3: 1, 2: 3}.get(grown[0]) if len(grown) == 1 else None
+    if (shape[1] == shape[2]) != (shape[2] == shape[3]):
+        return 3 if shape[1] == shape[2] else 1
+    return stated
 
 
-def as_tokens(x: Tensor, channels: int) -> Tensor:
+def _is_unclear(output: Tensor) -> bool:
+    shape = output.shape
+    if output.ndim == 3:
+        may_be_grid = shape[2] - math.isqrt(shape[2]) ** 2 <= 1  # with or without [CLS]
+        return may_be_grid or shape[1] <= _FEW_TOKENS
+    return output.ndim == 4 and (shape[1] == shape[2]) == (shape[2] == shape[3])
+
+
+def as_tokens(output: Tensor, channels: int) -> Tensor:
     """B x N x C."""
-    return x.movedim(channels, -1).reshape(len(x), -1, x.shape[channels])
+    return output.movedim(channels, -1).reshape(len(output), -1, output.shape[channels])

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +11,11 @@ from torch import Tensor, nn
 
 from datamodules.utils.errors import InputError, first_line, require
 from probing.backbones.identity import describe, digest
+from probing.backbones.readouts import Activation, read
 from probing.device import evaluating, exact_float32
 
-
-class Activation(NamedTuple):
-    patches: Tensor  # B x N x C: patches, cells or slots
-    cls: Tensor | None = None  # B x C
-    are_slots: bool = False  # or else the tokens are places in the image
+__all__ = ["Activation", "Backbone", "DualEncoder", "from_map", "main_tensor"]
+T = TypeVar("T")
 
 
 class DualEncoder(NamedTuple):
@@ -34,6 +32,17 @@ def from_map(features: Tensor) -> Activation:
     return Activation(features.flatten(2).mT)
 
 
+def main_tensor(output: Any) -> Any:
+    """A layer's features, where it returns them among other things."""
+    if isinstance(output, tuple | list):
+        return output[0] if output else None
+    parts = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
+    for name in ("last_hidden_state", "slots", "features"):
+        if isinstance(parts.get(name), Tensor):
+            return parts[name]
+    return output
+
+
 class Backbone:
     """Subclasses give `activations`, and set what differs from these defaults."""
 
@@ -43,6 +52,8 @@ class Backbone:
     patch = 1  # images are enlarged to a multiple of it, or their edge would be cut off
     fixed_size: int | None = None
     has_slots = False
+    may_have_slots = False  # which only a forward pass would tell
+    scene_size: int | None = None  # of the scenes that it was trained on, if it resizes to that
     notes: Sequence[str] = ()
 
     def __init__(self, name: str, module: nn.Module) -> None:
@@ -51,6 +62,14 @@ class Backbone:
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         """Normalised images B x 3 x H x W -> every layer, in order of depth."""
         raise NotImplementedError
+
+    def masks(self, inputs: Tensor) -> Tensor | None:
+        """Of the last layer of slots, B x K x h x w; or labels, B x h x w."""
+        return None
+
+    def to_the_end(self) -> "Backbone":
+        """The same model, read up to its last layer, whichever layers were asked for."""
+        return self
 
     def dual_encoder(self) -> DualEncoder:
         """A module of the user's has them if it has `encode_image` and `encode_text`."""
@@ -70,21 +89,54 @@ class Backbone:
         return next(self.module.parameters(), torch.empty(0)).device
 
     def run(self, images: Tensor) -> dict[str, Activation]:
-        """`activations` of float images in [0, 1], on the model's device and in eval mode."""
-        side = self.fixed_size or math.ceil(images.shape[2] / self.patch) * self.patch
-        images = images.to(self.device)
-        if side != images.shape[2]:
-            images = F.interpolate(images, side, mode="bilinear", antialias=not images.is_mps)
-        mean, std = (images.new_tensor(v).view(-1, 1, 1) for v in (self.mean, self.std))
-        like = next(self.module.parameters(), images)
-        images = images if sorted(self.order) == list(self.order) else images[:, list(self.order)]
+        """`activations` of float images in [0, 1]."""
+        return self._call(self.activations, images)
+
+    def slots_and_masks(self, images: Tensor) -> tuple[str, Tensor, Tensor | None]:
+        """The name of the last layer of slots, its slots, and their masks if there are any."""
+        layers = {name: x.patches for name, x in self.run(images).items() if x.are_slots}
+        require(
+            layers,
+            f"properties: {self.name} has no layer of slots, B x K x D; return them as `slots`, or "
+            "name their layer with layers",
+        )
+        name, slots = layers.popitem()
+        return name, slots, self._call(self.masks, images)
+
+    def embed(self, images: Tensor, readout: str) -> dict[str, Tensor]:
+        """A float32 vector for each image and layer, on the CPU."""
+        layers = self.run(images)
+        have_cls = [layer.cls is not None for layer in layers.values()]
+        require(
+            readout != "cls" or all(have_cls),
+            f"readout: {self.name} has no cls; choose from mean, set, slots",
+        )
+        vectors = {}
+        for name, layer in layers.items():
+            chosen = self._usual_readout(layer) if readout == "auto" else readout
+            vectors[name] = read(layer, chosen).float().cpu()
+        return vectors
+
+    def response(self, images: Tensor) -> dict[str, Tensor]:
+        """What identifies a module whose code and attributes cannot all be described."""
+        return self.embed(images, "mean")
+
+    def _usual_readout(self, layer: Activation) -> str:
+        if layer.are_slots:
+            return "set"
+        return "slots" if self.has_slots else "cls"
+
+    def _call(self, method: Callable[[Tensor], T], images: Tensor) -> T:
+        """Runs `method` on the model's own inputs, on its device and in eval mode."""
+        inputs = self._inputs(images)
         buffers = [(x, x.clone()) for x in self.module.buffers()]  # some change in eval mode too
         try:
             with torch.no_grad(), exact_float32(), evaluating(self.module):
-                return self.activations(((images - mean) / std).to(like.dtype))
+                return method(inputs)
         except InputError:
             raise
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            side = inputs.shape[2]
             raise InputError(
                 f"backbone {self.name}: fails on {side} x {side} images ({first_line(error)})"
             ) from error
@@ -93,24 +145,29 @@ class Backbone:
                 if now.shape == before.shape and not torch.equal(now, before):
                     now.copy_(before)
 
-    def embed(self, images: Tensor, readout: str) -> dict[str, Tensor]:
-        """A float32 vector for each image and layer, on the CPU."""
-        layers = self.run(images)
-        has_cls = (any if readout == "auto" else all)(x.cls is not None for x in layers.values())
-        offered = ["slots"] * self.has_slots + ["cls"] * has_cls + ["mean"]
-        require(
-            readout in ("auto", *offered),
-            f"readout: {self.name} has no {readout}; choose from {', '.join(offered)}",
-        )
-        readout = offered[0] if readout == "auto" else readout
-        return {name: _read(layer, readout).float().cpu() for name, layer in layers.items()}
+    def _inputs(self, images: Tensor) -> Tensor:
+        side = self.fixed_size or math.ceil(images.shape[2] / self.patch) * self.patch
+        images = images.to(self.device)
+        if side != images.shape[2]:
+            images = F.interpolate(images, side, mode="bilinear", antialias=not images.is_mps)
+        if self._reorders_channels:
+            images = images[:, list(self.order)]
+        mean = images.new_tensor(self.mean).view(-1, 1, 1)
+        std = images.new_tensor(self.std).view(-1, 1, 1)
+        dtype = next(self.module.parameters(), images).dtype
+        return ((images - mean) / std).to(dtype)
+
+    @property
+    def _reorders_channels(self) -> bool:
+        return sorted(self.order) != list(self.order)
 
     def untrained(self, seed: int) -> "Backbone":
         """The same architecture with random weights."""
         twin = copy.copy(self)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            twin.name, twin.module = f"{self.name} (untrained)", self.fresh_module().to(self.device)
+            twin.module = self.fresh_module().to(self.device)
+        twin.name = f"{self.name} (untrained)"
         return twin
 
     def fresh_module(self) -> nn.Module:
@@ -130,14 +187,14 @@ class Backbone:
 
     def identity(self) -> str:
         """Changes with anything that changes the features of given pixels."""
-        found = [self.weights_digest(), self.code(), self.settings(), self.device.type]
-        found += [self.order] * (sorted(self.order) != list(self.order))
-        return repr([type(self).__name__, self.mean, self.std, self.patch, self.fixed_size, *found])
-
-
-def _read(layer: Activation, readout: str) -> Tensor:
-    if readout == "cls" and layer.cls is not None:
-        return layer.cls.clone()  # a view would keep all tokens alive
-    if readout == "slots":  # slots come in no order, so they are pooled, in two ways
-        return torch.cat([layer.patches.mean(1), layer.patches.amax(1)], 1)
-    return layer.patches.mean(1)
+        parts: list[object] = [
+            type(self).__name__,
+            self.mean,
+            self.std,
+            self.patch,
+            self.fixed_size,
+        ]
+        parts += [self.weights_digest(), self.code(), self.settings(), self.device.type]
+        if self._reorders_channels:
+            parts.append(self.order)
+        return repr(parts)

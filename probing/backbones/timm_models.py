@@ -39,8 +39,16 @@ def open_timm(
 
 
 def _stages(model: Any) -> list[str]:
-    info = getattr(model, "feature_info", [])
-    return [entry["module"] for entry in getattr(info, "info", info)]
+    info: Any = getattr(model, "feature_info", [])
+    entries = info.get_dicts() if _gives_maps(model) else getattr(info, "info", info)
+    return [entry["module"] for entry in entries]
+
+
+def _gives_maps(model: Any) -> bool:
+    """Whether it was made with `features_only`, and so returns its stages' maps."""
+    return hasattr(getattr(model, "feature_info", None), "out_indices") and not hasattr(
+        model, "forward_head"
+    )
 
 
 def adapt_timm(name: str, model: Any, layers: Sequence[str] | None) -> Backbone:
@@ -48,8 +56,9 @@ def adapt_timm(name: str, model: Any, layers: Sequence[str] | None) -> Backbone:
     named = set(layers or [])
     is_inner = not named <= set(_stages(model)) and named <= dict(model.named_modules()).keys()
     backbone: Backbone = Timm(name, model)
-    if is_inner or not hasattr(model, "forward_intermediates"):
+    if is_inner or not (hasattr(model, "forward_intermediates") or _gives_maps(model)):
         backbone = hooked = Hooked(name, model, layers)
+        hooked.may_have_slots = False
         hooked.prefix = getattr(model, "num_prefix_tokens", 0)
         hooked.has_cls = getattr(model, "cls_token", None) is not None
         hooked.channels = 3 if getattr(model, "output_fmt", "") == "NHWC" else None
@@ -72,16 +81,26 @@ class Timm(Backbone):
         return timm.__version__
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
-        forward, extra = self.module.forward_intermediates, {}
-        takes_prefix = "return_prefix_tokens" in inspect.signature(forward).parameters
-        if takes_prefix and getattr(self.module, "cls_token", None) is not None:
-            extra["return_prefix_tokens"] = True
-        found = forward(inputs, intermediates_only=True, **extra)
-        layers = [from_map(x[0])._replace(cls=x[1][:, 0]) if extra else from_map(x) for x in found]
+        layers = self._maps(inputs) if _gives_maps(self.module) else self._intermediates(inputs)
         names = _stages(self.module)
         if len(set(names)) != len(layers):
             names = [f"block{number}" for number in range(1, len(layers) + 1)]
         return dict(zip(names, layers, strict=True))
+
+    def _maps(self, inputs: Tensor) -> list[Activation]:
+        returned = self.module(inputs)
+        maps = returned.values() if isinstance(returned, dict) else returned
+        if str(getattr(self.module, "output_fmt", "")).endswith("NHWC"):
+            maps = [features.movedim(3, 1) for features in maps]
+        return [from_map(features) for features in maps]
+
+    def _intermediates(self, inputs: Tensor) -> list[Activation]:
+        forward = self.module.forward_intermediates
+        takes_prefix = "return_prefix_tokens" in inspect.signature(forward).parameters
+        if not takes_prefix or getattr(self.module, "cls_token", None) is None:
+            return [from_map(features) for features in forward(inputs, intermediates_only=True)]
+        pairs = forward(inputs, intermediates_only=True, return_prefix_tokens=True)
+        return [from_map(features)._replace(cls=prefix[:, 0]) for features, prefix in pairs]
 
     def fresh_module(self) -> nn.Module:
         architecture = self.module.pretrained_cfg["architecture"]

@@ -15,9 +15,10 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModel
 from transformers.utils import constants
 
 from datamodules.utils.errors import InputError, first_line, require
-from probing.backbones.axes import as_tokens, channel_axes
+from probing.backbones.axes import Axes, as_tokens, find_axes
 from probing.backbones.base import Activation, Backbone, DualEncoder
 from probing.backbones.identity import describe
+from probing.backbones.image_text_to_text import ImageTextToText
 from probing.backbones.weights import Weights, is_head, refuse_misfits
 
 _UNREAD = ("pooler", "classifier", "head", "fc", "text_model", "projection", "logit", "mask_token")
@@ -25,19 +26,23 @@ _UNREAD = ("pooler", "classifier", "head", "fc", "text_model", "projection", "lo
 _IMAGENET = ("dino", "vit_mae", "vit_msn", "resnet", "regnet", "swin", "convnext", "deit", "hiera")
 
 
-def open_transformers(name: str, address: str, weights: Weights | None) -> Backbone:
+def open_transformers(
+    name: str, address: str, weights: Weights | None, to_answer: bool = False
+) -> Backbone:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = _fetch(AutoConfig, address)
     settings = {"config": config, "dtype": torch.float32, "output_loading_info": True}
+    answers = to_answer and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    loader: Any = transformers.AutoModelForImageTextToText if answers else AutoModel
     if weights is None:
-        model, info = _fetch(AutoModel, address, **settings)
+        model, info = _fetch(loader, address, **settings)
         info["unexpected_keys"] = []  # the head or decoder that it was trained with
     else:
-        kind = transformers.MODEL_MAPPING[type(config)]
         with torch.device("meta"):
-            state = weights.state(kind(config).state_dict())
-        model, info = kind.from_pretrained(
+            empty = loader.from_config(config)
+        state = weights.state(empty.state_dict())
+        model, info = type(empty).from_pretrained(
             None, state_dict=state, ignore_mismatched_sizes=True, **settings
         )
 
@@ -55,7 +60,24 @@ def open_transformers(name: str, address: str, weights: Weights | None) -> Backb
         unexpected=read(key for key in info["unexpected_keys"] if not is_head(key)),
         misshapen=read(entry[0] for entry in info["mismatched_keys"]),
     )
-    return Transformers(name, model, address, is_users=False)
+    return adapt_transformers(name, model, address, to_answer, is_users=False)
+
+
+def adapt_transformers(
+    name: str, model: Any, address: str, to_answer: bool, is_users: bool = True
+) -> Backbone:
+    if to_answer and model.can_generate():
+        try:
+            processor = _fetch(transformers.AutoProcessor, address)
+        except (OSError, ValueError, ImportError) as error:
+            raise InputError(f"backbone {name}: no processor ({first_line(error)})") from error
+        require(hasattr(processor, "image_processor"), f"backbone {name}: not a vision model")
+        return ImageTextToText(name, model, processor)
+    if hasattr(model, "timm_model"):
+        from probing.backbones.timm_models import adapt_timm
+
+        return adapt_timm(name, model.timm_model, None)
+    return Transformers(name, model, address, is_users)
 
 
 def _fetch(kind: Any, address: str, **settings: Any) -> Any:
@@ -107,8 +129,12 @@ class Transformers(Backbone):
         parts = [part for part in parts if "pixel_values" in _arguments(part)]
         require(parts, f"backbone {name}: not a vision model")
         super().__init__(name, parts[0])
-        config, self._takes, self._is_users = self.module.config, _arguments(self.module), is_users
-        self.whole, self.address, self._axes = model, address, dict[int, dict[str, int]]()
+        self.whole = model
+        self.address = address
+        self._takes = _arguments(self.module)
+        self._is_users = is_users
+        self._axes: dict[int, dict[str, Axes]] = {}  # by the size of the images
+        config = self.module.config
         patch = getattr(config, "patch_size", 1)
         self.patch = patch if isinstance(patch, int) else patch[0]
         try:
@@ -134,8 +160,8 @@ class Transformers(Backbone):
         ]
 
     def settings(self) -> object:
-        found = self.module.config.to_json_string(), transformers.__version__
-        return (*found, "detection tokens left out") if self._count("detection_tokens") else found
+        usual = self.module.config.to_json_string(), transformers.__version__
+        return (*usual, "detection tokens left out") if self._count("detection_tokens") else usual
 
     def code(self) -> object:
         """The library's version stands for its code, whose attributes change as it runs."""
@@ -147,9 +173,13 @@ class Transformers(Backbone):
         return own + [numbers] * self._is_users  # who may have exchanged or tuned a part
 
     def _count(self, *kinds: str) -> int:
-        """Of the learned tokens with these names."""
-        found = [x for key, x in self.module.named_parameters() if key.endswith(kinds)]
-        return sum(x.numel() // x.shape[-1] for x in found)
+        """Counts the learned tokens with these names. A pooling head's query is not a token."""
+        tokens = [
+            weight
+            for key, weight in self.module.named_parameters()
+            if key.endswith(kinds) and not key.startswith(("head.", "pooler."))
+        ]
+        return sum(weight.numel() // weight.shape[-1] for weight in tokens)
 
     def _states(self, inputs: Tensor) -> dict[str, Tensor]:
         extra: dict[str, Any] = {k: True for k in ["interpolate_pos_encoding"] if k in self._takes}
@@ -168,9 +198,13 @@ class Transformers(Backbone):
         states, side = self._states(inputs), inputs.shape[2]
         if all(state.ndim == 4 for state in states.values()):
             if side not in self._axes:
-                self._axes[side] = channel_axes(states, self._states, inputs, self.name, None)
-            return {n: Activation(as_tokens(x, self._axes[side][n])) for n, x in states.items()}
-        has_cls, count = self._count("cls_token", "class_embedding"), (side // self.patch) ** 2
+                self._axes[side] = find_axes(states, self._states, inputs, self.name, None)
+            return {
+                name: Activation(as_tokens(state, self._axes[side][name].channels))
+                for name, state in states.items()
+            }
+        has_cls = self._count("cls_token", "class_embedding")
+        count = (side // self.patch) ** 2
         first = has_cls + self._count("distillation_token", "register_tokens")
         total = first + count + self._count("detection_tokens")  # which follow the patches
         require(
@@ -201,17 +235,17 @@ class Transformers(Backbone):
 
         def image(images: Tensor) -> Tensor:
             mean, std = (images.new_tensor(x).view(3, 1, 1) for x in (self.mean, self.std))
-            found = model.get_image_features(
+            features = model.get_image_features(
                 pixel_values=(images[:, list(self.order)] - mean) / std
             )
-            return getattr(found, "pooler_output", found)
+            return getattr(features, "pooler_output", features)
 
         def text(texts: list[str]) -> Tensor:
             tokens = tokenizer(
                 texts, padding=padding, max_length=length, truncation=True, return_tensors="pt"
             )
-            found = model.get_text_features(**tokens.to(self.device))
-            return getattr(found, "pooler_output", found)
+            features = model.get_text_features(**tokens.to(self.device))
+            return getattr(features, "pooler_output", features)
 
         return DualEncoder(model.to(self.device), image, text, self.module.config.image_size)
 

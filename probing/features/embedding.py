@@ -24,8 +24,25 @@ def store_for(backbone: Backbone, kind: str, side: int, cache: Path) -> FeatureC
     identity = f"{backbone.identity()} {kind}"
     if is_opaque(backbone.module):  # known only by what it does
         noise = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0))
-        identity += digest(list(backbone.embed(noise, "mean").items()))
+        identity += digest(list(backbone.response(noise).items()))
     return FeatureCache(cache, identity)
+
+
+def _readout_store(backbone: Backbone, readout: str, side: int, cache: Path) -> FeatureCache:
+    """Under `auto`, release 0.2 pooled slots. What it stored holds for models that have none."""
+    store = store_for(backbone, readout, side, cache)
+    if readout != "auto" or not (backbone.has_slots or backbone.may_have_slots):
+        return store
+    if store.folder.exists():
+        layers = backbone.run(torch.zeros(1, 3, side, side))
+        if not any(layer.are_slots for layer in layers.values()):
+            return store
+    return store_for(backbone, "auto, with slots as sets", side, cache)
+
+
+def require_finite(features: Features, model: str) -> None:
+    for name, values in features.items():
+        require(values.isfinite().all(), f"{model}: layer {name} gives NaN or infinity")
 
 
 def chunks(images: Images) -> Iterator[tuple[range, Tensor]]:
@@ -40,22 +57,23 @@ def embedder(
     backbone: Backbone, readout: str, layers: Sequence[str] | None, side: int, cache: Path | None
 ) -> Embedder:
     """All layers are cached, whichever are asked for."""
-    store = store_for(backbone, readout, side, cache) if cache else None
+    store = _readout_store(backbone, readout, side, cache) if cache else None
 
     def embed(pixels: Tensor) -> Features:
         def compute() -> Features:
             return backbone.embed(as_floats(pixels), readout)
 
-        found = store.get(pixels, compute) if store else compute()
+        features = store.get(pixels, compute) if store else compute()
         for name in layers or []:
             require(
-                name in found,
-                f"layers: {backbone.name} has no layer {name!r}; it has {', '.join(found)}",
+                name in features,
+                f"layers: {backbone.name} has no layer {name!r}; it has {', '.join(features)}",
             )
-        found = {name: values for name, values in found.items() if not layers or name in layers}
-        for name, values in found.items():
-            require(values.isfinite().all(), f"{backbone.name}: layer {name} gives NaN or infinity")
-        return found
+        features = {
+            name: values for name, values in features.items() if not layers or name in layers
+        }
+        require_finite(features, backbone.name)
+        return features
 
     return embed
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import safetensors
+import torch
 from torch import Tensor
 
 from datamodules.batches import as_floats
@@ -13,7 +14,7 @@ from datamodules.synthetic.stimuli import Images
 from datamodules.utils.errors import require
 from probing.backbones import Backbone
 from probing.features.cache import Features
-from probing.features.embedding import chunks, store_for
+from probing.features.embedding import chunks, require_finite, store_for
 
 
 class TokenChunks:
@@ -30,13 +31,13 @@ class TokenChunks:
         store = store_for(backbone, "tokens", len(images[0]), cache)
         self.rows, self._files = list[range](), list[Path]()
         for rows, pixels in chunks(images):
-            found = store.get(pixels, partial(_tokens, backbone, pixels))
+            features = store.get(pixels, partial(_tokens, backbone, pixels))
             self.rows.append(rows)
             self._files.append(store.path(pixels))
             progress(rows.stop)
         for name in layers or []:
-            require(name in found, f"layers: {backbone.name} has no patches at {name!r}")
-        self.shapes = {n: x.shape[1:] for n, x in found.items() if not layers or n in layers}
+            require(name in features, f"layers: {backbone.name} has no patches at {name!r}")
+        self.shapes = {n: x.shape[1:] for n, x in features.items() if not layers or n in layers}
 
     def __getitem__(self, chunk: int) -> Features:
         with safetensors.safe_open(self._files[chunk], "pt") as file:
@@ -44,12 +45,17 @@ class TokenChunks:
 
 
 def _tokens(backbone: Backbone, pixels: Tensor) -> Features:
-    found = {
-        name: x.patches.clamp(-65504, 65504).half().cpu()
+    features = {
+        name: _halved(x.patches).cpu()
         for name, x in backbone.run(as_floats(pixels)).items()
         if not x.are_slots and 1 < math.isqrt(x.patches.shape[1]) ** 2 == x.patches.shape[1]
     }
-    require(found, f"patches: no layer of {backbone.name} is a grid of places")
-    for name, values in found.items():
-        require(values.isfinite().all(), f"{backbone.name}: layer {name} gives NaN or infinity")
-    return found
+    require(features, f"patches: no layer of {backbone.name} is a grid of places")
+    require_finite(features, backbone.name)
+    return features
+
+
+def _halved(values: Tensor) -> Tensor:
+    """In half precision. What is too large for it is cut, and what was not finite stays so."""
+    largest = torch.finfo(torch.half).max
+    return values.clamp(-largest, largest).where(values.isfinite(), values).half()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from datamodules.sample import Pairs
 from probing.heads import PairProbe
+from probing.measures.units import wilson_interval
 from probing.result import Units
 
 _BATCH, _RESAMPLES = 256, 400
@@ -58,6 +59,8 @@ def _score(logits: NDArray[Any], test: Pairs, seed: int) -> dict[str, Any]:
         for _ in range(_RESAMPLES)
     ]
     low, high = np.nanpercentile(resampled, [2.5, 97.5]).tolist()
+    if low == high:  # every resample agrees
+        low, high = wilson_interval(low, count)
     members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
     each = np.array([auc(level[own], test.same[own], np.ones(len(own))) for own in members])
     return {

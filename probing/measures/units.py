@@ -1,6 +1,7 @@
 """Means, intervals and comparisons of models, from a score for each independent unit."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -14,15 +15,38 @@ from probing.result import Row
 _RESAMPLES = 1000
 
 
+def wilson_interval(share: float, count: float) -> tuple[float, float]:
+    """The 95% interval of a share of `count` trials. scipy's takes whole numbers alone."""
+    z = float(stats.norm.ppf(0.975))
+    centre = (share * count + z**2 / 2) / (count + z**2)
+    half = z * math.sqrt(max(0.0, share * (1 - share)) * count + z**2 / 4) / (count + z**2)
+    return min(share, max(0.0, centre - half)), max(share, min(1.0, centre + half))
+
+
 def mean_with_interval(values: NDArray[np.floating]) -> tuple[float, float, float]:
-    """And the ends of its 95% interval, from resampling the units that it applies to."""
+    """The mean of scores from 0 to 1, and the ends of its 95% interval.
+
+    The interval resamples the units that it applies to. That would have no width where they all
+    agree, so there, and for hits and misses, it is Wilson's.
+    """
     values = values[~np.isnan(values)]
     if len(values) < 2:
         return (float(values[0]) if len(values) else np.nan), np.nan, np.nan
-    draws, shape = np.random.default_rng(0), (_RESAMPLES // 10, len(values))
+    mean = float(values.mean())
+    if np.ptp(values) == 0 or np.isin(values, (0, 1)).all():
+        return mean, *wilson_interval(mean, len(values))
+    draws = np.random.default_rng(0)
+    shape = _RESAMPLES // 10, len(values)
     means = [values[draws.integers(len(values), size=shape)].mean(1) for _ in range(10)]
     low, high = np.percentile(means, [2.5, 97.5]).tolist()
-    return float(values.mean()), low, high
+    return mean, low, high
+
+
+def interval_columns(
+    values: NDArray[np.floating], mean: str, low: str = "ci_low", high: str = "ci_high"
+) -> Row:
+    """`mean_with_interval` under these names."""
+    return dict(zip((mean, low, high), mean_with_interval(values), strict=True))
 
 
 def best_on_validation(rows: Iterable[Row]) -> Row:
@@ -49,12 +73,8 @@ def compare_models(rows: Iterable[Row], models: list[str]) -> tuple[list[Row], l
         chosen = {name: best_on_validation(each) for name, each in own.items()}
         scores: list[Row] = []
         for name, row in chosen.items():
-            figures = zip(
-                ("score", "ci_low", "ci_high"), mean_with_interval(row["units"].test), strict=True
-            )
-            scores.append(
-                {"task": task, "backbone": name, "layer": row.get("layer"), **dict(figures)}
-            )
+            about = {"task": task, "backbone": name, "layer": row.get("layer")}
+            scores.append(about | interval_columns(row["units"].test, "score"))
         ranking += sorted(scores, key=lambda row: -np.nan_to_num(row["score"]))
         for a, b in itertools.combinations(chosen, 2):
             gaps = chosen[a]["units"].test - chosen[b]["units"].test

@@ -1,6 +1,7 @@
-"""What a backbone is measured on: labelled images and pairs, drawn or the user's."""
+"""What a backbone is measured on. Each task is one file, and one row of `options.FURTHER_TASKS`."""
 
-from collections.abc import Callable, Iterator
+import pkgutil
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,13 +10,10 @@ from datamodules.readers.labelled import ImageFiles, read_labelled_images, read_
 from datamodules.synthetic.stimuli import Canvas, single_objects
 from datamodules.utils.errors import require
 from probing.measures.arrays import balanced_design
-from probing.options import ProbeOptions
-from probing.tasks.base import Task
-from probing.tasks.captions import CaptionTask
-from probing.tasks.ladder import LadderTask
+from probing.options import FURTHER_TASKS, ProbeOptions
+from probing.tasks.base import FurtherTask, Task
 from probing.tasks.objects import ObjectTask
 from probing.tasks.pairs import PairTask
-from probing.tasks.patches import PatchTask
 
 
 @dataclass
@@ -24,12 +22,25 @@ class Tasks:
     concepts: list[str] = field(default_factory=list)
     pairs: list[PairTask] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    further: list[Task] = field(default_factory=list)
+    further: list[FurtherTask] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Task]:
-        yield from [self.singles] if self.singles else []
+        if self.singles:
+            yield self.singles
         yield from self.pairs
         yield from self.further
+
+    @property
+    def ask_questions(self) -> bool:
+        return any(task.asks_questions for task in self)
+
+
+def further_classes() -> dict[str, type[FurtherTask]]:
+    return {name: pkgutil.resolve_name(path) for name, path in FURTHER_TASKS.items()}
+
+
+def task_classes() -> list[type[Task]]:
+    return [ObjectTask, PairTask, *further_classes().values()]
 
 
 def choose_tasks(
@@ -40,31 +51,35 @@ def choose_tasks(
     scenes: Path | None = None,
 ) -> Tasks:
     """The user's labels and pairs, if there are any, take the place of drawn objects and pairs."""
-    require(not scenes or "patches" in options.tasks, "--scenes needs --tasks patches")
-    for name, file, task in (("labels", labels, "objects"), ("pairs", pairs, "pairs")):
-        require(not file or task in options.tasks, f"--{name} needs the task {task}")
-    canvas = Canvas(options.image_size, options.colours, options.shapes, options.seed)
-    tasks = (
-        _own_tasks(options, labels, pairs, images)
-        if labels or pairs
-        else _drawn_tasks(canvas, options)
+    classes = further_classes()
+    take_scenes = [name for name, task in classes.items() if task.takes_scenes]
+    require(
+        not scenes or set(take_scenes) & set(options.tasks),
+        f"--scenes needs --tasks {' or '.join(take_scenes)}",
     )
-    further: dict[str, Callable[[], Task]] = {
-        "ladder": lambda: LadderTask(canvas, options),
-        "patches": lambda: PatchTask(canvas, options, scenes),
-        "captions": lambda: CaptionTask(canvas, options),
-    }
-    tasks.further = [make() for name, make in further.items() if name in options.tasks]
+    require(not labels or "objects" in options.tasks, "--labels needs the task objects")
+    require(not pairs or "pairs" in options.tasks, "--pairs needs the task pairs")
+    canvas = Canvas(options.image_size, options.colours, options.shapes, options.seed)
+    if labels or pairs:
+        tasks = _own_tasks(options, labels, pairs, images)
+    else:
+        tasks = _drawn_tasks(canvas, options)
+    for name, task in classes.items():
+        if name in options.tasks:
+            tasks.further.append(task(canvas, options, scenes))
     return tasks
 
 
 def _drawn_tasks(canvas: Canvas, options: ProbeOptions) -> Tasks:
     tasks = Tasks()
     if "objects" in options.tasks:
-        concepts = [n.replace("color", "colour") for n in options.concepts or ["colour", "shape"]]
-        images, labels = single_objects(canvas, concepts, options.single_images)
-        tasks = Tasks(ObjectTask(images, balanced_design(labels, options.seed)), concepts)
-    for count in options.objects if options.variants and "pairs" in options.tasks else []:
+        concepts = options.concepts or ["colour", "shape"]
+        tasks.concepts = [name.replace("color", "colour") for name in concepts]
+        images, labels = single_objects(canvas, tasks.concepts, options.single_images)
+        tasks.singles = ObjectTask(images, balanced_design(labels, options.seed))
+    if "pairs" not in options.tasks or not options.variants:
+        return tasks
+    for count in options.objects:
         data = PairDataModule(
             objects=count,
             features=options.pair_features,
@@ -85,13 +100,12 @@ def _own_tasks(
     """File names are below `images`, or else beside the file that lists them."""
     tasks = Tasks()
     if labels:
-        paths, values, notes = read_labelled_images(
-            labels, images or labels.parent, options.concepts
-        )
+        folder = images or labels.parent
+        paths, values, notes = read_labelled_images(labels, folder, options.concepts)
         design = balanced_design(values, options.seed, source=labels)
-        tasks = Tasks(
-            ObjectTask(ImageFiles(paths, options.image_size), design), list(values), notes=notes
-        )
+        tasks.singles = ObjectTask(ImageFiles(paths, options.image_size), design)
+        tasks.concepts = list(values)
+        tasks.notes += notes
     if pairs:
         paths, splits, notes = read_labelled_pairs(pairs, images or pairs.parent, options.seed)
         variants = {"yours": (splits["train"], splits["test"])}

@@ -1,22 +1,31 @@
 """The contract of a probing task."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+from matplotlib.figure import Figure
+from torch import Tensor
+
 from datamodules.batches import as_floats
-from datamodules.synthetic.stimuli import Images
+from datamodules.synthetic.stimuli import Canvas, Images
 from probing.backbones import Backbone
-from probing.backbones.floors import floor_features
-from probing.features.cache import cache_folder
-from probing.features.embedding import Embedder, embed_all, embedder
+from probing.backbones.baselines import baseline_features
+from probing.features.cache import Features, cache_folder
+from probing.features.embedding import Embedder, embed_all, embedder, store_for
 from probing.options import ProbeOptions
-from probing.result import Row
+from probing.plotting.curves import Panel
+from probing.result import Result, Row
 
 Progress = Callable[[str, int, int], None]
 """Gets what is being done, how much of it is done, and how much there is."""
+Logged = Iterator[tuple[str, str, float]]
+"""Scores for a logger: the backbone, LAYER/NAME, and the value."""
+Store = Callable[[Tensor, Callable[[], Features]], Features]
+"""Takes pixels and a way to compute something of them, and computes it only once."""
 
 
 def quiet(task: str, done: int, total: int) -> None:
@@ -30,6 +39,7 @@ class Subject:
     backbone: Backbone
     options: ProbeOptions
     progress: Progress
+    notes: list[str] = field(default_factory=list)
 
     @property
     def cache(self) -> Path | None:
@@ -40,16 +50,29 @@ class Subject:
         given = self.options
         return embedder(self.backbone, given.readout, given.layers, given.image_size, self.cache)
 
-    def counter(self, total: int) -> Callable[[int], None]:
-        return lambda done: self.progress(f"{self.backbone.name}: embedding", done, total)
+    def store(self, kind: str, side: int) -> Store:
+        """What is stored outlasts a kill. `kind` must name all that it depends on but the model."""
+        return self.store_of(self.backbone, kind, side)
+
+    def store_of(self, backbone: Backbone, kind: str, side: int) -> Store:
+        if self.cache is None:
+            return lambda _pixels, compute: compute()
+        return store_for(backbone, kind, side, self.cache).get
+
+    def counter(self, total: int, doing: str = "embedding") -> Callable[[int], None]:
+        return lambda done: self.progress(f"{self.backbone.name}: {doing}", done, total)
 
 
 class Task:
-    """One question. A row may hold `units`, which `differences` compares models by."""
+    """One question, with its table, figure and finding.
 
-    table: str  # the attribute of `Result` that its rows go to
+    A row that has a `task` and `units` enters the ranking of models under that name.
+    """
+
+    table: str  # the attribute of `Result` that its rows go to, and the name of its file
     takes_untrained = True  # when `untrained` is asked for
-    needs_untrained = False  # as a floor, whether or not that was asked for
+    needs_untrained = False  # as a baseline, whether or not that was asked for
+    asks_questions = False  # of a vision-language model
 
     def check(self, backbone: Backbone) -> None:
         """Refuses a model that it does not apply to, before any work."""
@@ -57,8 +80,40 @@ class Task:
     def measure(self, subject: Subject) -> list[Row]:
         raise NotImplementedError
 
-    def floors(self, options: ProbeOptions, progress: Progress) -> list[Row]:
+    def baselines(self, options: ProbeOptions, progress: Progress) -> list[Row]:
         return []
+
+    def further_scores(self, rows: list[Row]) -> list[Row]:
+        """Rows of the ranking for scores that are not means over units."""
+        return []
+
+    @staticmethod
+    def panels(table: pd.DataFrame) -> list[Panel]:
+        raise NotImplementedError
+
+    @staticmethod
+    def findings(table: pd.DataFrame) -> Iterator[str]:
+        raise NotImplementedError
+
+    @staticmethod
+    def logged(table: pd.DataFrame) -> Logged:
+        raise NotImplementedError
+
+
+class FurtherTask(Task):
+    """A task that makes its own stimuli, and has a section of its own in the report."""
+
+    title: str
+    caption: str  # says how to read its figure
+    takes_scenes = False  # stored ones, whose root is `scenes`
+
+    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
+        self.canvas = canvas
+        self.options = options
+
+    def pictures(self, result: Result) -> dict[str, Figure]:
+        """Figures for the report that need the stimuli, by their headings."""
+        return {}
 
 
 class PooledTask(Task):
@@ -75,11 +130,14 @@ class PooledTask(Task):
         features = embed_all(self.images, subject.pooled, subject.counter(len(self.images)))
         return self.rows(subject.backbone.name, features, subject.options, subject.progress)
 
-    def floors(self, options: ProbeOptions, progress: Progress) -> list[Row]:
-        step = partial(progress, "floors: embedding")
+    def baselines(self, options: ProbeOptions, progress: Progress) -> list[Row]:
+        step = partial(progress, "baselines: embedding")
         features = embed_all(
             self.images,
-            lambda pixels: floor_features(as_floats(pixels)),
+            lambda pixels: baseline_features(as_floats(pixels)),
             lambda done: step(done, len(self.images)),
         )
-        return [row for n, x in features.items() for row in self.rows(n, {n: x}, options, progress)]
+        rows = []
+        for name, values in features.items():
+            rows += self.rows(name, {name: values}, options, progress)
+        return rows

@@ -6,32 +6,38 @@ an order or a template scores 0.5.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
+from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor
 
 from datamodules.batches import as_floats
 from datamodules.synthetic.stimuli import Canvas, Drawn, Look, Placed, place
 from datamodules.utils.draws import Draws
-from datamodules.utils.errors import require
-from datamodules.vocabulary import COLOURS
 from probing.backbones import Backbone
 from probing.backbones.base import DualEncoder
 from probing.backbones.identity import digest
 from probing.device import evaluating, exact_float32
 from probing.features.cache import Features
-from probing.features.embedding import embed_all, store_for
-from probing.measures.units import mean_with_interval
+from probing.features.embedding import embed_all, require_finite
+from probing.measures.units import interval_columns
 from probing.options import ProbeOptions
+from probing.plotting.curves import Panel, by_objects
 from probing.result import Row, Units
-from probing.tasks.base import Subject, Task
+from probing.tasks.base import FurtherTask, Logged, Subject
+from probing.tasks.questions import require_named_colours
 
 TEMPLATES = ("{}", "an image of {}", "a drawing with {}")
 _RIDGE = 0.1
+_TEXTS_AT_ONCE = 48
 
 
 class _Question(NamedTuple):
@@ -51,144 +57,162 @@ def _phrase(*looks: Look) -> str:
     return " and ".join(f"a{'n' * (x.colour[0] in 'aeiou')} {x.colour} {x.shape}" for x in looks)
 
 
-class CaptionTask(Task):
-    table, takes_untrained = "captions", False
+class CaptionTask(FurtherTask):
+    table = "captions"
+    title = "Captions: does the text side bind?"
+    caption = (
+        'feature: "a red circle" beats an absent colour. conjunction: it beats "a red square". '
+        "swapped: the true caption of two objects beats the one with their shapes exchanged. "
+        "swapped_mapped: the same after a learned linear map on the text side, on combinations "
+        "that it never saw. If only that succeeds, both towers bind, and their alignment does not."
+    )
+    takes_untrained = False
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions) -> None:
-        require({*canvas.colours} <= {*COLOURS}, "colours: captions need colours that have names")
-        require(
-            len(canvas.colours) > 3 and len(canvas.shapes) > 1,
-            "captions need 4 colours and 2 shapes",
-        )
-        self.canvas, self.counts, self.trials = (
-            canvas,
-            options.caption_objects,
-            options.caption_trials,
-        )
-        self._held = {
-            Look(colour, canvas.shapes[0]) for colour in canvas.colours[: len(canvas.colours) // 2]
-        }
+    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
+        super().__init__(canvas, options, scenes)
+        require_named_colours(canvas, "captions")
+        first_half = canvas.colours[: len(canvas.colours) // 2]
+        self._held_out = {Look(colour, canvas.shapes[0]) for colour in first_half}
 
     def check(self, backbone: Backbone) -> None:
         backbone.dual_encoder()
 
-    def stimuli(self, side: int) -> tuple[Drawn, list[_Question]]:
-        """Further trials of two objects, under the test `train`, are for the linear map alone."""
-        images, questions = Drawn(side, []), list[_Question]()
-        plan = [(count, trial, False) for count in self.counts for trial in range(self.trials)]
-        plan += [
-            (2, self.trials + n, True) for n in range(2 * self.trials * (max(self.counts) > 1))
-        ]
-        for count, trial, is_extra in plan:
-            draws, is_unseen = (
-                Draws("caption", self.canvas.seed, count, trial),
-                not is_extra and trial % 2 == 1,
-            )
-            while True:
-                (c1, c2, absent, *others), (s1, s2, *_) = map(
-                    draws.shuffled, (self.canvas.colours, self.canvas.shapes)
-                )
-                true, swapped = (Look(c1, s1), Look(c2, s2)), (Look(c1, s2), Look(c2, s1))
-                if bool(self._held & {*true, *swapped}) == is_unseen:
-                    break
-            rest = [
-                Look(draws.choice(others), draws.choice(self.canvas.shapes))
-                for _ in range(count - 2)
-            ]
-            scenes = [true, swapped, *[(Look(absent, s1), true[1])] * (not is_extra)]
-            spots, a = self._spots(draws, side, count), len(images)
-            images.objects += [
-                tuple(
-                    spot._replace(look=look)
-                    for spot, look in zip(spots, [*own, *rest], strict=False)
-                )
-                for own in scenes
-            ]
-            asked: list[tuple[str, int, Sequence[Look], Sequence[Look]]] = [
-                ("feature", a + 2, true[:1], scenes[-1][:1]),
-                ("conjunction", a + 1, true[:1], swapped[:1]),
-            ]
-            asked = [] if is_extra else asked
-            for order in (1, -1) if count > 1 else ():
-                asked.append(
-                    ("train" if is_extra else "swapped", a + 1, true[::order], swapped[::order])
-                )
-            questions += [
-                _Question(test, count, trial, is_unseen, a, b, _phrase(*first), _phrase(*second))
-                for test, b, first, second in asked
-            ]
-        return images, questions
-
-    def _spots(self, draws: Draws, side: int, count: int) -> list[Placed]:
-        """On a grid for the most objects, so that their size does not change with their number."""
-        across = max(2, math.ceil(math.sqrt(max(self.counts))))
-        box, cells = side // across, draws.shuffled(range(across**2))[:count]
-        corners = [(cell % across * box, cell // across * box) for cell in cells]
-        return [place(draws, Look("", ""), corner, box, (0.7, 1.0)) for corner in corners]
-
-    @torch.no_grad()
     def measure(self, subject: Subject) -> list[Row]:
-        towers = subject.backbone.dual_encoder()
-        images, questions = self.stimuli(towers.side or self.canvas.side)
-        phrases = sorted({text for q in questions for text in (q.first, q.second)})
-        with evaluating(towers.module), exact_float32():
-            seen, said = (
-                _image_vectors(towers, images, subject),
-                _text_vectors(towers, phrases, subject),
-            )
-        texts = dict(zip(phrases, said, strict=True))
-        gaps = torch.stack([texts[q.first] - texts[q.second] for q in questions])
-        a, b = (seen[[q[side] for q in questions]] for side in (4, 5))
-        right = _accuracy((a * gaps).sum(1), (b * gaps).sum(1))
+        encoder = subject.backbone.dual_encoder()
+        images, questions = self.stimuli(encoder.side or self.canvas.side)
+        phrases = sorted({text for x in questions for text in (x.first, x.second)})
+        with torch.no_grad(), evaluating(encoder.module), exact_float32():
+            image_vectors = _image_vectors(encoder, images, subject)
+            text_vectors = _text_vectors(encoder, phrases, subject)
+        towers = {"encode_image": image_vectors, "encode_text": text_vectors}
+        require_finite(towers, subject.backbone.name)
+
+        vector_of = dict(zip(phrases, text_vectors, strict=True))
+        gaps = torch.stack([vector_of[x.first] - vector_of[x.second] for x in questions])
+        a = image_vectors[[question.a for question in questions]]
+        b = image_vectors[[question.b for question in questions]]
+        hits = _accuracy((a * gaps).sum(1), (b * gaps).sum(1)).tolist()
+        mapped_hits = _mapped(a, b, gaps, questions).tolist()
         scores: dict[tuple[str, int], dict[int, list[float]]] = defaultdict(
             lambda: defaultdict(list)
         )
-        mapped = _mapped(a, b, gaps, questions)
-        for at, q in enumerate(questions):
-            if q.test != "train":
-                scores[q.test, q.objects][q.trial].append(float(right[at]))
-            if q.test == "swapped" and q.is_unseen:
-                scores["swapped_mapped", q.objects][q.trial].append(float(mapped[at]))
+        for question, hit, mapped_hit in zip(questions, hits, mapped_hits, strict=True):
+            if question.test != "train":
+                scores[question.test, question.objects][question.trial].append(hit)
+            if question.test == "swapped" and question.is_unseen:
+                scores["swapped_mapped", question.objects][question.trial].append(mapped_hit)
+
         rows = []
         for (test, count), trials in sorted(scores.items()):
             values = np.array([np.mean(own) for own in trials.values()])
-            figures = dict(
-                zip(("accuracy", "ci_low", "ci_high"), mean_with_interval(values), strict=True)
-            )
-            row = {"backbone": subject.backbone.name, "test": test, "objects": count, **figures}
+            row: Row = {"backbone": subject.backbone.name, "test": test, "objects": count}
+            row |= interval_columns(values, "accuracy")
             row |= {"trials": len(values), "units": Units(values[:0], values)}
-            rows.append(row | ({"task": f"captions, {count} objects"} if test == "swapped" else {}))
+            if test == "swapped":
+                row["task"] = f"captions, {count} objects"
+            rows.append(row)
         return rows
 
+    def stimuli(self, side: int) -> tuple[Drawn, list[_Question]]:
+        """Further trials of two objects, under the test `train`, are for the linear map alone."""
+        counts = self.options.caption_objects
+        trials = self.options.caption_trials
+        plan = [(count, trial) for count in counts for trial in range(trials)]
+        if max(counts) > 1:
+            plan += [(2, trial) for trial in range(trials, 3 * trials)]
+        images = Drawn(side, [])
+        questions = []
+        for count, trial in plan:
+            questions += self._add_trial(images, count, trial)
+        return images, questions
 
-def _image_vectors(towers: DualEncoder, images: Drawn, subject: Subject) -> Tensor:
-    weights, cache = digest(list(towers.module.named_parameters())), subject.cache
-    is_known = towers.side is not None  # a user's `encode_image` need not be what `forward` is
-    store = (
-        store_for(subject.backbone, f"joint {weights}", images.side, cache)
-        if cache and is_known
-        else None
-    )
+    def _add_trial(self, images: Drawn, count: int, trial: int) -> list[_Question]:
+        """Adds a scene, the one with two shapes exchanged, and the one with another colour."""
+        is_for_the_map = trial >= self.options.caption_trials
+        is_unseen = not is_for_the_map and trial % 2 == 1
+        draws = Draws("caption", self.canvas.seed, count, trial)
+        while True:
+            colour_1, colour_2, absent, *other_colours = draws.shuffled(self.canvas.colours)
+            shape_1, shape_2, *_ = draws.shuffled(self.canvas.shapes)
+            true = [Look(colour_1, shape_1), Look(colour_2, shape_2)]
+            swapped = [Look(colour_1, shape_2), Look(colour_2, shape_1)]
+            if bool(self._held_out & {*true, *swapped}) == is_unseen:
+                break
+        recoloured = [Look(absent, shape_1), true[1]]
+        rest = [
+            Look(draws.choice(other_colours), draws.choice(self.canvas.shapes))
+            for _ in range(count - 2)
+        ]
+        spots = self._spots(draws, images.side, count)
+        first = len(images)
+        for looks in [true, swapped] if is_for_the_map else [true, swapped, recoloured]:
+            pairs = zip(spots, [*looks, *rest], strict=False)
+            images.objects.append(tuple(spot._replace(look=look) for spot, look in pairs))
 
-    def embed(pixels: Tensor) -> Features:
-        def compute() -> Features:
-            return {
-                "joint": towers.image(as_floats(pixels).to(subject.backbone.device)).float().cpu()
-            }
+        def question(test: str, other: int, right: list[Look], wrong: list[Look]) -> _Question:
+            phrases = _phrase(*right), _phrase(*wrong)
+            return _Question(test, count, trial, is_unseen, first, first + other, *phrases)
 
-        return store.get(pixels, compute) if store else compute()
+        questions = []
+        if not is_for_the_map:
+            questions.append(question("feature", 2, true[:1], recoloured[:1]))
+            questions.append(question("conjunction", 1, true[:1], swapped[:1]))
+        if count > 1:
+            test = "train" if is_for_the_map else "swapped"
+            questions.append(question(test, 1, true, swapped))
+            questions.append(question(test, 1, true[::-1], swapped[::-1]))
+        return questions
 
-    return F.normalize(
-        embed_all(images, embed, subject.counter(len(images)))["joint"].double(), dim=1
-    )
+    def _spots(self, draws: Draws, side: int, count: int) -> list[Placed]:
+        """On a grid for the most objects, so that their size does not change with their number."""
+        across = max(2, math.ceil(math.sqrt(max(self.options.caption_objects))))
+        box = side // across
+        cells = draws.shuffled(range(across**2))[:count]
+        corners = [(cell % across * box, cell // across * box) for cell in cells]
+        return [place(draws, Look("", ""), corner, box, (0.7, 1.0)) for corner in corners]
+
+    @staticmethod
+    def panels(table: pd.DataFrame) -> list[Panel]:
+        return [by_objects(rows, test, 0.5) for test, rows in table.groupby("test", sort=False)]
+
+    @staticmethod
+    def findings(table: pd.DataFrame) -> Iterator[str]:
+        for (name, test), rows in table.groupby(["backbone", "test"]):
+            listed = ", ".join(f"{x.accuracy:.2f} with {x.objects}" for x in rows.itertuples())
+            yield f"{name}: on {test} captions, the accuracy is {listed} objects; 0.5 is chance."
+
+    @staticmethod
+    def logged(table: pd.DataFrame) -> Logged:
+        for row in table.itertuples():
+            yield row.backbone, f"captions/{row.test}_{row.objects}", row.accuracy
 
 
-def _text_vectors(towers: DualEncoder, phrases: list[str], subject: Subject) -> Tensor:
+def _image_vectors(encoder: DualEncoder, images: Drawn, subject: Subject) -> Tensor:
+    def joint(pixels: Tensor) -> Features:
+        vectors = encoder.image(as_floats(pixels).to(subject.backbone.device))
+        return {"joint": vectors.float().cpu()}
+
+    embed = joint
+    if encoder.side is not None:  # a user's `encode_image` need not be what `forward` is
+        weights = digest(list(encoder.module.named_parameters()))
+        store = subject.store(f"joint {weights}", images.side)
+
+        def embed(pixels: Tensor) -> Features:
+            return store(pixels, partial(joint, pixels))
+
+    vectors = embed_all(images, embed, subject.counter(len(images)))["joint"]
+    return F.normalize(vectors.double(), dim=1)
+
+
+def _text_vectors(encoder: DualEncoder, phrases: list[str], subject: Subject) -> Tensor:
     """Each phrase's mean over the templates."""
-    texts, parts = [form.format(phrase) for phrase in phrases for form in TEMPLATES], []
-    for first in range(0, len(texts), 48):
-        parts.append(F.normalize(towers.text(texts[first : first + 48]).cpu().double(), dim=1))
-        subject.progress(f"{subject.backbone.name}: captions", first + len(parts[-1]), len(texts))
+    texts = [template.format(phrase) for phrase in phrases for template in TEMPLATES]
+    report = subject.counter(len(texts), "captions")
+    parts = []
+    for first in range(0, len(texts), _TEXTS_AT_ONCE):
+        vectors = encoder.text(texts[first : first + _TEXTS_AT_ONCE])
+        parts.append(F.normalize(vectors.cpu().double(), dim=1))
+        report(first + len(vectors))
     return F.normalize(torch.cat(parts).unflatten(0, (-1, len(TEMPLATES))).mean(1), dim=1)
 
 
@@ -199,15 +223,33 @@ def _accuracy(on_a: Tensor, on_b: Tensor) -> Tensor:
 
 def _mapped(a: Tensor, b: Tensor, gaps: Tensor, questions: list[_Question]) -> Tensor:
     """The accuracy of image · M text, for the M that ridge regression fits to the seen swaps."""
-    rows = [
-        at for at, q in enumerate(questions) if q.test in ("train", "swapped") and not q.is_unseen
+    seen = [
+        row for row, x in enumerate(questions) if x.test in ("train", "swapped") and not x.is_unseen
     ]
-    if not rows:
+    if not seen:
         return torch.full((len(gaps),), torch.nan)
-    centre, gaps = (a[rows] + b[rows]).mean(0) / 2, F.normalize(gaps, dim=1, eps=1e-6)
-    a, b = F.normalize(a - centre, dim=1), F.normalize(b - centre, dim=1)
-    x, t, sign = torch.cat([a[rows], b[rows]]), gaps[rows].repeat(2, 1), a.new_tensor([1, -1])
-    kernel = (x @ x.T) * (t @ t.T) + _RIDGE * torch.eye(len(x))
-    weights = torch.linalg.solve(kernel, sign.repeat_interleave(len(rows)))
-    mapped = gaps @ (t.T * weights) @ x
+    centre = (a[seen] + b[seen]).mean(0) / 2
+    a = F.normalize(a - centre, dim=1)
+    b = F.normalize(b - centre, dim=1)
+    gaps = F.normalize(gaps, dim=1, eps=1e-6)
+    signs = a.new_tensor([1, -1]).repeat_interleave(len(seen))
+    mapped = gaps @ _ridge_map(torch.cat([a[seen], b[seen]]), gaps[seen].repeat(2, 1), signs)
     return _accuracy((a * mapped).sum(1), (b * mapped).sum(1))
+
+
+def _ridge_map(images: Tensor, texts: Tensor, signs: Tensor) -> Tensor:
+    """The M for which text M · image is nearest each sign.
+
+    Conjugate gradients never form the kernel of all pairs of rows, so memory grows linearly.
+    """
+
+    def map_of(weights: Tensor) -> Tensor:
+        return (texts.T * weights) @ images
+
+    def kernel_times(vector: NDArray[np.floating]) -> NDArray[np.floating]:
+        weights = torch.tensor(vector).flatten()
+        return (((texts @ map_of(weights)) * images).sum(1) + _RIDGE * weights).numpy()
+
+    kernel = LinearOperator((len(signs), len(signs)), kernel_times, dtype=float)
+    weights, _ = cg(kernel, signs.numpy(), rtol=1e-12)
+    return map_of(torch.from_numpy(weights))

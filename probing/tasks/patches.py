@@ -9,8 +9,10 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -30,10 +32,12 @@ from probing.measures.patch_pairs import (
     patch_scores,
     squared_distances,
 )
-from probing.measures.units import best_on_validation, mean_with_interval
+from probing.measures.units import best_on_validation, interval_columns
 from probing.options import ProbeOptions
-from probing.result import Row, Units
-from probing.tasks.base import Progress, Subject, Task
+from probing.plotting.curves import Panel, baselines_text, by_depth, models
+from probing.plotting.panels import literal, panels
+from probing.result import Result, Row, Units
+from probing.tasks.base import FurtherTask, Logged, Progress, Subject
 
 _SAMPLED, _BATCH = 32, 12  # patches of each image, and images, in a step
 
@@ -63,10 +67,17 @@ class _Part:
         return self._labelled[side]
 
 
-class PatchTask(Task):
+class PatchTask(FurtherTask):
     """A fifth of the training images choose the layer. Scores are means over test images."""
 
-    table, needs_untrained = "patches", True
+    table = "patches"
+    title = "Patches: do two belong to one object?"
+    caption = (
+        "The AUC within each test image: among all pairs of patches, among those equally far "
+        "apart, and among those of one class."
+    )
+    needs_untrained = True
+    takes_scenes = True
 
     def __init__(self, canvas: Canvas, options: ProbeOptions, root: Path | None) -> None:
         count = options.patch_images
@@ -84,6 +95,11 @@ class PatchTask(Task):
         self.train, self.val = _Part(train, order[held:count]), _Part(train, order[:held])
         self.test = _Part(test, tested[: count // 2])
         self._sides: set[int] = set()
+        require(
+            any(len(np.unique(np.maximum(test[index].mask, 0))) > 2 for index in self.test.members),  # type: ignore[arg-type]
+            f"--scenes: no test scene of {root} has two objects, so no two patches lie on different "
+            "objects",
+        )
 
     @cached_property
     def example(self) -> tuple[int, tuple[float, float]]:
@@ -116,6 +132,11 @@ class PatchTask(Task):
                 self._scores(self.test, test, probes),
             )
             maps = self._maps(test, probes)
+        require(
+            any(np.isfinite(scores[:, 0]).any() for scores in tested.values()),
+            f"patches: on the grid of {name}, no test scene has patches inside two objects; use a "
+            "larger image_size",
+        )
         rows: list[Row] = []
         for kind, label in (("probe", name), ("cosine", f"{name} (cosine)")):
             own = [
@@ -185,11 +206,11 @@ class PatchTask(Task):
             )
         return maps
 
-    def floors(self, options: ProbeOptions, progress: Progress) -> list[Row]:
+    def baselines(self, options: ProbeOptions, progress: Progress) -> list[Row]:
         """On the grid of each model's chosen layer."""
-        return [row for side in sorted(self._sides) for row in self._floors_at(side)]
+        return [row for side in sorted(self._sides) for row in self._baselines_at(side)]
 
-    def _floors_at(self, side: int) -> Iterator[Row]:
+    def _baselines_at(self, side: int) -> Iterator[Row]:
         found = defaultdict(list)
         for index, patches in enumerate(self.test.labelled(side)):
             image = torch.from_numpy(self.test[index]).permute(2, 0, 1).double()
@@ -204,6 +225,52 @@ class PatchTask(Task):
                 "chosen": True,
             }
 
+    def pictures(self, result: Result) -> dict[str, Figure]:
+        """Where each layer of each model puts the rest of the marked patch's object."""
+        index, (y, x) = self.example
+        figures = {}
+        for name in dict.fromkeys(name for name, _ in result.maps):
+            shown = {"image": self.test[index]}
+            shown |= {layer: v for (own, layer), v in result.maps.items() if own == name}  # type: ignore[misc]
+            figure, axes = panels(len(shown), columns=7, size=(1.5, 1.7))
+            for axis, (title, values) in zip(axes, shown.items(), strict=True):
+                style = {"vmin": 0, "vmax": 1, "cmap": "magma", "interpolation": "none"}
+                axis.imshow(values, extent=(0, 1, 1, 0), **style)
+                axis.plot(x, y, "+", color="cyan")
+                axis.set_title(literal(title), size=9)
+                axis.set_axis_off()
+            figures[f"{name}: where is the rest of the marked patch's object?"] = figure
+        return figures
+
+    @staticmethod
+    def panels(table: pd.DataFrame) -> list[Panel]:
+        titles = "patches: AUC", "at equal distance", "within one class"
+        return [
+            by_depth(table, column, title, (f"{column}_low", f"{column}_high"))
+            for column, title in zip(SCORES, titles, strict=True)
+        ]
+
+    @staticmethod
+    def findings(table: pd.DataFrame) -> Iterator[str]:
+        for name, rows in models(table):
+            best = rows[rows["chosen"]].iloc[0]
+            if np.isnan(best["auc"]):
+                yield f"{name}: at {best['layer']}, no test scene has patches inside two objects."
+                continue
+            text = f"{name}: two patches of {best['layer']} are told to share an object with AUC "
+            text += (
+                f"{best['auc']:.2f}{baselines_text(table[table['grid'] == best['grid']], 'auc')}"
+            )
+            if not np.isnan(best["matched_auc"]):
+                text += f", and {best['matched_auc']:.2f} at equal distance"
+            yield f"{text}."
+
+    @staticmethod
+    def logged(table: pd.DataFrame) -> Logged:
+        for row in table[::-1].itertuples():  # so the probe's row comes after its cosine's
+            for name in SCORES:
+                yield row.backbone, f"{row.layer}/patch_{name}", getattr(row, name)
+
 
 def _sample(images: list[Labelled], draws: np.random.RandomState) -> tuple[Tensor, Tensor]:
     """Cells and their objects, B x `_SAMPLED`. Object 0 fills up an image that has too few."""
@@ -217,8 +284,6 @@ def _sample(images: list[Labelled], draws: np.random.RandomState) -> tuple[Tenso
 def _row(name: str, layer: str, scores: NDArray[np.floating], side: int) -> Row:
     row: Row = {"backbone": name, "layer": layer}
     for key, values in zip(SCORES, scores.T, strict=True):
-        row |= dict(
-            zip((key, f"{key}_low", f"{key}_high"), mean_with_interval(values), strict=True)
-        )
+        row |= interval_columns(values, key, f"{key}_low", f"{key}_high")
     counts = (~np.isnan(scores)).sum(0).tolist()
     return row | {"images": counts[0], "same_class_images": counts[2], "grid": side}

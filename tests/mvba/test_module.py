@@ -134,7 +134,10 @@ def test_a_resume_from_any_checkpoint_is_exact_under_any_trainer(options):
     savers = [
         ModelCheckpoint("saved", "step-{step}", save_top_k=-1, every_n_train_steps=2),
         ModelCheckpoint("saved", "val-{step}", save_top_k=-1, save_on_train_epoch_end=False),
-        ModelCheckpoint("saved", "epoch-{step}", save_top_k=-1, save_on_train_epoch_end=True),
+        # Lightning takes no two alike, and `mode` does nothing where all checkpoints are kept.
+        ModelCheckpoint(
+            "saved", "epoch-{step}", save_top_k=-1, save_on_train_epoch_end=True, mode="max"
+        ),
     ]
     whole = mvba.MVBAModule(config=CONFIG)
     trainer(*savers, num_sanity_val_steps=0, **options).fit(whole, scenes())

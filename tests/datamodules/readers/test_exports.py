@@ -15,8 +15,8 @@ from tests.datamodules.readers.writers import opened, put, save
 
 SPLIT_OF = {"train": [1, 2, 3, 4], "val": [5, 6], "test": [7, 8, 9]}
 TWO_BOXES = np.zeros((16, 16), np.uint8)
-TWO_BOXES[2:6, 2:6] = 1
-TWO_BOXES[8:12, 8:14] = 2
+TWO_BOXES[8:12, 8:14] = 1
+TWO_BOXES[2:6, 2:6] = 2
 OUTLINES = "0 .125 .125 .375 .125 .375 .375 .125 .375\n0 .5 .5 .875 .5 .875 .75 .5 .75\n"
 
 
@@ -95,9 +95,8 @@ def test_keypoints_are_not_read_as_outlines():
     for number in range(6):
         save_yolo(number, number, "0 .5 .5 .4 .4 .1 .1 .9 .1 .5 .9\n")
     put("data/data.yaml", "kpt_shape: [3, 2]\nnames: [box]\n")
-    data = opened()
-    assert all(scene.mask is None for scene in scenes_of(data, *SPLIT_OF))
-    assert "keypoints" in warnings_of(data)
+    with pytest.raises(InputError, match="keypoints"):
+        opened()
 
 
 def test_copies_of_one_picture_stay_in_one_split():

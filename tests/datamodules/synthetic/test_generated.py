@@ -1,4 +1,5 @@
 import hashlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import torch
 from scipy import ndimage, stats
 
 from datamodules import DataOptions, InputError, SceneDataModule
-from datamodules.batches import Shelf, collate
+from datamodules.batches import CachedSplit, collate
 from datamodules.order import Order, StepBatches
 from datamodules.synthetic.generated import GeneratedScenes
 
@@ -83,15 +84,16 @@ def test_drawn_scenes_match_the_published_statistics(published):
 
 
 def test_each_epoch_has_every_scene_once_however_it_is_divided():
-    whole = list(StepBatches(Order(24, 8, seed=3), start=0, stop=6))
+    whole = list(StepBatches(Order(24, 8, seed=3), SimpleNamespace(global_step=0, max_steps=6)))
     assert sorted(np.ravel(whole[:3])) == sorted(np.ravel(whole[3:])) == list(range(24))
     assert whole[:3] != whole[3:]
-    ranks = [list(StepBatches(Order(24, 8, 3, 2, rank=r, world_size=2), 4, 6)) for r in (0, 1)]
+    resumed = SimpleNamespace(global_step=4, max_steps=6)
+    ranks = [list(StepBatches(Order(24, 8, 3, 2, rank=r, world_size=2), resumed)) for r in (0, 1)]
     assert [*ranks[0][0], *ranks[0][1], *ranks[1][0], *ranks[1][1]] == whole[4]
 
 
 def test_a_split_kept_on_a_device_gives_the_same_batches():
     scenes = GeneratedScenes(DataOptions(image_size=16, train_scenes=9), "train")
-    shelf, due = Shelf(scenes, 16, 16), collate([(at, scenes[at]) for at in (7, 2, 7)])
+    shelf, due = CachedSplit(scenes, 16, 16), collate([(at, scenes[at]) for at in (7, 2, 7)])
     for device in (None, torch.device("cpu")):
         torch.testing.assert_close(shelf.take([7, 2, 7], device), due)

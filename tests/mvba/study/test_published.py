@@ -66,5 +66,4 @@ def test_cells_share_a_gpu_if_they_are_small(settings, gigabytes, jobs, monkeypa
 def test_workers_follow_the_jobs_cores(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
-    assert [loader_workers(TrainerOptions(devices=n), False) for n in (1, 2, 8)] == [5, 2, 0]
-    assert loader_workers(TrainerOptions(), is_resident=True) == 0
+    assert [loader_workers(TrainerOptions(devices=n)) for n in (1, 2, 8)] == [5, 2, 0]

@@ -9,7 +9,7 @@ from datamodules import PairDataModule
 from datamodules.batches import as_floats
 from datamodules.synthetic.stimuli import Canvas
 from probing import MLPProbe, PairProbe
-from probing.backbones.floors import floor_features
+from probing.backbones.baselines import baseline_features
 from probing.features.embedding import embed_all
 from probing.measures.behaviour import auc, pair_scores
 
@@ -20,7 +20,10 @@ def rendered():
 
     def shortcuts(pixels):
         outline = F.adaptive_avg_pool2d((pixels != 240).any(3).float(), 16).flatten(1)
-        return {"histogram": floor_features(as_floats(pixels))["histogram"], "silhouette": outline}
+        return {
+            "histogram": baseline_features(as_floats(pixels))["histogram"],
+            "silhouette": outline,
+        }
 
     features = embed_all(data.images, shortcuts, lambda done: None)
     kinds = sorted({item.look for objects in data.images.objects for item in objects})

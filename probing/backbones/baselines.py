@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FLOORS = ("pixels", "histogram", "distance")
+BASELINES = ("pixels", "histogram", "distance")
 
 
-def floor_features(images: Tensor) -> dict[str, Tensor]:
+def baseline_features(images: Tensor) -> dict[str, Tensor]:
     """Pixels averaged down to 16 x 16, and the share of each of 4 x 4 x 4 colours."""
     red, green, blue = (images * 4).long().clamp(max=3).flatten(2).unbind(1)
     bins = 16 * red + 4 * green + blue + 64 * torch.arange(len(images))[:, None]

@@ -1,0 +1,146 @@
+"""The image-text-to-text models of the transformers library, such as SmolVLM and LLaVA."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from datamodules.utils.errors import InputError, require
+from probing.backbones.answerers import Answerer
+from probing.backbones.base import Activation
+from probing.backbones.identity import digest
+
+_INSTRUCTION = "Answer the question using a single word or phrase."
+_USUAL_SIZE = 448
+
+
+class ImageTextToText(Answerer):
+    """A picture is one tile. An answer's likelihood is summed over its small and capital forms."""
+
+    module: Any
+
+    def __init__(self, name: str, model: Any, processor: Any) -> None:
+        super().__init__(name, model)
+        require(
+            not model.config.is_encoder_decoder,
+            f"backbone {name}: it has an encoder for its prompts, which is not supported",
+        )
+        self.processor = processor
+        if hasattr(processor.image_processor, "do_image_splitting"):
+            processor.image_processor.do_image_splitting = False
+        size = getattr(getattr(model.config, "vision_config", None), "image_size", None)
+        self.fixed_size = size if isinstance(size, int) and size <= 1024 else _USUAL_SIZE
+        self._image_tokens: dict[str, Any] = {}  # of the last two pictures, by their digest
+        self._text_start: int | None = None
+
+    def activations(self, inputs: Tensor) -> dict[str, Activation]:
+        raise InputError(
+            f"backbone {self.name}: it was opened to answer questions; run the tasks questions and "
+            "interchange apart from the others"
+        )
+
+    def settings(self) -> object:
+        about_processor = self.processor.to_json_string(), self.processor.chat_template
+        return self.module.config.to_json_string(), about_processor, transformers.__version__
+
+    def code(self) -> object:
+        return _INSTRUCTION  # the library's version stands for the rest
+
+    def layer_paths(self, wanted: Sequence[str] | None) -> dict[str, str]:
+        """The blocks of the language model."""
+        count = self.module.config.get_text_config().num_hidden_layers
+        lists = [x for x in self.module.get_decoder().modules() if isinstance(x, nn.ModuleList)]
+        blocks = next((blocks for blocks in lists if len(blocks) == count), None)
+        require(blocks is not None, f"backbone {self.name}: its language model has no blocks")
+        path = next(name for name, part in self.module.named_modules() if part is blocks)
+        paths = {f"block{number + 1}": f"{path}.{number}" for number in range(count)}
+        for layer in wanted or []:
+            require(
+                layer in paths, f"layers: {self.name} has block1 to block{count}, not {layer!r}"
+            )
+        return {layer: path for layer, path in paths.items() if not wanted or layer in wanted}
+
+    def text_start(self) -> int | None:
+        return self._text_start
+
+    def log_likelihoods(self, images: Tensor, prompts: list[str], answers: list[str]) -> Tensor:
+        pairs = zip(images, prompts, strict=True)
+        return torch.stack([self._ask(image, prompt, answers) for image, prompt in pairs])
+
+    def _ask(self, image: Tensor, prompt: str, answers: list[str]) -> Tensor:
+        text = self._conversation(f"{prompt} {_INSTRUCTION}")
+        pixels = (255 * image).round().byte().permute(1, 2, 0).cpu().numpy()
+        start = self.processor.tokenizer.bos_token
+        inputs = self.processor(
+            images=[pixels],
+            text=[text],
+            add_special_tokens=not (start and text.startswith(start)),
+            return_tensors="pt",
+        ).to(self.device)
+        image_token = getattr(self.module.config, "image_token_id", None)
+        places = (inputs["input_ids"][0] == image_token).nonzero() if image_token else []
+        self._text_start = int(places[-1]) + 1 if len(places) else None
+        with self._remembering(image):
+            after_prompt = self.module(**inputs, use_cache=True, logits_to_keep=1)
+
+        # For each beginning of an answer, the distribution of the token that follows it.
+        following = {tuple[int, ...](): after_prompt.logits[0, -1].float().log_softmax(0)}
+
+        def log_likelihood(tokens: tuple[int, ...]) -> Tensor:
+            if tokens[:-1] not in following:
+                logits = self.module(
+                    input_ids=torch.tensor([tokens[:-1]], device=self.device),
+                    past_key_values=copy.deepcopy(after_prompt.past_key_values),
+                ).logits[0]
+                for length, row in enumerate(logits.float().log_softmax(1), 1):
+                    following[tokens[:length]] = row
+            return torch.stack([following[tokens[:n]][x] for n, x in enumerate(tokens)]).sum()
+
+        scores = []
+        for answer in answers:
+            forms = dict.fromkeys(self._tokens(text, x) for x in (answer, answer.capitalize()))
+            scores.append(torch.stack([log_likelihood(form) for form in forms]).logsumexp(0))
+        return torch.stack(scores)
+
+    def _conversation(self, question: str) -> str:
+        if not self.processor.chat_template:
+            return f"{getattr(self.processor, 'image_token', '')}{question}\n"
+        content = [{"type": "image"}, {"type": "text", "text": question}]
+        messages = [{"role": "user", "content": content}]
+        return str(self.processor.apply_chat_template(messages, add_generation_prompt=True))
+
+    def _tokens(self, text: str, answer: str) -> tuple[int, ...]:
+        """The answer's tokens as they would follow `text`."""
+        encode = self.processor.tokenizer.encode
+        space = "" if text[-1].isspace() else " "
+        before = encode(text, add_special_tokens=False)
+        whole = encode(text + space + answer, add_special_tokens=False)
+        if whole[: len(before)] == before:
+            return tuple(whole[len(before) :])
+        return tuple(encode(space + answer, add_special_tokens=False))
+
+    @contextmanager
+    def _remembering(self, image: Tensor) -> Iterator[None]:
+        """The vision tower is most of the work, so it runs once for all questions on a picture."""
+        owner = self.module.base_model
+        if not hasattr(owner, "get_image_features"):
+            yield
+            return
+        key = digest([("", image)])
+        compute = owner.get_image_features
+
+        def remembered(*arguments: Any, **named: Any) -> Any:
+            if key not in self._image_tokens:
+                self._image_tokens = dict(list(self._image_tokens.items())[-1:])
+                self._image_tokens[key] = compute(*arguments, **named)
+            return self._image_tokens[key]
+
+        owner.get_image_features = remembered
+        try:
+            yield
+        finally:
+            del owner.get_image_features

@@ -1,0 +1,161 @@
+"""Predicts each object's properties from frozen slots, after Dittadi and others (2022).
+
+One head is shared by all slots. Slots are matched to objects by the Hungarian method, on the
+overlap of their masks or on the head's own loss.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from scipy import stats
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor, nn
+
+from probing.measures.units import mean_with_interval
+
+HIDDEN_UNITS = 256
+_STEPS = 1500
+_VALIDATE_EVERY = 250
+_BATCH = 64
+_LEARNING_RATES = {"linear": 3e-2, "mlp": 5e-3}
+
+
+class Property(NamedTuple):
+    size: int  # the number of its classes, or of its numbers
+    is_category: bool
+
+
+class Objects(NamedTuple):
+    """The slots and the true objects of N images. An image has up to M objects."""
+
+    slots: Tensor  # N x K x D
+    targets: Mapping[str, Tensor]  # classes N x M, or standardised numbers N x M x size
+    counts: Tensor  # N
+    slot_of: Tensor | None  # N x M: each object's slot, or -1; None to match by loss
+
+    def take(self, rows: Tensor) -> "Objects":
+        targets = {name: values[rows] for name, values in self.targets.items()}
+        slot_of = None if self.slot_of is None else self.slot_of[rows]
+        return Objects(self.slots[rows], targets, self.counts[rows], slot_of)
+
+
+class Score(NamedTuple):
+    value: float  # accuracy or R²
+    low: float
+    high: float
+    by_image: NDArray[np.floating] | None  # each image's accuracy; NaN if it has no object
+
+
+def matched(costs: Tensor, counts: Tensor) -> Tensor:
+    """From costs N x M x K, each object's slot. It is -1 for padding, and where slots run out."""
+    slot_of = np.full(costs.shape[:2], -1)
+    for row, cost, count in zip(slot_of, costs.numpy(), counts.tolist(), strict=True):
+        objects, slots = linear_sum_assignment(cost[:count])
+        row[objects] = slots
+    return torch.from_numpy(slot_of)
+
+
+@torch.inference_mode(False)
+def property_scores(
+    splits: Mapping[str, Objects], properties: Mapping[str, Property], head: str, seed: int
+) -> dict[str, Score]:
+    """Trains a `linear` or `mlp` head on `train`, picks its step on `val`, and scores `test`."""
+    network = _trained(splits["train"], splits["val"], properties, head, seed)
+    test = splits["test"]
+    with torch.no_grad():
+        outputs = _by_property(network(test.slots), properties)
+        slot_of = _matching(_costs(outputs, test), test)
+    is_object = torch.arange(slot_of.shape[1]) < test.counts[:, None]
+    has_slot = slot_of >= 0
+    scores = {}
+    for name, kind in properties.items():
+        predicted = outputs[name].take_along_dim(slot_of.clamp(min=0)[..., None], 1)  # N x M x size
+        if kind.is_category:
+            hits = (predicted.argmax(2) == test.targets[name]) & has_slot
+            by_image = (hits.sum(1) / test.counts).double().numpy()
+            scores[name] = Score(*mean_with_interval(by_image), by_image)
+        else:  # an object without a slot gets the mean, which is 0
+            predicted = predicted * has_slot[..., None]
+            scores[name] = _r_squared(predicted, test.targets[name], is_object)
+    return scores
+
+
+def _trained(
+    train: Objects, val: Objects, properties: Mapping[str, Property], head: str, seed: int
+) -> nn.Module:
+    width = train.slots.shape[2]
+    outputs = sum(kind.size for kind in properties.values())
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network: nn.Module = nn.Linear(width, outputs)
+        if head == "mlp":
+            hidden = nn.Linear(width, HIDDEN_UNITS)
+            network = nn.Sequential(hidden, nn.LeakyReLU(), nn.Linear(HIDDEN_UNITS, outputs))
+        batches = torch.randint(len(train.slots), (_STEPS, _BATCH))
+    optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATES[head], fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
+    candidates = []
+    for step, rows in enumerate(batches, 1):
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            _loss(network, train.take(rows), properties).backward()
+        optimizer.step()
+        schedule.step()
+        if step % _VALIDATE_EVERY == 0:
+            with torch.no_grad():
+                candidates.append((float(_loss(network, val, properties)), copy.deepcopy(network)))
+    return min(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def _loss(network: nn.Module, objects: Objects, properties: Mapping[str, Property]) -> Tensor:
+    costs = _costs(_by_property(network(objects.slots), properties), objects)
+    slot_of = _matching(costs, objects)
+    chosen = costs.take_along_dim(slot_of.clamp(min=0)[..., None], 2)[..., 0]
+    return (chosen * (slot_of >= 0)).sum() / (slot_of >= 0).sum().clamp(min=1)
+
+
+def _by_property(outputs: Tensor, properties: Mapping[str, Property]) -> dict[str, Tensor]:
+    parts = outputs.split([kind.size for kind in properties.values()], 2)
+    return dict(zip(properties, parts, strict=True))
+
+
+def _costs(outputs: Mapping[str, Tensor], objects: Objects) -> Tensor:
+    """The loss of each object under each slot, N x M x K."""
+    terms = []
+    for name, predicted in outputs.items():
+        target = objects.targets[name]
+        if target.is_floating_point():
+            terms.append((target[:, :, None] - predicted[:, None]).square().mean(3))
+        else:
+            one_hot = F.one_hot(target, predicted.shape[2]).float()
+            terms.append(-one_hot @ predicted.log_softmax(2).mT)
+    return torch.stack(terms).sum(0)
+
+
+def _matching(costs: Tensor, objects: Objects) -> Tensor:
+    return matched(costs.detach(), objects.counts) if objects.slot_of is None else objects.slot_of
+
+
+def _r_squared(predicted: Tensor, target: Tensor, is_object: Tensor) -> Score:
+    """Over all of a property's numbers. The interval resamples images."""
+
+    def by_image(differences: Tensor) -> NDArray[np.floating]:
+        return (differences.square().sum(2) * is_object).sum(1).double().numpy()
+
+    errors = by_image(predicted - target)
+    spreads = by_image(target - target[is_object].mean(0))
+    if not spreads.any():
+        return Score(np.nan, np.nan, np.nan, None)
+
+    def explained(a: NDArray[np.floating], b: NDArray[np.floating], axis: int = -1) -> float:
+        return 1 - a.sum(axis) / b.sum(axis)  # type: ignore[no-any-return]
+
+    interval = stats.bootstrap(
+        (errors, spreads), explained, n_resamples=1000, paired=True, method="percentile", rng=0
+    ).confidence_interval
+    return Score(float(explained(errors, spreads)), float(interval.low), float(interval.high), None)

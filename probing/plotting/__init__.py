@@ -1,0 +1,1 @@
+"""What the figures and sentences of all tasks share."""

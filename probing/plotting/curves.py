@@ -1,0 +1,94 @@
+"""Draws a column of a table. Models with different layers share an axis of relative depth."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from probing.backbones.baselines import BASELINES
+from probing.plotting.panels import literal, panels
+
+Panel = Callable[[Any], None]
+"""Draws into one axis."""
+_BASELINE_STYLES = dict(zip(BASELINES, ("--", ":", "-."), strict=True))
+_MOST_TICKS = 17
+
+
+def models(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Each backbone that is not a baseline, with its rows."""
+    yield from table[~table["backbone"].isin(BASELINES)].groupby("backbone", sort=False)
+
+
+def baselines_text(table: pd.DataFrame, column: str) -> str:
+    """Such as " (baselines: pixels 0.54)", to follow a model's score in a sentence."""
+    rows = table[table["backbone"].isin(BASELINES)].dropna(subset=column)
+    listed = ", ".join(f"{row['backbone']} {row[column]:z.2f}" for _, row in rows.iterrows())
+    return f" (baselines: {listed})" if listed else ""
+
+
+def figure_of(drawn: Sequence[Panel]) -> Figure:
+    """The panels side by side, above one legend."""
+    figure, axes = panels(len(drawn), columns=4 if len(drawn) == 4 else 3, size=(3.7, 3.2))
+    handles = {}
+    for axis, draw in zip(axes, drawn, strict=True):
+        draw(axis)
+        for handle, label in zip(*axis.get_legend_handles_labels(), strict=True):
+            handles[label] = handle
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def curve(
+    axis: Any, rows: pd.DataFrame, x: str, y: str, label: str, band: Sequence[str] = ()
+) -> None:
+    """One line, and a band between two columns. A label has one colour in the whole figure."""
+    label = literal(label)
+    labels = [line.get_label() for other in axis.figure.axes for line in other.lines]
+    coloured = [x for x in dict.fromkeys([*labels, label]) if x not in BASELINES and x[0] != "_"]
+    colour = f"C{coloured.index(label)}"
+    axis.plot(rows[x], rows[y], marker=".", color=colour, label=label)
+    if band:
+        low, high = (rows[column].astype(float) for column in band)
+        axis.fill_between(rows[x], low, high, color=colour, alpha=0.2, linewidth=0)
+
+
+def chance_line(axis: Any, value: float) -> None:
+    axis.axhline(value, color="0.45", linestyle=":", linewidth=1)
+
+
+def name_layers(axis: Any, rows: pd.DataFrame) -> None:
+    """Puts the names of one model's layers on the axis of depth."""
+    rows = rows.drop_duplicates("layer")
+    rows = rows[:: 1 + len(rows) // _MOST_TICKS]
+    axis.set_xticks(rows["depth"], map(literal, rows["layer"]), rotation=60, ha="right", size=8)
+    axis.set_xlabel("")
+
+
+def by_depth(table: pd.DataFrame, column: str, title: str, band: Sequence[str] = ()) -> Panel:
+    """A line for each model, and a level for each baseline."""
+
+    def draw(axis: Any) -> None:
+        rows_by_model = dict(models(table))
+        for name, rows in rows_by_model.items():
+            curve(axis, rows, "depth", column, name, band)
+        for name, style in _BASELINE_STYLES.items():
+            for value in table.loc[table["backbone"] == name, column].dropna()[:1]:
+                axis.axhline(value, color="0.45", linestyle=style, linewidth=1, label=name)
+        axis.set(title=title, xlabel="relative depth")
+        if len({tuple(rows["layer"]) for rows in rows_by_model.values()}) == 1:
+            name_layers(axis, next(iter(rows_by_model.values())))
+
+    return draw
+
+
+def by_objects(table: pd.DataFrame, title: str, chance: float) -> Panel:
+    """Each model's accuracy against the number of objects."""
+
+    def draw(axis: Any) -> None:
+        for name, rows in models(table):
+            curve(axis, rows, "objects", "accuracy", name, ("ci_low", "ci_high"))
+        chance_line(axis, chance)
+        axis.set(title=title, xlabel="objects", xticks=table["objects"].unique(), ylim=(0, 1.02))
+
+    return draw

@@ -1,1 +1,0 @@
-"""Figures and sentences, from a result's tables alone."""

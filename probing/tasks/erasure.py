@@ -1,0 +1,269 @@
+"""Erasure: do the later layers need a layer's binding directions?
+
+A probe on the last layer tells which of a scene's two colours is that of one shape. A bag of
+features scores 0.5. The probe is fitted once, and tested while an earlier layer is edited.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from datamodules.batches import as_floats
+from datamodules.synthetic.stimuli import Canvas, Drawn, Look, on_grid, place
+from datamodules.utils.draws import Draws
+from datamodules.utils.errors import require
+from probing.backbones.axes import as_tokens
+from probing.features.cache import Features
+from probing.features.embedding import chunks, embed_all, require_finite
+from probing.intervention import Edit, Site, find_sites, intervene, on_tensor
+from probing.measures.logistic import fit_logistic, principal_axes
+from probing.measures.subspaces import binding_directions, energy_share, removals
+from probing.measures.units import interval_columns
+from probing.options import ProbeOptions
+from probing.plotting.curves import Panel, chance_line, curve, models, name_layers
+from probing.plotting.panels import literal
+from probing.result import Row, Units
+from probing.tasks.base import FurtherTask, Logged, Subject
+
+_TRAINING_SCENES = 1200
+_ENERGY_SCENES = 96
+_ROUNDS = 12  # of one-object images, in which each combination has the same place and area
+_CONTROLS = ("random", "principal")
+
+
+class ErasureTask(FurtherTask):
+    table = "erasure"
+    title = "Erasure: are the binding directions needed?"
+    caption = (
+        "How often the last layer tells which of two colours is that of one shape, while directions "
+        "are removed from every token of an earlier layer. Chance is 0.5. The controls remove as "
+        "much energy, along random directions or along the principal ones."
+    )
+
+    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
+        super().__init__(canvas, options, scenes)
+        require(
+            len(canvas.colours) > 1 and len(canvas.shapes) > 1,
+            "erasure needs 2 colours and 2 shapes",
+        )
+        self.singles, self.codes = _single_objects(canvas)
+        self.train, self.train_colours = _two_objects(canvas, "train", _TRAINING_SCENES)
+        self.test, self.test_colours = _two_objects(canvas, "test", options.erasure_scenes)
+
+    def measure(self, subject: Subject) -> list[Row]:
+        whole = Subject(subject.backbone.to_the_end(), self.options, subject.progress)
+        trial = as_floats(torch.from_numpy(self.test[0])[None])
+        layers = list(whole.backbone.run(trial))
+        sites = self._edited_sites(whole, layers, trial)
+        class_means = self._class_means(whole, sites)
+        moments = self._moments(whole, sites)
+        hits_of = self._fitted_probe(whole)
+
+        unedited = hits_of(self._last_layer(whole, self.test, "unedited"))
+        rows = []
+        for layer, site in sites.items():
+            mean, covariance = moments[layer]
+            binding = binding_directions(class_means[layer], self.codes)
+            outcomes = {"none": (0.0, unedited)}
+            for removed, removal in removals(binding, covariance, self.options.seed).items():
+                edit = partial(_remove, removal.float(), mean.float(), site.channels)
+                with _editing(whole, site, edit):
+                    vectors = self._last_layer(whole, self.test, f"{layer} without {removed}")
+                outcomes[removed] = energy_share(removal, covariance), hits_of(vectors)
+            for removed, (energy, hits) in outcomes.items():
+                row: Row = {"backbone": whole.backbone.name, "layer": layer, "removed": removed}
+                row |= {"energy": energy, **interval_columns(hits, "accuracy")}
+                row |= {"binding_directions": binding.shape[1], "read_at": layers[-1]}
+                rows.append(row | {"depth": (layers.index(layer) + 1) / len(layers)})
+        rows[0] |= {"task": "erasure, unedited", "units": Units(unedited[:0], unedited)}
+        return rows
+
+    def _edited_sites(self, subject: Subject, layers: list[str], trial: Tensor) -> dict[str, Site]:
+        name = subject.backbone.name
+        sites = find_sites(subject.backbone, trial)
+        editable = [layer for layer in layers[:-1] or layers if layer in sites]
+        for layer in self.options.layers or []:
+            require(
+                layer in sites,
+                f"layers: {name} cannot be edited at {layer!r}; it can at {', '.join(sites)}",
+            )
+        chosen = [layer for layer in sites if layer in (self.options.layers or editable)]
+        require(chosen, f"erasure: no layer of {name} is the output of one module")
+        return {layer: sites[layer] for layer in chosen}
+
+    def _tokens(self, subject: Subject, sites: dict[str, Site], pixels: Tensor) -> Features:
+        """All tokens at each site, [CLS] among them, B x N x C."""
+        tokens = {}
+
+        def keep(layer: str, output: Tensor) -> None:
+            tokens[layer] = as_tokens(output, sites[layer].channels).to("cpu", copy=True).float()
+
+        looks = {site.path: on_tensor(partial(keep, layer)) for layer, site in sites.items()}
+        with intervene(subject.backbone.module, looks):
+            subject.backbone.run(as_floats(pixels))
+        require_finite(tokens, subject.backbone.name)
+        return tokens
+
+    def _class_means(self, subject: Subject, sites: dict[str, Site]) -> Features:
+        """Combinations x C, over images and tokens."""
+        store = subject.store(f"erasure: mean tokens at {sites}", self.canvas.side)
+
+        def mean_tokens(pixels: Tensor) -> Features:
+            return {x: tokens.mean(1) for x, tokens in self._tokens(subject, sites, pixels).items()}
+
+        means = embed_all(
+            self.singles,
+            lambda pixels: store(pixels, partial(mean_tokens, pixels)),
+            subject.counter(len(self.singles), "binding directions"),
+        )
+        return {layer: x.unflatten(0, (_ROUNDS, -1)).mean(0) for layer, x in means.items()}
+
+    def _moments(
+        self, subject: Subject, sites: dict[str, Site]
+    ) -> dict[str, tuple[Tensor, Tensor]]:
+        """The mean and the covariance of the tokens of some training scenes."""
+        sums: dict[str, Any] = dict.fromkeys(sites, 0)
+        products: dict[str, Any] = dict.fromkeys(sites, 0)
+        counts = dict.fromkeys(sites, 0)
+        for _, pixels in chunks(Drawn(self.canvas.side, self.train.objects[:_ENERGY_SCENES])):
+            for layer, tokens in self._tokens(subject, sites, pixels).items():
+                tokens = tokens.flatten(0, 1).double()
+                sums[layer] += tokens.sum(0)
+                products[layer] += tokens.T @ tokens
+                counts[layer] += len(tokens)
+        means = {layer: sums[layer] / counts[layer] for layer in sites}
+        return {
+            layer: (mean, products[layer] / counts[layer] - mean.outer(mean))
+            for layer, mean in means.items()
+        }
+
+    def _last_layer(self, subject: Subject, scenes: Drawn, condition: str) -> Tensor:
+        backbone = subject.backbone
+        readout = self.options.readout
+        store = subject.store(f"erasure: {condition}, {readout}, {self.canvas}", self.canvas.side)
+
+        def last_layer(pixels: Tensor) -> Features:
+            return dict([backbone.embed(as_floats(pixels), readout).popitem()])
+
+        features = embed_all(
+            scenes,
+            lambda pixels: store(pixels, partial(last_layer, pixels)),
+            subject.counter(len(scenes), condition),
+        )
+        require_finite(features, backbone.name)
+        return features.popitem()[1].double()
+
+    def _fitted_probe(self, subject: Subject) -> Any:
+        """Returns a function from the test scenes' vectors to their hits. A tie counts half."""
+        train = self._last_layer(subject, self.train, "unedited")
+        require(
+            train.std(0).any(), f"erasure: the last layer of {subject.backbone.name} is constant"
+        )
+        mean, axes = principal_axes(train)
+        probe = fit_logistic((train - mean) @ axes, self.train_colours[:, 0], self.options.l2)
+
+        def hits_of(vectors: Tensor) -> Any:
+            right, wrong = probe.logits((vectors - mean) @ axes).gather(1, self.test_colours).T
+            return (0.5 + 0.5 * (right - wrong).round(decimals=4).sign()).numpy()
+
+        return hits_of
+
+    @staticmethod
+    def panels(table: pd.DataFrame) -> list[Panel]:
+        def draw(name: str, rows: pd.DataFrame, axis: Any) -> None:
+            for removed, own in rows.groupby("removed", sort=False):
+                curve(axis, own, "depth", "accuracy", f"{removed} removed", ("ci_low", "ci_high"))
+            chance_line(axis, 0.5)
+            axis.set(title=f"erasure: {literal(name)}", ylim=(0.3, 1.02))
+            name_layers(axis, rows)
+
+        return [partial(draw, name, rows) for name, rows in models(table)]
+
+    @staticmethod
+    def findings(table: pd.DataFrame) -> Iterator[str]:
+        for name, rows in models(table):
+            yield f"{name}: {_verdict(rows)}"
+
+    @staticmethod
+    def logged(table: pd.DataFrame) -> Logged:
+        for row in table.itertuples():
+            yield row.backbone, f"{row.layer}/erasure_{row.removed}", row.accuracy
+
+
+def _editing(subject: Subject, site: Site, edit: Edit) -> AbstractContextManager[None]:
+    return intervene(subject.backbone.module, {site.path: on_tensor(edit)})
+
+
+def _remove(removal: Tensor, mean: Tensor, channels: int, output: Tensor) -> Tensor:
+    """The tokens keep their mean, so that only what differs between them is lost."""
+    tokens = output.movedim(channels, -1)
+    edited = tokens - (tokens - mean.to(tokens)) @ removal.to(tokens)
+    return torch.empty_like(output).copy_(edited.movedim(-1, channels))
+
+
+def _verdict(rows: pd.DataFrame) -> str:
+    """Binding directions are needed where their interval lies below those of both controls."""
+    unedited = rows[rows["removed"] == "none"].iloc[0]
+    if unedited["ci_low"] <= 0.5:
+        return (
+            f"even unedited, {unedited['read_at']} does not tell which colour has which shape "
+            f"(accuracy {unedited['accuracy']:.2f}), so erasure shows nothing."
+        )
+    binding = rows[rows["removed"] == "binding"].set_index("layer")
+    controls = rows[rows["removed"].isin(_CONTROLS)].groupby("layer", sort=False)
+    worst = binding["accuracy"].idxmin()
+    text = (
+        f"without its binding directions, the accuracy of {unedited['accuracy']:.2f} is lowest at "
+        f"{worst}: {binding['accuracy'][worst]:.2f}, where the lower control has "
+        f"{controls['accuracy'].min()[worst]:.2f}."
+    )
+    needed = binding.index[binding["ci_high"] < controls["ci_low"].min()]
+    if len(needed):
+        text += f" They are needed at {', '.join(needed)}."
+    else:
+        text += " There is no sign that any layer needs them."
+    short = binding.index[controls["energy"].min() < 0.95 * binding["energy"] - 1e-6]
+    if len(short):
+        text += f" At {', '.join(short)}, all other directions hold less energy than they do."
+    return text
+
+
+def _single_objects(canvas: Canvas) -> tuple[Drawn, Tensor]:
+    """The images, and each combination's colour and shape as 2 x combinations numbers."""
+    codes = list(itertools.product(range(len(canvas.colours)), range(len(canvas.shapes))))
+    looks = [Look(canvas.colours[colour], canvas.shapes[shape]) for colour, shape in codes]
+    box = canvas.box(2)
+    objects = []
+    for number in range(_ROUNDS):
+        draws = Draws("erasure", canvas.seed, "single", number)
+        corner = draws.integer(0, canvas.side - box), draws.integer(0, canvas.side - box)
+        spot = place(draws, looks[0], corner, box, (0.7, 1.0))
+        objects += [(spot._replace(look=look),) for look in looks]
+    return Drawn(canvas.side, list(objects)), torch.tensor(codes).T
+
+
+def _two_objects(canvas: Canvas, split: str, count: int) -> tuple[Drawn, Tensor]:
+    """The scenes, and for each the colour of the first shape and the other colour.
+
+    Each scene is followed by its twin, in which the two colours have traded shapes. So a liking
+    for some colour scores exactly 0.5.
+    """
+    target, *others = canvas.shapes
+    scenes = []
+    colours = []
+    for number in range(count // 2):
+        draws = Draws("erasure", canvas.seed, split, number)
+        pair = draws.shuffled(range(len(canvas.colours)))[:2]
+        shapes = target, draws.choice(others)
+        for own in (pair, pair[::-1]):
+            looks = [Look(canvas.colours[c], shape) for c, shape in zip(own, shapes, strict=True)]
+            scenes.append(on_grid(draws, looks, canvas.side, across=2, box=canvas.box(2)))
+            colours.append(own)
+    return Drawn(canvas.side, scenes), torch.tensor(colours)

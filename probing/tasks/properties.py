@@ -1,0 +1,239 @@
+"""Properties: does one slot hold an object's colour, shape, size and place?"""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from datamodules.options import DataOptions
+from datamodules.sample import SPLITS
+from datamodules.scenes import SceneDataModule
+from datamodules.synthetic.stimuli import Canvas
+from datamodules.utils.errors import require
+from probing.backbones import Backbone
+from probing.features.objects import SlotScenes, read_slots
+from probing.measures.behaviour import standardised
+from probing.measures.properties import Objects, Property, Score, matched, property_scores
+from probing.options import ProbeOptions
+from probing.plotting.curves import Panel, models
+from probing.plotting.panels import literal
+from probing.result import Row, Units
+from probing.tasks.base import FurtherTask, Logged, Subject
+
+HEADS = ("linear", "mlp")
+_MOST_COLOURS = 32  # beyond this, a colour is three numbers and not a class
+_WITH_MASKS = "_with_masks"
+
+
+class PropertyTask(FurtherTask):
+    table = "properties"
+    title = "Properties: what does a slot hold of its object?"
+    caption = (
+        "Accuracy for a class, and R² for numbers, of a head that all slots share. The dash is a "
+        "learned constant under the same matching. Matching by loss flatters both. A row that ends "
+        "in _with_masks also gives the head the centre and the size of each slot's mask."
+    )
+    takes_scenes = True
+
+    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
+        super().__init__(canvas, options, scenes)
+        self.root = scenes
+
+    def check(self, backbone: Backbone) -> None:
+        side = backbone.scene_size or self.canvas.side
+        backbone.slots_and_masks(torch.zeros(2, 3, side, side))
+
+    def measure(self, subject: Subject) -> list[Row]:
+        """A model of ours gets scenes of the size that it was trained at."""
+        count = self.options.property_scenes
+        side = subject.backbone.scene_size or self.canvas.side
+        if self.root:
+            options = DataOptions(root=str(self.root), image_size=side)
+        else:
+            options = DataOptions(
+                image_size=side,
+                colours=list(self.canvas.colours),
+                shapes=list(self.canvas.shapes),
+                seed=self.canvas.seed,
+                train_scenes=count,
+                val_scenes=count // 10,
+                test_scenes=count // 5,
+            )
+        data = SceneDataModule(options)
+        data.inspect(is_whole=False)
+        sizes = {"train": count, "val": count // 10, "test": count // 5}
+        return property_rows(subject, data, sizes)
+
+    @staticmethod
+    def panels(table: pd.DataFrame) -> list[Panel]:
+        def draw(title: str, rows: pd.DataFrame, axis: Any) -> None:
+            names = list(rows["property"].unique())
+            rows_by_model = dict(models(rows))
+            width = 0.8 / len(rows_by_model)
+            for number, (name, own) in enumerate(rows_by_model.items()):
+                x = own["property"].map(names.index) - 0.4 + (number + 0.5) * width
+                axis.bar(x, own["score"], width, color=f"C{number}", label=literal(name))
+                axis.vlines(x, own["ci_low"], own["ci_high"], color="0.1", linewidth=1)
+                axis.hlines(own["constant"], x - width / 2, x + width / 2, color="0.1")
+            axis.set_xticks(range(len(names)), map(literal, names), rotation=40, ha="right", size=8)
+            axis.set(title=title, ylim=(-0.1, 1.02))
+
+        return [
+            partial(draw, f"properties: {head}, by {matching}", rows)
+            for (head, matching), rows in table.groupby(["head", "matching"], sort=False)
+        ]
+
+    @staticmethod
+    def findings(table: pd.DataFrame) -> Iterator[str]:
+        for name, rows in models(table[table["head"] == "linear"]):
+            matching = rows["matching"].iloc[0]
+            listed = ", ".join(
+                f"{row.property} with {row.metric} {row.score:z.2f} (constant {row.constant:z.2f})"
+                for row in rows[rows["matching"] == matching].itertuples()
+            )
+            yield f"{name}: matched by {matching}, a linear head reads {listed}."
+
+    @staticmethod
+    def logged(table: pd.DataFrame) -> Logged:
+        for row in table.itertuples():
+            yield row.backbone, f"{row.layer}/{row.property}_{row.head}_{row.matching}", row.score
+
+
+def property_rows(
+    subject: Subject, data: SceneDataModule, sizes: Mapping[str, int], is_brief: bool = False
+) -> list[Row]:
+    """`sizes` has the most scenes of each split. A brief run has the first head and matching."""
+    name = subject.backbone.name
+    scenes = _read(subject, data, sizes)
+    properties, targets = _encoded(scenes)
+    counts = {split: torch.tensor(list(map(len, own.objects))) for split, own in scenes.items()}
+    by_loss = {
+        split: Objects(slots, targets[split], counts[split], None)
+        for split, slots in _standardised({x: own.slots for x, own in scenes.items()}).items()
+    }
+    matchings = {"loss": by_loss}
+    if scenes["train"].overlaps is None:
+        subject.notes.append(f"{name} gives no masks for its slots, so they are matched by loss.")
+    else:
+        matchings = {"mask": _matched_by_mask(by_loss, scenes), **matchings}
+
+    def scores_of(splits: Mapping[str, Objects], head: str) -> dict[str, Score]:
+        return property_scores(splits, properties, head, subject.options.seed)
+
+    plan = [(matching, head) for matching in matchings for head in HEADS][: 1 if is_brief else None]
+    constants = {x: scores_of(_without_slots(matchings[x]), "linear") for x in dict(plan)}
+    rows = []
+    for done, (matching, head) in enumerate(plan, 1):
+        scores = scores_of(matchings[matching], head)
+        if matching == "mask" and not is_brief:
+            helped = scores_of(_with_geometry(matchings[matching], scenes), head)
+            scores |= {key + _WITH_MASKS: helped[key] for key in ("size", "place") if key in helped}
+        for key, score in scores.items():
+            constant = constants[matching][key.removesuffix(_WITH_MASKS)]
+            row: Row = {"backbone": name, "property": key, "head": head, "matching": matching}
+            row |= {"score": score.value, "constant": constant.value}
+            row |= {"ci_low": score.low, "ci_high": score.high, "layer": scenes["test"].layer}
+            row["metric"] = "R²" if score.by_image is None else "accuracy"
+            if done == 1 and score.by_image is not None:
+                row["task"] = f"properties, {key}, by {matching}"
+                row["units"] = Units(score.by_image[:0], score.by_image)
+            rows.append(row)
+        subject.progress(f"{name}: property heads", done, len(plan))
+    return rows
+
+
+def _read(
+    subject: Subject, data: SceneDataModule, sizes: Mapping[str, int]
+) -> dict[str, SlotScenes]:
+    store = subject.store("slots and their masks", data.options.image_size)
+    scenes: dict[str, SlotScenes] = {}
+    for split in SPLITS:
+        own = data.scenes(split)
+        require(
+            len(own) > 1 and own[0].mask is not None,
+            f"properties: the {split} split needs two or more scenes with masks ({data.describe()})",
+        )
+        count = min(sizes[split], len(own))
+        progress = subject.counter(count, f"slots of the {split} scenes")
+        scenes[split] = read_slots(subject.backbone, own, count, store, progress)
+        require(any(scenes[split].objects), f"properties: the {split} scenes have no objects")
+    return scenes
+
+
+def _encoded(
+    scenes: Mapping[str, SlotScenes],
+) -> tuple[dict[str, Property], dict[str, dict[str, Tensor]]]:
+    """The properties that all objects have and that vary, and each split's targets."""
+    objects = {split: [x for scene in own.objects for x in scene] for split, own in scenes.items()}
+    table = pd.DataFrame([x for own in objects.values() for x in own]).dropna(axis=1)
+    training = len(objects["train"])
+    properties = {}
+    targets: dict[str, dict[str, Tensor]] = {split: {} for split in scenes}
+    for name, column in table.items():
+        codes, classes = pd.factorize(column)
+        if len(classes) < 2:
+            continue
+        is_few_colours = name == "colour" and len(classes) <= _MOST_COLOURS
+        if isinstance(classes[0], str) or is_few_colours:
+            values = torch.from_numpy(codes)
+            properties[name] = Property(len(classes), is_category=True)
+        else:
+            numbers = torch.from_numpy(np.array(column.tolist(), np.float32)).view(len(column), -1)
+            values = standardised(numbers, torch.arange(training))
+            properties[name] = Property(values.shape[1], is_category=False)
+        parts = values.split([len(own) for own in objects.values()])
+        for (split, own), part in zip(scenes.items(), parts, strict=True):
+            by_scene = part.split(list(map(len, own.objects)))
+            targets[split][name] = pad_sequence(list(by_scene), batch_first=True)
+    require(properties, "properties: the objects of these scenes do not differ in anything")
+    return properties, targets
+
+
+def _standardised(slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By the training slots, which come first."""
+    joined = torch.cat(list(slots.values()))
+    training_rows = torch.arange(slots["train"].shape[:2].numel())
+    values = standardised(joined.flatten(0, 1), training_rows).view_as(joined)
+    return dict(zip(slots, values.split([len(own) for own in slots.values()]), strict=True))
+
+
+def _matched_by_mask(
+    splits: Mapping[str, Objects], scenes: Mapping[str, SlotScenes]
+) -> dict[str, Objects]:
+    result = {}
+    for split, objects in splits.items():
+        overlaps = pad_sequence(scenes[split].overlaps or [], batch_first=True)
+        result[split] = objects._replace(slot_of=matched(-overlaps, objects.counts))
+    return result
+
+
+def _with_geometry(
+    splits: Mapping[str, Objects], scenes: Mapping[str, SlotScenes]
+) -> dict[str, Objects]:
+    geometry = _standardised(
+        {x: own.geometry for x, own in scenes.items() if own.geometry is not None}
+    )
+    return {
+        split: objects._replace(slots=torch.cat([objects.slots, geometry[split]], 2))
+        for split, objects in splits.items()
+    }
+
+
+def _without_slots(splits: Mapping[str, Objects]) -> dict[str, Objects]:
+    """Inputs from which a head can learn only constants.
+
+    Matched by loss, each slot has a constant of its own, for the matching to choose among. Matched
+    by mask they share one, since a slot's number might tell something of its object.
+    """
+    result = {}
+    for split, objects in splits.items():
+        images, slots = objects.slots.shape[:2]
+        numbers = torch.eye(slots) if objects.slot_of is None else torch.zeros(slots, 1)
+        result[split] = objects._replace(slots=numbers.expand(images, -1, -1))
+    return result

@@ -1,0 +1,199 @@
+"""Questions to a vision-language model about drawn scenes: a colour, a search and a count.
+
+Fixed answers are scored by their likelihood, so no text is parsed.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from datamodules.batches import as_floats
+from datamodules.synthetic.stimuli import Canvas, Look, on_grid, render
+from datamodules.utils.draws import Draws
+from datamodules.utils.errors import require
+from datamodules.vocabulary import COLOURS
+from probing.backbones import Backbone
+from probing.backbones.answerers import Answerer, as_answerer
+from probing.features.cache import Features
+from probing.measures.units import interval_columns, wilson_interval
+from probing.options import ProbeOptions
+from probing.plotting.curves import Panel, by_objects, curve, models
+from probing.result import Row, Units
+from probing.tasks.base import FurtherTask, Logged, Subject
+
+_COUNTS = [str(count) for count in range(1, 10)]
+_OTHER_COLOURS = 3  # at most, so that most wrong answers name a colour that is absent
+
+
+class _Question(NamedTuple):
+    prompt: str
+    answers: list[str]
+    right: str
+
+
+def colour_prompt(shape: str) -> str:
+    return f"What color is the {shape}?"
+
+
+def require_named_colours(canvas: Canvas, task: str) -> None:
+    require({*canvas.colours} <= {*COLOURS}, f"colours: {task} need colours that have names")
+    require(
+        len(canvas.colours) > 3 and len(canvas.shapes) > 1, f"{task} need 4 colours and 2 shapes"
+    )
+
+
+def chosen_shares(scores: Tensor) -> NDArray[np.floating]:
+    """1 for the likeliest answer. Answers that tie share it."""
+    is_best = (scores == scores.max()).double().numpy()
+    return np.asarray(is_best / is_best.sum())
+
+
+class QuestionTask(FurtherTask):
+    table = "questions"
+    title = "Questions: does the model answer about the right object?"
+    caption = (
+        "Accuracy against the number of objects, which keep their size; the dotted line is chance. "
+        "A search asks once for an object that is there, and once for its shape in another "
+        "object's colour. The last panel shows how many wrong colours are another object's."
+    )
+    takes_untrained = False
+    asks_questions = True
+
+    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
+        super().__init__(canvas, options, scenes)
+        require_named_colours(canvas, "questions")
+
+    def check(self, backbone: Backbone) -> None:
+        as_answerer(backbone, self.table)
+
+    def measure(self, subject: Subject) -> list[Row]:
+        model = as_answerer(subject.backbone, self.table)
+        side = model.fixed_size or self.canvas.side
+        counts = self.options.question_objects
+        trials = self.options.question_trials
+        across = max(2, math.ceil(math.sqrt(max(counts))))
+        store = subject.store_of(model, f"questions: {self.canvas}", side)
+        report = subject.counter(len(counts) * trials, "questions")
+        rows = []
+        for position, count in enumerate(counts):
+            hits = defaultdict(list)
+            errors = []
+            for trial in range(trials):
+                draws = Draws("question", self.canvas.seed, count, trial)
+                looks = self._looks(draws, count)
+                pixels = torch.from_numpy(render(on_grid(draws, looks, side, across), side))[None]
+                questions = self._questions(looks)
+                scores = store(pixels, partial(_ask, model, pixels, questions))
+                chosen = {name: chosen_shares(values) for name, values in scores.items()}
+                for name, question in questions.items():
+                    hits[name].append(chosen[name][question.answers.index(question.right)])
+                errors.append(self._colour_error(chosen["colour"], looks))
+                report(position * trials + trial + 1)
+            rows += self._rows(model.name, count, hits, np.array(errors))
+        return sorted(rows, key=lambda row: ["colour", "search", "count"].index(row["test"]))
+
+    def _looks(self, draws: Draws, count: int) -> list[Look]:
+        """The first is the object asked about. No other has its shape or its colour."""
+        colour, *other_colours = draws.shuffled(self.canvas.colours)
+        shape, *other_shapes = draws.shuffled(self.canvas.shapes)
+        present = other_colours[: min(_OTHER_COLOURS, len(other_colours) - 1)]
+        others = [Look(draws.choice(present), draws.choice(other_shapes)) for _ in range(count - 1)]
+        return [Look(colour, shape), *others]
+
+    def _questions(self, looks: Sequence[Look]) -> dict[str, _Question]:
+        target = looks[0]
+        colours = list(self.canvas.colours)
+        absent = next(colour for colour in colours if colour != target.colour)
+        lure = looks[1].colour if len(looks) > 1 else absent
+
+        def search(colour: str, right: str) -> _Question:
+            article = "an" if colour[0] in "aeiou" else "a"
+            return _Question(f"Is there {article} {colour} {target.shape}?", ["yes", "no"], right)
+
+        return {
+            "colour": _Question(colour_prompt(target.shape), colours, target.colour),
+            "present": search(target.colour, "yes"),
+            "absent": search(lure, "no"),
+            "count": _Question("How many objects are there?", _COUNTS, str(len(looks))),
+        }
+
+    def _colour_error(self, chosen: NDArray[np.floating], looks: Sequence[Look]) -> list[float]:
+        """Whether the answer is wrong, whether it is another object's colour, and that chance."""
+        colours = list(self.canvas.colours)
+        others = [colours.index(colour) for colour in {look.colour for look in looks[1:]}]
+        wrong = 1 - chosen[colours.index(looks[0].colour)]
+        return [wrong, chosen[others].sum(), wrong * len(others) / (len(colours) - 1)]
+
+    def _rows(
+        self, name: str, count: int, hits: dict[str, list[float]], errors: NDArray[np.floating]
+    ) -> list[Row]:
+        tests = {
+            "colour": (np.array(hits["colour"]), 1 / len(self.canvas.colours)),
+            "search": (np.mean([hits["present"], hits["absent"]], axis=0), 1 / 2),
+            "count": (np.array(hits["count"]), 1 / len(_COUNTS)),
+        }
+        rows = []
+        for test, (values, chance) in tests.items():
+            row: Row = {"backbone": name, "test": test, "objects": count}
+            row |= interval_columns(values, "accuracy") | {"chance": chance, "trials": len(values)}
+            row |= {
+                "task": f"questions, {test}, {count} objects",
+                "units": Units(values[:0], values),
+            }
+            rows.append(row | _misbinding(errors) if test == "colour" else row)
+        return rows
+
+    @staticmethod
+    def panels(table: pd.DataFrame) -> list[Panel]:
+        def draw_errors(axis: Any) -> None:
+            for name, rows in models(table[table["test"] == "colour"]):
+                curve(axis, rows, "objects", "misbound", name, ("misbound_low", "misbound_high"))
+                axis.plot(rows["objects"], rows["misbound_chance"], ":", color="0.45")
+            axis.set(title="errors that name another object", xlabel="objects", ylim=(0, 1.02))
+
+        tests = table.groupby("test", sort=False)
+        drawn = [by_objects(rows, f"questions: {x}", rows["chance"].iloc[0]) for x, rows in tests]
+        return [*drawn, draw_errors]
+
+    @staticmethod
+    def findings(table: pd.DataFrame) -> Iterator[str]:
+        for (name, test), rows in table.groupby(["backbone", "test"], sort=False):
+            listed = ", ".join(f"{x.accuracy:.2f} with {x.objects}" for x in rows.itertuples())
+            chance = rows["chance"].iloc[0]
+            yield f"{name}: on {test}, the accuracy is {listed} objects; {chance:.2f} is chance."
+            errors = rows["errors"].sum()
+            if errors > 0:
+                seen = (rows["misbound"] * rows["errors"]).sum()
+                expected = (rows["misbound_chance"] * rows["errors"]).sum()
+                yield (
+                    f"{name}: {seen:.0f} of {errors:.0f} wrong colours are those of another "
+                    f"object, where chance gives {expected:.1f}."
+                )
+
+    @staticmethod
+    def logged(table: pd.DataFrame) -> Logged:
+        for row in table.itertuples():
+            yield row.backbone, f"questions/{row.test}_{row.objects}", row.accuracy
+
+
+def _ask(model: Answerer, pixels: Tensor, questions: dict[str, _Question]) -> Features:
+    image = as_floats(pixels)
+    return {name: model.score(image, [x.prompt], x.answers)[0] for name, x in questions.items()}
+
+
+def _misbinding(errors: NDArray[np.floating]) -> Row:
+    """Of the wrong colours, the share that another object has, and the share that chance gives."""
+    wrong, misbound, expected = errors.sum(0).tolist()
+    share = misbound / wrong if wrong else np.nan
+    low, high = wilson_interval(share, wrong) if wrong else (np.nan, np.nan)
+    row = {"errors": wrong, "misbound": share, "misbound_low": low, "misbound_high": high}
+    return row | {"misbound_chance": expected / wrong if wrong else np.nan}

@@ -27,7 +27,7 @@ def new_run_id() -> str:
 
 
 class WandbRun:
-    """One W&B run, continued if `run_id` is defaults. An item that fails is dropped alone."""
+    """One W&B run, continued if `run_id` is known. An item that fails is dropped alone."""
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """The image-text-to-text models of the transformers library, such as SmolVLM and LLaVA."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -36,6 +37,8 @@ class ImageTextToText(Answerer):
         self.fixed_size = size if isinstance(size, int) and size <= 1024 else _USUAL_SIZE
         self._image_tokens: dict[str, Any] = {}  # of the last two pictures, by their digest
         self._text_start: int | None = None
+        takes = inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in takes else "past_key_values"  # its older name
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         raise InputError(
@@ -92,10 +95,9 @@ class ImageTextToText(Answerer):
 
         def log_likelihood(tokens: tuple[int, ...]) -> Tensor:
             if tokens[:-1] not in following:
-                logits = self.module(
-                    input_ids=torch.tensor([tokens[:-1]], device=self.device),
-                    past_key_values=copy.deepcopy(after_prompt.past_key_values),
-                ).logits[0]
+                beginning = torch.tensor([tokens[:-1]], device=self.device)
+                cache = {self._cache_name: copy.deepcopy(getattr(after_prompt, self._cache_name))}
+                logits = self.module(input_ids=beginning, **cache).logits[0]
                 for length, row in enumerate(logits.float().log_softmax(1), 1):
                     following[tokens[:length]] = row
             return torch.stack([following[tokens[:n]][x] for n, x in enumerate(tokens)]).sum()

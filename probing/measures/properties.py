@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from probing.measures.units import mean_with_interval
 
 HIDDEN_UNITS = 256
-_STEPS = 1500
-_VALIDATE_EVERY = 250
+_EPOCHS = 10
+_LEAST_STEPS = 500
+_VALIDATE_EVERY = 100
 _BATCH = 64
 _LEARNING_RATES = {"linear": 3e-2, "mlp": 5e-3}
 
@@ -90,15 +91,16 @@ def _trained(
 ) -> nn.Module:
     width = train.slots.shape[2]
     outputs = sum(kind.size for kind in properties.values())
+    steps = max(_LEAST_STEPS, _EPOCHS * len(train.slots) // _BATCH)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network: nn.Module = nn.Linear(width, outputs)
         if head == "mlp":
             hidden = nn.Linear(width, HIDDEN_UNITS)
             network = nn.Sequential(hidden, nn.LeakyReLU(), nn.Linear(HIDDEN_UNITS, outputs))
-        batches = torch.randint(len(train.slots), (_STEPS, _BATCH))
+        batches = torch.randint(len(train.slots), (steps, _BATCH))
     optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATES[head], fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     candidates = []
     for step, rows in enumerate(batches, 1):
         optimizer.zero_grad()

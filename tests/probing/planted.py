@@ -22,7 +22,9 @@ def objects_in(image):
     for colour in matches.flatten(1).any(1).nonzero()[:, 0].tolist():
         labels, _ = ndimage.label(matches[colour].numpy())
         for label, box in enumerate(ndimage.find_objects(labels), 1):
-            objects.append((box[1].start, colour, _shape(labels[box] == label), labels == label))
+            pixels = labels[box] == label
+            if pixels.sum() > 4:  # an outline may leave a stray pixel
+                objects.append((box[1].start, colour, _shape(pixels), labels == label))
     return [entry[1:] for entry in sorted(objects, key=lambda entry: entry[0])]
 
 

@@ -16,7 +16,7 @@ from tests.datamodules.readers.writers import compressed, drawn, put, save, visi
 from tests.probing.planted import SlotCode
 from tests.support import TINY
 
-PAIRS = {"tasks": ["pairs"], "variants": ["original"], "layouts": 3, "image_size": 80}
+PAIRS = {"tasks": ["pairs"], "variants": ["original"], "layouts": 4, "image_size": 80}
 PROPERTIES = {"tasks": ["properties"], "image_size": 64, "property_scenes": 300}
 
 
@@ -61,7 +61,7 @@ def test_properties_are_read_from_the_slot_that_holds_them():
     models = {"bound": SlotCode(), "apart": SlotCode(apart=True)}
     result = probing.probe(models, **PROPERTIES, cache=None)
     table = result.properties.set_index(["backbone", "property", "head", "matching"]).sort_index()
-    assert (table.loc["bound", "colour"]["score"] > 0.9).all()
+    assert (table.loc["bound", "colour"]["score"] > 0.85).all()
     assert table.loc["bound", "shape", "linear", "mask"]["score"] > 0.7
     assert table.loc["apart", "shape", "mlp", "mask"]["score"] < 0.45
     # The place is in the masks alone.

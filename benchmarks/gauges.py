@@ -23,7 +23,8 @@ class Gauge(Callback):
     replayable = True
 
     def __init__(self, out: str) -> None:
-        self.out, self.results = Path(out), dict[str, Any]()
+        self.out = Path(out)
+        self.results = dict[str, Any]()
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self.out.write_text(json.dumps(self.results))
@@ -40,7 +41,8 @@ class Clock(Gauge):
 
     def __init__(self, out: str, skip: int) -> None:
         super().__init__(out)
-        self.skip, self.marks = skip, list[float]()
+        self.skip = skip
+        self.marks = list[float]()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:  # type: ignore[override]
         if trainer.global_step in (self.skip, trainer.max_steps):

@@ -19,7 +19,8 @@ _SAVING = 30  # seconds that a part gets to save in
 
 
 def parts(given: argparse.Namespace) -> dict[str, list[str]]:
-    out, speed = given.out, ["benchmarks.speed", "--only"]
+    out = given.out
+    speed = ["benchmarks.speed", "--only"]
     table1 = ["mvba", "study", "--config=table1", f"--out={out}/table1"]
     table1 += [f"--data.root={given.root}"] * bool(given.root)
     table1 += [f"--published={given.published}"] * bool(given.published)
@@ -39,11 +40,13 @@ def parts(given: argparse.Namespace) -> dict[str, list[str]]:
 
 def work_through(commands: dict[str, list[str]], out: Path, minutes: float) -> bool:
     """Whether all have passed. A part's `seconds` add up over its pieces, until it fails."""
-    deadline, file = time.monotonic() + 60 * minutes - _SAVING, out / "results.json"
+    deadline = time.monotonic() + 60 * minutes - _SAVING
+    file = out / "results.json"
     results = read_json(file) if file.exists() else {}
     out.mkdir(parents=True, exist_ok=True)
     for name, words in commands.items():
-        before, began = results.get(name, {}), time.monotonic()
+        before = results.get(name, {})
+        began = time.monotonic()
         if before.get("state") == "passed" or began > deadline:
             continue
         with (out / f"{name}.log").open("a") as log:

@@ -44,7 +44,8 @@ def kill_once(command: list[str], run: Path, draws: random.Random) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    kills, draws = parser.parse_args().kills, random.Random(0)
+    kills = parser.parse_args().kills
+    draws = random.Random(0)
     train = [sys.executable, "-m", "mvba", "train", *_SMALL.split()]
     train += [f"--trainer.max_steps={20 * kills}", "--out"]
     with tempfile.TemporaryDirectory() as folder:

@@ -23,21 +23,24 @@ def first_checkpoint(root: Path, run: Path) -> str:
         if process.poll() is not None:
             sys.exit("training failed")
         time.sleep(0.05)
-    seconds, status = time.perf_counter() - start, Path(f"/proc/{process.pid}/status").read_text()
+    seconds = time.perf_counter() - start
+    status = Path(f"/proc/{process.pid}/status").read_text()
     process.kill()
     process.wait()
     return f"{seconds:.0f} s, {int(status.split('VmHWM:')[1].split()[0]) / 1024:.0f} MB"
 
 
 def main() -> None:
-    scenes, written = GeneratedScenes(DataOptions(train_scenes=None), "train"), 0
+    scenes = GeneratedScenes(DataOptions(train_scenes=None), "train")
+    written = 0
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder, "data")
         root.mkdir()
         for count in (10_000, 100_000):
             for index in range(written, count):
                 Image.fromarray(scenes[index].image).save(root / f"{index}.png", compress_level=1)
-            written, run = count, Path(folder, f"run{count}")
+            written = count
+            run = Path(folder, f"run{count}")
             print(
                 f"{count:,} images: first start {first_checkpoint(root, run)}", end="", flush=True
             )

@@ -15,7 +15,8 @@ def main() -> None:
         process = subprocess.Popen(
             [*command, "--out", folder, *sys.argv[1:]], stdout=subprocess.DEVNULL
         )
-        metrics, mark = Path(folder, "metrics.csv"), _STEPS // 10
+        metrics = Path(folder, "metrics.csv")
+        mark = _STEPS // 10
         while process.poll() is None:
             time.sleep(0.5)
             newest = (

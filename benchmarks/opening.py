@@ -30,17 +30,18 @@ _FILES = {  # of image n; an empty text is a picture
 
 
 def _listings(layout: str, numbers: range) -> Iterator[tuple[str, Any]]:
-    form, runs = "v{}/rgb.png" if layout == "coco" else "{}.png", {"size": [2, 2], "counts": [1, 3]}
+    form = "v{}/rgb.png" if layout == "coco" else "{}.png"
+    runs = {"size": [2, 2], "counts": [1, 3]}
     images = [{"id": n, "file_name": form.format(n), "width": 2, "height": 2} for n in numbers]
     if layout == "coco":
-        found = [{"image_id": n, "segmentation": runs} for n in numbers]
-        yield "instances.json", {"images": images, "annotations": found}
+        entries = [{"image_id": n, "segmentation": runs} for n in numbers]
+        yield "instances.json", {"images": images, "annotations": entries}
     if layout == "panoptic":
-        found = [{"image_id": n, "file_name": f"{n}.png", "segments_info": []} for n in numbers]
-        yield "panoptic.json", {"images": images, "annotations": found, "categories": []}
+        entries = [{"image_id": n, "file_name": f"{n}.png", "segments_info": []} for n in numbers]
+        yield "panoptic.json", {"images": images, "annotations": entries, "categories": []}
     if layout == "clevr":
-        found = [{"image_filename": f"{n}.png", "objects": [{"mask": runs}]} for n in numbers]
-        yield "scenes.json", {"scenes": found}
+        entries = [{"image_filename": f"{n}.png", "objects": [{"mask": runs}]} for n in numbers]
+        yield "scenes.json", {"scenes": entries}
 
 
 def seconds_to_open(layout: str, count: int) -> float:

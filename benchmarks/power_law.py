@@ -50,7 +50,8 @@ def against_full(comparisons: pd.DataFrame) -> pd.DataFrame:
 
 
 def alpha_one(runs: Path) -> pd.DataFrame:
-    inputs, metrics = [], LOWER_IS_BETTER | HIGHER_IS_BETTER
+    inputs = []
+    metrics = LOWER_IS_BETTER | HIGHER_IS_BETTER
     for run in finished(runs / "power_law", "full").values():
         scored = once(runs / "alpha_one" / run.name / "meta.json", "evaluate", run, "--alpha=1")
         for arm, source in (("alpha_one", scored), ("full", run)):
@@ -71,7 +72,7 @@ def median_alphas(runs: Path, studies: list[str]) -> pd.DataFrame:
 
 def probes(runs: Path) -> pd.DataFrame:
     """A row for each arm, layer and seed."""
-    found = {}
+    by_arm = {}
     for arm, last in DECODED.items():
         layers = list(dict.fromkeys(["slot_attention", last]))
         seeds = {str(run): seed for seed, run in finished(runs / "power_law", arm).items()}
@@ -81,8 +82,8 @@ def probes(runs: Path) -> pd.DataFrame:
         keys = ["layer", "backbone"]
         share = pd.read_csv(out / "layers.csv").set_index(keys)[["conjunction_share"]]
         auc = pd.read_csv(out / "pairs.csv").pivot(index=keys, columns="variant", values="auc")
-        found[arm] = share.join(auc.add_prefix("auc_")).loc[layers].rename(index=seeds)
-    return pd.concat(found, names=["arm", "layer", "seed"]).sort_index()
+        by_arm[arm] = share.join(auc.add_prefix("auc_")).loc[layers].rename(index=seeds)
+    return pd.concat(by_arm, names=["arm", "layer", "seed"]).sort_index()
 
 
 def probe_changes(table: pd.DataFrame) -> pd.DataFrame:
@@ -108,7 +109,8 @@ def effects(rows: pd.DataFrame) -> pd.DataFrame:
 
 def save_forest(rows: pd.DataFrame, path: Path) -> None:
     studies = dict(zip(rows["label"], rows["study"], strict=True))
-    labels, colours = list(studies), [f"C{STUDIES.index(name)}" for name in studies.values()]
+    labels = list(studies)
+    colours = [f"C{STUDIES.index(name)}" for name in studies.values()]
     figure, axes = panels(3, size=(3.6, 1.2 + 0.33 * len(labels)))
     for axis, metric in zip(axes, ["paper_mse", "miou", "conjunction_error"], strict=True):
         own = rows[rows["metric"] == metric].set_index("label").reindex(labels)

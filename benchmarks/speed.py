@@ -118,7 +118,8 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="time torch.compile'd steps")
     parser.add_argument("--graph", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
-    given, device = parser.parse_args(), pick_device()
+    given = parser.parse_args()
+    device = pick_device()
     name = torch.cuda.get_device_name() if device == "cuda" else device
     precision = "bf16" if hardware.has_fast_bf16(device) else "fp32"
     print(f"{name}, {torch.get_num_threads()} threads, {precision}, torch {torch.__version__}")

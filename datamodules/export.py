@@ -24,7 +24,8 @@ def export_scenes(data: SceneDataModule, out: Path) -> None:
     for split in SPLITS:
         scenes = data.scenes(split)
         for index in range(len(scenes)):
-            scene, name = scenes[index], f"{split}/images/{index:06}.png"
+            scene = scenes[index]
+            name = f"{split}/images/{index:06}.png"
             _save(Image.fromarray(scene.image), out / name)
             if scene.mask is not None:
                 _save(_mask_image(scene.mask), out / name.replace("images", "masks"))
@@ -51,10 +52,10 @@ def export_pairs(data: SceneDataModule, out: Path) -> None:
     pairs = PairDataModule(canvas=canvas)
     names = np.array([f"images/{index:06}.png" for index in range(len(pairs.images))])
     for variant in VARIANTS:
-        found = {split: pairs.pairs(variant, split) for split in ("train", "test")}
+        by_split = {split: pairs.pairs(variant, split) for split in ("train", "test")}
         parts = [
             pd.DataFrame({"a": names[p.a], "b": names[p.b], "same": p.same, "split": split})
-            for split, p in found.items()
+            for split, p in by_split.items()
         ]
         write_table(out / f"{variant}.csv", pd.concat(parts))
     rows = []

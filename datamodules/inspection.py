@@ -93,7 +93,9 @@ def _has_scattered_object(mask: NDArray[np.integer]) -> bool:
 
 def _blur(ids: NDArray[np.integer]) -> float:
     """The share of the steps along rows that lead at once to a third value."""
-    a, b, c = ids[:, :-2], ids[:, 1:-1], ids[:, 2:]
+    a = ids[:, :-2]
+    b = ids[:, 1:-1]
+    c = ids[:, 2:]
     steps = (a != b) & (a >= 0) & (b >= 0)
     return float((steps & (b != c) & (a != c) & (c >= 0)).sum() / max(20, steps.sum()))
 

@@ -158,11 +158,11 @@ class DataOptions:
     def looks(self) -> list[tuple[str, list[str]]]:
         """Each colour that may be drawn, with its shapes."""
         held = {text.lower() for text in self.held_out}
-        found = [
+        allowed = [
             (c, [s for s in self.shapes if (f"{c} {s}".lower() in held) == self.draw_held_out])
             for c in self.colours
         ]
-        return [(colour, shapes) for colour, shapes in found if shapes]
+        return [(colour, shapes) for colour, shapes in allowed if shapes]
 
     @property
     def true_mask_size(self) -> int:

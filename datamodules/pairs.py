@@ -57,7 +57,9 @@ class PairDataModule(LightningDataModule):
         require(4 <= layouts <= 1000, "layouts must be from 4 to 1000")
         require(bags * layouts <= 25_000, "bags x layouts is over the limit of 25,000")
         require(room_for <= 6, "objects must be from 2 to 6")
-        self.variant, self.batch_size, self.canvas = variant, batch_size, canvas or Canvas()
+        self.variant = variant
+        self.batch_size = batch_size
+        self.canvas = canvas or Canvas()
         self._maker = maker = BagMaker(self.canvas, objects, features)
         self._box = self.canvas.box(max(objects, room_for))
         self.images = Drawn(self.canvas.side, [])
@@ -85,7 +87,8 @@ class PairDataModule(LightningDataModule):
 
     def _add_layout(self, draws: Draws, bag: Bag) -> int:
         """Returns `first`. The images follow at first + 4 binding + 2 placement + copy."""
-        corners, first = self._layout(draws), len(self.images)
+        corners = self._layout(draws)
+        first = len(self.images)
         for looks in bag:
             for spots in (corners, [corners[1], corners[0], *corners[2:]]):
                 for _copy in range(2):
@@ -102,7 +105,8 @@ class PairDataModule(LightningDataModule):
         while True:
             corners: list[tuple[int, int]] = []
             for _ in range(100):
-                x, y = draws.integer(0, room), draws.integer(0, room)
+                x = draws.integer(0, room)
+                y = draws.integer(0, room)
                 if all(max(abs(x - u), abs(y - v)) > self._box for u, v in corners):
                     corners.append((x, y))
                 if len(corners) == self._maker.objects:
@@ -111,8 +115,10 @@ class PairDataModule(LightningDataModule):
     def pairs(self, variant: str, split: str) -> Pairs:
         """Each image of the `train` or `test` split, with as many same as different partners."""
         require(variant in VARIANTS, f"variants: {variant!r} is not one of {', '.join(VARIANTS)}")
-        draws, rows = Draws("pairs", self.canvas.seed, variant, split), []
-        bags, by_bag = self._bags[split], self._firsts[split]
+        draws = Draws("pairs", self.canvas.seed, variant, split)
+        rows = []
+        bags = self._bags[split]
+        by_bag = self._firsts[split]
         for number, firsts in enumerate(by_bag):
             for binding in (0, 1):
                 rivals = self._rivals(variant, bags, number, binding)
@@ -144,7 +150,8 @@ class PairDataModule(LightningDataModule):
         }
         if variant not in rules:
             return [(number, 1 - binding)]
-        own, rule = bags[number][binding], rules[variant]
+        own = bags[number][binding]
+        rule = rules[variant]
         return [(at, way) for at, bag in enumerate(bags) for way in (0, 1) if rule(own, bag[way])]
 
     def train_dataloader(self) -> DataLoader[int]:

@@ -13,7 +13,8 @@ class SoftKMeans(nn.Module):
 
     def __init__(self, feature_dim: int, slot_dim: int, slots: int, rounds: int = 3) -> None:
         super().__init__()
-        self.start, self.rounds = nn.Parameter(torch.randn(slots, feature_dim)), rounds
+        self.start = nn.Parameter(torch.randn(slots, feature_dim))
+        self.rounds = rounds
         self.out = nn.Linear(feature_dim, slot_dim)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:

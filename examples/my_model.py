@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class Net(nn.Module):
-    """Slots compete for the pixels by soft k-means, and each slot fills its pixels with a colour."""
+    """Slots compete for the pixels by soft k-means, and each fills its pixels with a colour."""
 
     def __init__(self, slots: int = 5, width: int = 32, rounds: int = 3) -> None:
         super().__init__()

@@ -10,7 +10,8 @@ from datamodules import DataOptions, SceneDataModule
 
 if __name__ == "__main__":
     data = SceneDataModule(DataOptions(min_objects=2, max_objects=2, overlap=False))
-    images, model = data.batch("test", range(6)).images, mvba.load("mvba-full")
+    images = data.batch("test", range(6)).images
+    model = mvba.load("mvba-full")
     out = model.decompose(images)
 
     assert out.slots is not None  # a baseline has masks alone

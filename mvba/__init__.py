@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from mvba.checkpoint import load
     from mvba.contract import check_contract
     from mvba.evaluation.evaluator import evaluate
+    from mvba.evaluation.tracking import track
     from mvba.losses.rendering import Rendering
     from mvba.metrics.segmentation import score_masks
     from mvba.models.decomposition import Decomposition
@@ -32,6 +33,7 @@ __all__ = [
     "evaluate",
     "load",
     "score_masks",
+    "track",
     "train",
 ]
 __getattr__, __dir__, _ = lazy_loader.attach(
@@ -42,6 +44,7 @@ __getattr__, __dir__, _ = lazy_loader.attach(
         "config.options": ["InputError"],
         "contract": ["check_contract"],
         "evaluation.evaluator": ["evaluate"],
+        "evaluation.tracking": ["track"],
         "losses.rendering": ["Rendering"],
         "metrics.segmentation": ["score_masks"],
         "models.decomposition": ["Decomposition"],

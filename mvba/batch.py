@@ -28,7 +28,8 @@ def as_batch(batch: Any) -> Batch:
         return batch
     if isinstance(batch, SceneBatch):
         return Batch(batch.images, batch.masks, batch.position)
-    images, masks = batch, None
+    images = batch
+    masks = None
     if isinstance(batch, Mapping):
         images = batch.get("image", batch.get("images"))
         masks = batch.get("mask", batch.get("masks"))

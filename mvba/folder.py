@@ -30,7 +30,7 @@ class FolderBusy(InputError):
 
 @contextmanager
 def locked(folder: Path, patience: float = 0.5) -> Iterator[None]:
-    """Makes this process the only writer of `folder`. The system drops the lock when the process dies."""
+    """Makes this process the only writer of `folder`. The lock ends with the process."""
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -267,7 +267,7 @@ class MVBAModule(LightningModule):
     def validation_step(
         self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0
     ) -> dict[str, Tensor | None]:
-        """Returns the parts of a `Decomposition` and the model's `inputs`, for callbacks to score."""
+        """Returns the parts of a `Decomposition` and the model's `inputs`, for callbacks."""
         batch = as_batch(batch)
         batch = batch._replace(inputs=self.inputs_of(batch))
         assert batch.inputs is not None

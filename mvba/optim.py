@@ -95,7 +95,8 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     def __init__(self, model: nn.Module, options: OptimizerOptions) -> None:
-        for_adam, for_muon = [], []
+        for_adam = []
+        for_muon = []
         for p in model.parameters():
             if not p.requires_grad:
                 continue

@@ -30,7 +30,8 @@ class _Layers(Mapping[str, Any]):
         require(sizes, f"{path}: holds no arrays")
         for name in wanted or []:
             require(name in sizes, f"layers: {path} has no {name!r}; it has {', '.join(sizes)}")
-        self.path, self.names = path, [name for name in sizes if not wanted or name in wanted]
+        self.path = path
+        self.names = [name for name in sizes if not wanted or name in wanted]
         for name in self.names:
             require(sizes[name] <= MAX_LAYER_BYTES, f"{path}: {name} is over the limit of 2 GiB")
 

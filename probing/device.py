@@ -12,7 +12,7 @@ from datamodules.utils.errors import require
 def pick_device(wanted: str = "auto", option: str = "device") -> str:
     """`auto` takes CUDA, else MPS, else the CPU."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    usable = [name for name, found in present.items() if found] + ["cpu"]
+    usable = [name for name, is_there in present.items() if is_there] + ["cpu"]
     require(
         wanted in ("auto", *usable),
         f"{option}: {wanted!r} is not available; this machine has {', '.join(usable)}",

@@ -37,7 +37,8 @@ class Head(LightningModule):
         return loss
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> None:
-        logits, labels = self(*batch[:-1]), batch[-1]
+        logits = self(*batch[:-1])
+        labels = batch[-1]
         loss = self.loss(logits, labels)
         self.log(f"{self._stage()}/loss", loss, batch_size=len(labels), sync_dist=True)
         self.metrics.update(self.chances(logits), labels.long())
@@ -47,7 +48,8 @@ class Head(LightningModule):
             self.log(f"{self._stage()}/{name}", value, sync_dist=True)
         self.metrics.reset()
 
-    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+    test_step = validation_step
+    on_test_epoch_end = on_validation_epoch_end
 
     def predict_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
         return self(*batch[:-1])
@@ -82,7 +84,8 @@ def _initial(rows: int, columns: int, seed: int) -> Tensor:
 class MLPProbe(Head):
     """Features B x `dim` -> class logits, by one hidden layer. A batch is (features, class)."""
 
-    lr, weight_decay = 1e-2, 0.3
+    lr = 1e-2
+    weight_decay = 0.3
 
     def __init__(self, dim: int, classes: int, seed: int = 0, hidden: int = 128) -> None:
         accuracy = MulticlassAccuracy(classes, average="micro")
@@ -115,7 +118,8 @@ class PairProbe(Head):
             share nothing, so one's result does not depend on the others. Metrics are of the last.
     """
 
-    lr, weight_decay = 3e-3, 0.3
+    lr = 3e-3
+    weight_decay = 0.3
 
     def __init__(
         self,
@@ -137,7 +141,8 @@ class PairProbe(Head):
         """B logits, or L x B."""
         for backbone in self._frozen:
             with torch.no_grad(), evaluating(backbone):
-                a, b = backbone(a), backbone(b)
+                a = backbone(a)
+                b = backbone(b)
         dim = self.projection.shape[1]
         require(
             a.ndim in (2, 3) and a.shape[-1] == dim,

@@ -58,11 +58,11 @@ class BindingMonitor(Callback):
     ) -> None:
         require(every > 0, "every must be above 0")
         scenes = settings.pop("scenes", None)
-        self.every, self.select, self.options = every, select, ProbeOptions(**_LIGHT | settings)
-        self._tasks, self._last_step = (
-            choose_tasks(self.options, scenes=Path(scenes) if scenes else None),
-            0,
-        )
+        self.every = every
+        self.select = select
+        self.options = ProbeOptions(**_LIGHT | settings)
+        self._tasks = choose_tasks(self.options, scenes=Path(scenes) if scenes else None)
+        self._last_step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last_step = trainer.global_step
@@ -76,7 +76,9 @@ class BindingMonitor(Callback):
 
     def _measure(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """On the first rank alone: all have the same weights, and would find the same."""
-        step, before, self._last_step = trainer.global_step, self._last_step, trainer.global_step
+        step = trainer.global_step
+        before = self._last_step
+        self._last_step = trainer.global_step
         if step == before:
             return
         result = None

@@ -27,7 +27,8 @@ def slot_attention(stage: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
 
     for _ in range(stage.iterations):
         query = heads(stage.query(stage.norm(slots)))
-        keys, values = heads(stage.key(inputs)), heads(stage.value(inputs))
+        keys = heads(stage.key(inputs))
+        values = heads(stage.value(inputs))
         attention = (query @ keys.mT / query.shape[3] ** 0.5).softmax(2)
         weights = (
             attention / (attention.sum(3, keepdim=True) + 1e-8) if stage.is_plain else attention
@@ -48,7 +49,8 @@ def _where(stage: Any, inputs: Tensor, slots: Tensor, alpha: Tensor, side: int) 
 
 
 def _what(stage: Any, inputs: Tensor, slots: Tensor, maps: Tensor, alpha: Tensor) -> Tensor:
-    transformed, bound = stage.transform(inputs), []
+    transformed = stage.transform(inputs)
+    bound = []
     for k in range(slots.shape[1]):
         enhanced = enhance(transformed * (maps[:, k, :, None] + 0.1), alpha[:, k])
         pooled = (enhanced * (maps[:, k] / 0.1).softmax(1)[..., None]).sum(1)
@@ -60,7 +62,8 @@ def _what(stage: Any, inputs: Tensor, slots: Tensor, maps: Tensor, alpha: Tensor
 def plain_loss(model: Any, images: Tensor) -> Tensor:
     """The mean squared error on prepared images."""
     features = model.encoder(images)
-    inputs, side = features.flatten(2).mT, features.shape[2]
+    inputs = features.flatten(2).mT
+    side = features.shape[2]
     slots, attention = slot_attention(model.slot_attention, inputs)
     alpha = {
         stream: model.alphas[stream](slots)

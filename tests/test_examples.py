@@ -21,7 +21,8 @@ def run(monkeypatch):
     """Runs an example, and returns what its last `Trainer.test` found."""
 
     def example(name, *arguments):
-        found, test = [{}], Trainer.test
+        found = [{}]
+        test = Trainer.test
         monkeypatch.setattr(Trainer, "test", lambda *given: found.extend(test(*given)))
         monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")

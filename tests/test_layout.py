@@ -13,8 +13,8 @@ from tests.support import ROOT, TINY
 LAYERS = {
     "datamodules": "utils sample vocabulary options synthetic discovery readers inspection batches "
     "order loading scenes clips pairs stimuli export",
-    "probing": "device options result heads backbones intervention features measures plotting tasks "
-    "activations pipeline monitor report",
+    "probing": "device options result heads backbones intervention features measures plotting "
+    "tasks activations pipeline monitor report",
     "mvba": "import_fallback console signals plugins compat nn metrics losses postprocess models "
     "config loggers folder launcher hardware report checkpoint batch features optim mask_choice "
     "module callbacks contract evaluation training study cli __main__",

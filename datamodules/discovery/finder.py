@@ -15,7 +15,9 @@ class Finder:
     """
 
     def __init__(self, files: Iterable[str], root: object) -> None:
-        self.files, self.root, self._by_end = set(files), root, defaultdict(list)
+        self.files = set(files)
+        self.root = root
+        self._by_end = defaultdict(list)
         for name in sorted(self.files):
             parts = name.lower().split("/")
             for first in range(len(parts)):
@@ -45,19 +47,21 @@ class Finder:
         for base in (home, f"{home}/images", ""):
             if (exact := posixpath.normpath(f"{base}/{path}".lstrip("/"))) in self.files:
                 return [exact]
-        found = self._by_end.get(path.lower(), [])
+        matches = self._by_end.get(path.lower(), [])
         if was_cut:  # camB/1.png may be images/1.png, but not camA/1.png
-            found = [n for n in found if all(map(is_plain, n.split("/")[: -path.count("/") - 1]))]
-        return found
+            matches = [
+                n for n in matches if all(map(is_plain, n.split("/")[: -path.count("/") - 1]))
+            ]
+        return matches
 
-    def _one(self, name: str, found: list[str], listing: str, split: Split | None) -> str:
-        if len(found) > 1:
-            found = [n for n in found if named_split(n.split("/")[:-1]) == split] or found
-            found = [n for n in found if not MASK_WORDS & set(words(folder_of(n)))] or found
-        if not found:
+    def _one(self, name: str, matches: list[str], listing: str, split: Split | None) -> str:
+        if len(matches) > 1:
+            matches = [n for n in matches if named_split(n.split("/")[:-1]) == split] or matches
+            matches = [n for n in matches if not MASK_WORDS & set(words(folder_of(n)))] or matches
+        if not matches:
             raise InputError(f"{self.root}/{listing}: names {name}, which is not under {self.root}")
         require(
-            len(found) == 1,
-            f"{self.root}/{listing}: {name} could be {' or '.join(found[:2])}; set data.images",
+            len(matches) == 1,
+            f"{self.root}/{listing}: {name} could be {' or '.join(matches[:2])}; set data.images",
         )
-        return found[0]
+        return matches[0]

@@ -58,9 +58,9 @@ def named_split(names: Iterable[str]) -> Split | None:
 
 def is_plain(folder: str) -> bool:
     """Whether its name says no more than split and content, as 'train_images' or 'val2017'."""
-    found = words(folder)
-    known = [word in ROLE_WORDS or word in SPLIT_WORDS for word in found]
-    return any(known) and all(k or word.isdecimal() for k, word in zip(known, found, strict=True))
+    parts = words(folder)
+    known = [word in ROLE_WORDS or word in SPLIT_WORDS for word in parts]
+    return any(known) and all(k or word.isdecimal() for k, word in zip(known, parts, strict=True))
 
 
 def splits_in(paths: Sequence[str]) -> list[Split | None]:
@@ -103,8 +103,9 @@ def matcher(patterns: Iterable[str]) -> re.Pattern[str]:
 
 def brief(names: Iterable[str], most: int = 4) -> str:
     """The first few, each once."""
-    found = list(dict.fromkeys(names))
-    return ", ".join(found[:most]) + f" and {len(found) - most:,} more" * (len(found) > most)
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
 
 
 def places(names: Iterable[str]) -> str:

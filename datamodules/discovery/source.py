@@ -19,6 +19,7 @@ class Findings:
     expected: set[str] = field(default_factory=set)  # the reasons that call for no warning
     metadata: dict[str, str] = field(default_factory=dict)  # what it gave, by file or array
     warnings: dict[str, str] = field(default_factory=dict)  # one of each kind
+    has_named_splits: bool = False  # by the data or the options, and not all held out by chance
 
 
 @dataclass

@@ -28,6 +28,7 @@ _CLASSES = re.compile(rf"(?:.*/)?annotations/{_NAME}\.png", re.IGNORECASE)
 
 class Ade20k(Folder):
     takes = "images masks_on"
+    ids_last = False
     first_rules = 3
 
     @classmethod

@@ -34,6 +34,7 @@ class Reader:
     takes = "images masks"  # the options that act on it, besides those of size and splits
     first_rules = 1  # runs that began under older rules do not have this reader
     has_masks = True
+    ids_last = False  # whether an object has one id in all frames of a video
     knows_instances = True  # whether the format tells two objects of one class apart
 
     mask_arrays: Sequence[str] = ()  # inside files, for the inventory

@@ -25,6 +25,7 @@ class ClevrTex(Folder):
     """
 
     takes = "images background ignore"
+    ids_last = False
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
@@ -34,17 +35,20 @@ class ClevrTex(Folder):
         )
 
     def pairing(self) -> Pairing:
-        source, self.description = self.source, "CLEVRTex"
+        source = self.source
+        self.description = "CLEVRTex"
         images = list(
             filter(_IMAGE.fullmatch, source.chosen("images", source.images) or source.images)
         )
         require(images, f"data.layout: no file below {self.root} is named CLEVRTEX_VARIANT_N.png")
         files = {name.lower(): name for name in source.files}
-        masks, self._scenes = {}, {}
+        masks = {}
+        self._scenes = {}
         for name in images:
             if (mask := files.get(f"{stem(name).lower()}_flat.png")) is None:
                 raise InputError(f"{self.root / name}: has no _flat.png mask")
-            masks[name], self._scenes[name] = mask, files.get(f"{stem(name).lower()}.json")
+            masks[name] = mask
+            self._scenes[name] = files.get(f"{stem(name).lower()}.json")
         unused = set(source.images) - masks.keys() - set(masks.values())
         source.leave_out(sorted(unused), "a render pass, such as depth", is_expected=True)
         source.use_as_metadata(filter(None, self._scenes.values()), "it names the classes")
@@ -54,7 +58,8 @@ class ClevrTex(Folder):
         return Pairing(images, masks, {})
 
     def _official_splits(self, images: list[str]) -> list[Split | None]:
-        variants, splits = defaultdict(list), dict[str, Split]()
+        variants = defaultdict(list)
+        splits = dict[str, Split]()
         for match in filter(None, map(_IMAGE.fullmatch, images)):
             variants[match[1].lower()].append((int(match[2]), match[0]))
         for variant, members in variants.items():

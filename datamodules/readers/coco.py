@@ -73,7 +73,8 @@ class Annotated(Reader):
         self._listings = self.listings(source)
         require(self._listings, f"data.masks: no file of {self.description} is below {self.root}")
         stated = source.chosen("images", source.images)
-        finder, rows = self.finder(stated or source.images), dict[str, tuple[str, Entry]]()
+        finder = self.finder(stated or source.images)
+        rows = dict[str, tuple[str, Entry]]()
         for listing in self._listings:
             path = self.root / listing
             try:
@@ -113,7 +114,9 @@ class Annotated(Reader):
         return lay_out(self._entries[index].content, size, self.source.options)
 
     def read(self, index: int) -> Item:
-        name, size, options = self.names[index], self._entries[index].size, self.source.options
+        name = self.names[index]
+        size = self._entries[index].size
+        options = self.source.options
         image, turn = read_under_mask(
             self.root / name, size or (0, 0), options.masks_on, self.source.warn
         )
@@ -165,7 +168,9 @@ class Coco(Annotated):
         ]
 
     def entries(self, listing: str, content: dict[str, Any]) -> Iterator[Entry]:
-        path, by_image, boxes = self.root / listing, dict[str, list[Outline]](), 0
+        path = self.root / listing
+        by_image = dict[str, list[Outline]]()
+        boxes = 0
         kinds = {str(c["id"]): str(c.get("name", c["id"])) for c in content.get("categories", [])}
         for number, annotation in enumerate(content["annotations"]):
             where = f"{path}: annotation {annotation.get('id', f'number {number + 1}')}"

@@ -21,6 +21,7 @@ _CLASS_LIST = re.compile(
 
 class Folder(Reader):
     takes = "images masks background ignore masks_on"
+    ids_last = True
     knows_instances = False
 
     @classmethod

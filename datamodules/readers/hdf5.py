@@ -57,7 +57,9 @@ class Hdf5Arrays:
     """One array of images and its masks, which have one encoding: ids, colours or layers."""
 
     def __init__(self, source: Source, file: str, images: Any, masks: Any) -> None:
-        self.file, self.path, self.images = file, source.root / file, images.name
+        self.file = file
+        self.path = source.root / file
+        self.images = images.name
         self.masks = None if masks is None else masks.name
         lead = images.shape[: 2 if images.ndim == 5 else 1]
         for array in [images] if masks is None else [images, masks]:

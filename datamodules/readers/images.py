@@ -97,7 +97,8 @@ def read_under_mask(
     Labelling tools differ on EXIF rotation. The size shows which was meant, if the turn changes it.
     """
     with opened(path) as file:
-        turn, stored_size = file.getexif().get(ExifTags.Base.Orientation, 1), file.size
+        turn = file.getexif().get(ExifTags.Base.Orientation, 1)
+        stored_size = file.size
         image = _upright(file)
     if turn not in _TURNS:
         return image, lambda ids: ids
@@ -116,7 +117,8 @@ def crop_box(width: int, height: int, fit: str, crop: float) -> tuple[int, int, 
     if fit == "stretch":
         return 0, 0, width, height
     side = max(1, int(crop * min(width, height)))
-    left, top = (width - side) // 2, (height - side) // 2
+    left = (width - side) // 2
+    top = (height - side) // 2
     return left, top, left + side, top + side
 
 
@@ -136,7 +138,8 @@ def fit_mask(
     """
     left, top, right, bottom = crop_box(ids.shape[1], ids.shape[0], fit, crop)
     centres = (np.arange(size) + 0.5) / size
-    rows, columns = top + centres * (bottom - top), left + centres * (right - left)
+    rows = top + centres * (bottom - top)
+    columns = left + centres * (right - left)
     small = ids[rows.astype(int)][:, columns.astype(int)]
     objects = np.unique(small[small > 0])
     if len(objects) > MAX_OBJECTS:

@@ -69,8 +69,8 @@ def _index_by_end(folder: Path) -> dict[str, list[str]]:
     return dict(by_end)
 
 
-def _agree(given: str, found: str) -> bool:
-    folders = (column_key(x).replace("\\", "/").split("/")[-2::-1] for x in (given, found))
+def _agree(given: str, actual: str) -> bool:
+    folders = (column_key(x).replace("\\", "/").split("/")[-2::-1] for x in (given, actual))
     return all(a in (b, ".") or is_plain(b) for a, b in zip(*folders, strict=False))
 
 
@@ -176,12 +176,13 @@ def read_labelled_pairs(
     inside = {"train": ~held[a] & ~held[b], "test": held[a] & held[b]}
     if table.find("split"):
         inside = _given_split(table, a, b)
-    splits, draws = {}, Draws("balance", seed)
+    splits = {}
+    draws = Draws("balance", seed)
     for name, within in inside.items():
         rows = [np.flatnonzero(within & (same == value)) for value in (0, 1)]
         least = min(map(len, rows))
         require(least >= 4, f"{path}: too few pairs; {name}ing needs 4 same and 4 different ones")
-        kept = np.sort(np.concatenate([draws.shuffled(found.tolist())[:least] for found in rows]))
+        kept = np.sort(np.concatenate([draws.shuffled(own.tolist())[:least] for own in rows]))
         splits[name] = Pairs(a[kept], b[kept], same[kept], group[a[kept]])
     lost = len(a) - sum(len(pairs.a) for pairs in splits.values())
     note = f"Balancing the labels and keeping test images unseen cost {lost:,} of {len(a):,} pairs."
@@ -192,7 +193,8 @@ def _given_split(
     table: Table, a: NDArray[np.integer], b: NDArray[np.integer]
 ) -> dict[str, NDArray[np.bool_]]:
     words = np.array(table.labels("split"))
-    train, test = words == "train", words == "test"
+    train = words == "train"
+    test = words == "test"
     if not (train | test).all():
         raise table.error(int((train | test).argmin()), "split", "is not train or test")
     seen = np.union1d(a[train], b[train])

@@ -32,7 +32,8 @@ def layer_code(
     """What the options say, what is `known` of this data set, or what this sample suggests."""
     stated = {}
     for option in ("background", "ignore"):
-        texts, count = getattr(source.options, option) or [], max(map(len, stacks))
+        texts = getattr(source.options, option) or []
+        count = max(map(len, stacks))
         require(
             all(text.isdecimal() and int(text) < count for text in texts),
             f"data.{option}: the masks are layers, so it takes their numbers, 0 to {count - 1}",

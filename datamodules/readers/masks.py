@@ -18,7 +18,8 @@ from datamodules.utils.errors import InputError
 
 T = TypeVar("T")
 _SAMPLED = 64
-_BLACK, _VOC_VOID = "#000000", "#e0e0c0"
+_BLACK = "#000000"
+_VOC_VOID = "#e0e0c0"
 
 
 def spread_over(items: Sequence[T]) -> list[T]:
@@ -77,7 +78,8 @@ def read_raw_mask(path: Path) -> RawMask:
         image = ImageOps.exif_transpose(file)
         if image.mode in ("RGBA", "LA"):  # what is transparent is no object, whatever lies below
             pixels = np.asarray(image.convert("RGBA"))
-            colours, is_clear = pixels[..., :3], pixels[..., 3:] == 0
+            colours = pixels[..., :3]
+            is_clear = pixels[..., 3:] == 0
             if is_clear.any() and not np.ptp(colours, axis=(0, 1)).any():
                 return RawMask(pixels[..., 3].astype(np.int32))
             return RawMask.of_pixels(np.where(is_clear & ~is_clear.all(), 0, colours))
@@ -96,7 +98,8 @@ def read_raw_mask(path: Path) -> RawMask:
 
 def _is_lossy(path: Path) -> bool:
     """Pillow does not tell. A WebP's pixels are in a chunk called VP8L, or else 'VP8 '."""
-    content, at = path.read_bytes(), 12
+    content = path.read_bytes()
+    at = 12
     while at < len(content) and content[at : at + 4] not in (b"VP8L", b"VP8 "):
         size = int.from_bytes(content[at + 4 : at + 8], "little")
         at += 8 + size + size % 2
@@ -116,7 +119,8 @@ class MaskCode:
 
 def mask_code(source: Source, masks: Sequence[RawMask], are_classes: bool = False) -> MaskCode:
     """What the options say, and else what this sample of the set's masks suggests."""
-    background, ignore = source.options.background, source.options.ignore
+    background = source.options.background
+    ignore = source.options.ignore
     if background is None:
         background = _guess_background(source, masks)
         source.guess("background", ", ".join(background).replace(_BLACK, "0 or black"))

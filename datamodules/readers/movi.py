@@ -28,6 +28,7 @@ def _frame(name: str) -> str:
 class Movi(Reader):
     description = "frames with a mask file for each object"
     takes = "images background ignore"
+    ids_last = True
 
     @classmethod
     def recognises(cls, source: Source) -> bool:

@@ -104,7 +104,9 @@ def _runs(text: str) -> list[int]:
 
     Each is 5 bits a letter, lowest first; from the fourth on, less the run two before it.
     """
-    runs, value, shift = list[int](), 0, 0
+    runs = list[int]()
+    value = 0
+    shift = 0
     for letter in text:
         code = ord(letter) - 48
         require(0 <= code < 64 and shift < 60, f"{letter!r} has no place in run lengths")

@@ -35,7 +35,8 @@ class Panoptic(Annotated):
 
     def entries(self, listing: str, content: dict[str, Any]) -> Iterator[Entry]:
         things = {c["id"]: str(c["name"]) for c in content["categories"] if c.get("isthing", 1)}
-        annotations, by_image = content["annotations"], {}
+        annotations = content["annotations"]
+        by_image = {}
         files = [each["file_name"] for each in annotations]
         files = self._masks.find_all(files, f"{stem(listing)}/masks", self.split_of(listing))
         for annotation, file in zip(annotations, files, strict=True):

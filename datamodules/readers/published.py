@@ -28,7 +28,8 @@ class Published(Reader):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        root, files = source.root, source.files
+        root = source.root
+        files = source.files
         self._paths = [name for name in files if _IMAGE.fullmatch(name)]
         present = set(self._paths)
         for name in filter(_METADATA.fullmatch, files):
@@ -50,7 +51,8 @@ class Published(Reader):
         try:
             objects = []
             for entry in metadata["objects"]:
-                (left, top, right, _), (red, green, blue) = entry["bbox"], entry["color"]
+                (left, top, right, _) = entry["bbox"]
+                (red, green, blue) = entry["color"]
                 if not 0 <= left <= right <= image.width or top < 0:
                     raise ValueError(f"the box {entry['bbox']} is outside the image")
                 colour = red, green, blue

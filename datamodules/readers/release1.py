@@ -60,7 +60,8 @@ class _Folder(Folder):
             images = [name for name in images if not re.search(passes, _stem(name))]
         for name in images if masks else ():
             require(_key(name) in masks, f"{self.root / name}: has no mask, though other images do")
-        stems, listed = {_stem(name).rpartition("/")[2] for name in images}, {}
+        stems = {_stem(name).rpartition("/")[2] for name in images}
+        listed = {}
         for name in self.source.files:
             if match := re.fullmatch(
                 r"(.*imagesets/segmentation/)?(train|val|test)\.txt", name.lower()
@@ -78,15 +79,16 @@ class _Folder(Folder):
 
 class _ByFileName(Finder):
     def find_all(self, given: Sequence[str], listing: str, split: Split | None) -> list[str]:
-        by_file, names = defaultdict(list), []
+        by_file = defaultdict(list)
+        names = []
         for name in sorted(self.files):
             by_file[name.rpartition("/")[2]].append(name)
         for name in given:
             wanted = name.replace("\\", "/").removeprefix("./")
-            found = by_file[wanted.rpartition("/")[2]]
-            found = [each for each in found if f"/{each}".endswith(f"/{wanted}")] or found
-            found = [each for each in found if _split(each.split("/")[:-1]) == split] or found
-            names.append(self._one(name, found, listing, split))
+            matches = by_file[wanted.rpartition("/")[2]]
+            matches = [each for each in matches if f"/{each}".endswith(f"/{wanted}")] or matches
+            matches = [each for each in matches if _split(each.split("/")[:-1]) == split] or matches
+            names.append(self._one(name, matches, listing, split))
         return names
 
 

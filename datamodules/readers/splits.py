@@ -33,6 +33,7 @@ def split_up(reader: Reader) -> Members:
         if displaced and all(assignment[index] == "unused" for index in displaced):
             assignment = _overridden(assignment, {"test": set(displaced)}, reader)
 
+    source.found.has_named_splits = any(assignment)
     unused = [
         name for name, split in zip(reader.names, assignment, strict=True) if split == "unused"
     ]

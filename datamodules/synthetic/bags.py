@@ -48,13 +48,14 @@ class BagMaker:
         """About `count` bags, fewer if no more exist. They come in threes, so that each control
         variant has pairs: one, one with a feature changed, and one with other objects.
         """
-        draws, found = Draws("bags", self.canvas.seed, self.objects), dict[object, Bag]()
+        draws = Draws("bags", self.canvas.seed, self.objects)
+        bags = dict[object, Bag]()
 
         def add(make: Callable[[], Looks], fits: Callable[[Looks], bool]) -> Looks | None:
             for _ in range(200):
                 looks = make()
                 if fits(looks) and (bag := self._bag(draws, looks)) and accept(bag):
-                    found.setdefault(frozenset(map(frozenset, bag)), bag)
+                    bags.setdefault(frozenset(map(frozenset, bag)), bag)
                     return looks
             return None
 
@@ -64,9 +65,9 @@ class BagMaker:
                 add(lambda: self._fresh(draws), lambda o: self.all_different(first, o))
 
         for _ in range(5 * count):
-            if len(found) < count:
+            if len(bags) < count:
                 add_three()
-        return list(found.values())
+        return list(bags.values())
 
     def _fresh(self, draws: Draws) -> Looks:
         """Colours never repeat; shapes and textures only once all are used."""
@@ -74,7 +75,8 @@ class BagMaker:
         return tuple(Look(*values) for values in zip(*map(draws.shuffled, columns), strict=True))
 
     def _changed(self, draws: Draws, looks: Looks) -> Looks:
-        name, (first, *rest) = draws.choice(self.varied), draws.shuffled(looks)
+        name = draws.choice(self.varied)
+        (first, *rest) = draws.shuffled(looks)
         return (first._replace(**{name: draws.choice(self.values[name])}), *rest)
 
     def _bag(self, draws: Draws, looks: Looks) -> Bag | None:
@@ -87,7 +89,8 @@ class BagMaker:
         return Bag((a, b, *rest), (new_a, new_b, *rest))
 
     def one_changed(self, a: Looks, b: Looks) -> bool:
-        lost, gained = Counter(a) - Counter(b), Counter(b) - Counter(a)
+        lost = Counter(a) - Counter(b)
+        gained = Counter(b) - Counter(a)
         if lost.total() != 1:
             return False
         return sum(x != y for x, y in zip(*lost, *gained, strict=True)) == 1
@@ -100,7 +103,8 @@ class BagMaker:
 
     def has_unseen(self, looks: Looks) -> bool:
         """Kept for testing: half of the colours, with the first shape (or texture)."""
-        name, colours = self.varied[1], self.canvas.colours[: len(self.canvas.colours) // 2]
+        name = self.varied[1]
+        colours = self.canvas.colours[: len(self.canvas.colours) // 2]
         return any(
             look.colour in colours and getattr(look, name) == self.values[name][0] for look in looks
         )

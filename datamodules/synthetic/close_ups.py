@@ -15,7 +15,9 @@ class CloseUps:
     """The middle of crowded flat scenes, each in three colours. A class is a colour and a shape."""
 
     def __init__(self, canvas: Canvas, split: Split, count: int) -> None:
-        self.canvas, self.split, self.count = canvas, split, count
+        self.canvas = canvas
+        self.split = split
+        self.count = count
         self.options = DataOptions(
             image_size=min(1024, int(1.6 * canvas.side)),
             min_objects=8,

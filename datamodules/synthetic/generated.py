@@ -25,7 +25,8 @@ class GeneratedScenes:
     """
 
     def __init__(self, options: DataOptions, split: Split) -> None:
-        self.options, self.split = options, split
+        self.options = options
+        self.split = split
         self._colours = [parse_colour(name) for name, _ in options.looks()]
         self._shapes = {parse_colour(name): shapes for name, shapes in options.looks()}
 
@@ -67,12 +68,14 @@ class GeneratedScenes:
         return Scene(flat_image(mask, objects), mask, objects)
 
     def _place(self, draws: Draws, colours: list[Colour]) -> tuple[SceneObject, ...] | None:
-        side, placed = self.options.image_size, list[SceneObject]()
+        side = self.options.image_size
+        placed = list[SceneObject]()
         for colour in colours:
             shape = draws.choice(self._shapes.get(colour, self.options.shapes))
             size = int(side * draws.uniform(0.15, 0.35))
             for _ in range(30):
-                x, y = draws.integer(0, side - size), draws.integer(0, side - size)
+                x = draws.integer(0, side - size)
+                y = draws.integer(0, side - size)
                 item = SceneObject(shape, colour, x, y, size)
                 if self.options.overlap or not any(_touch(item, other) for other in placed):
                     placed.append(item)

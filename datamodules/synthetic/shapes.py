@@ -15,7 +15,9 @@ from datamodules.vocabulary import BACKGROUND, SHAPES
 def stamp(shape: str, size: int) -> NDArray[np.bool_]:
     """The shape in a box of size + 1 pixels, drawn by Pillow as the published set was."""
     canvas = Image.new("1", (size + 1, size + 1))
-    draw, half, third = ImageDraw.Draw(canvas), size // 2, (size + 1) // 3
+    draw = ImageDraw.Draw(canvas)
+    half = size // 2
+    third = (size + 1) // 3
     if shape == "circle":
         draw.ellipse((0, 0, size, size), fill=1)
     elif shape == "square":

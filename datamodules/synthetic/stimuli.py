@@ -66,8 +66,8 @@ class Canvas:
             "colours": [parse_colour(c, "colours") for c in self.colours],
             "shapes": self.shapes,
         }
-        for name, found in values.items():
-            require(found and len(set(found)) == len(found), f"{name}: list each one once")
+        for name, listed in values.items():
+            require(listed and len(set(listed)) == len(listed), f"{name}: list each one once")
 
     def box(self, objects: int) -> int:
         return int(_BOX[objects] * self.side)
@@ -84,7 +84,7 @@ def place(
 def on_grid(
     draws: Draws, looks: Sequence[Look], side: int, across: int, box: int | None = None
 ) -> tuple[Placed, ...]:
-    """Puts large objects into random cells of a grid, so their size does not follow their number."""
+    """Puts objects into random cells of a grid, so their size does not follow their number."""
     cell = side // across
     box = box or cell
     objects = []
@@ -98,7 +98,8 @@ def on_grid(
 
 def _radius(shape: str, x: NDArray[np.floating], y: NDArray[np.floating]) -> NDArray[np.floating]:
     """Grows with the size at which the shape first covers (x, y)."""
-    across, down = np.abs(x), np.abs(y)
+    across = np.abs(x)
+    down = np.abs(y)
     if shape == "circle":
         return x * x + y * y
     if shape == "square":
@@ -149,19 +150,24 @@ def single_objects(
         require(name in CONCEPTS, f"concepts: {name!r} is not one of {', '.join(CONCEPTS)}")
         require(len(classes[name]) > 1, f"concepts: {name} has only one class")
     combinations = list(itertools.product(*(classes[name] for name in concepts)))
-    rounds, box = max(12, math.ceil(images / len(combinations))), canvas.box(1)
-    objects, room = list[tuple[Placed, ...]](), canvas.side - box
+    rounds = max(12, math.ceil(images / len(combinations)))
+    box = canvas.box(1)
+    objects = list[tuple[Placed, ...]]()
+    room = canvas.side - box
     for index, values in enumerate(combinations * rounds):
-        draws, given = Draws("single", canvas.seed, index), dict(zip(concepts, values, strict=True))
+        draws = Draws("single", canvas.seed, index)
+        given = dict(zip(concepts, values, strict=True))
         look = Look(
             given.get("colour", draws.choice(canvas.colours)),
             given.get("shape", draws.choice(canvas.shapes)),
             given.get("texture", "plain"),
         )
-        x, y = draws.uniform(), draws.uniform()
+        x = draws.uniform()
+        y = draws.uniform()
         if "position" in given:
             right, low = POSITIONS[given["position"]]
-            x, y = 0.6 * right + 0.4 * x, 0.6 * low + 0.4 * y
+            x = 0.6 * right + 0.4 * x
+            y = 0.6 * low + 0.4 * y
         sizes = SIZES.get(given.get("size", ""), (0.5, 1.0))
         objects.append((place(draws, look, (round(x * room), round(y * room)), box, sizes),))
     labels = {name: [c[at] for c in combinations] * rounds for at, name in enumerate(concepts)}

@@ -24,22 +24,26 @@ _PIECES = {
 def _brightness(name: str, turns: int, cell: int) -> NDArray[np.floating]:
     """The piece's pixels, 0 outside it."""
     bevel = np.full((cell, cell), 0.85)
-    bevel[0], bevel[:, 0] = 1.0, 1.0
-    bevel[-1], bevel[:, -1] = 0.55, 0.55
+    bevel[0] = 1.0
+    bevel[:, 0] = 1.0
+    bevel[-1] = 0.55
+    bevel[:, -1] = 0.55
     cells = np.array([[mark == "#" for mark in row] for row in _PIECES[name]], float)
     return np.kron(np.rot90(cells, turns), bevel)
 
 
 def tetromino_scene(draws: Draws, colours: list[Colour], side: int) -> Scene | None:
     """One piece for each colour, or None if they did not fit."""
-    mask, light = np.zeros((side, side), np.int16), np.zeros((side, side))
+    mask = np.zeros((side, side), np.int16)
+    light = np.zeros((side, side))
     objects = []
     for label, colour in enumerate(colours, 1):
         name = draws.choice(list(_PIECES))
         piece = _brightness(name, draws.integer(0, 3), side // 7)
         height, width = piece.shape
         for _ in range(30):
-            x, y = draws.integer(0, side - width), draws.integer(0, side - height)
+            x = draws.integer(0, side - width)
+            y = draws.integer(0, side - height)
             if not mask[y : y + height, x : x + width][piece > 0].any():
                 break
         else:

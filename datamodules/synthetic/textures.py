@@ -19,14 +19,16 @@ def textured_image(
     """Shaded, patterned objects, a quarter of them in two colours, on a muted wavy gradient."""
     side = mask.shape[0]
     unit = side / 64
-    y, x = np.arange(side)[:, None] / unit, np.arange(side)[None, :] / unit
+    y = np.arange(side)[:, None] / unit
+    x = np.arange(side)[None, :] / unit
     near, far = (_muted(draws) for _ in range(2))
     blend = 0.5 + _ramp(draws, x - 32, y - 32) / 128
     ripple = 1 + 0.12 * (_wave(_ramp(draws, x, y) / draws.uniform(4, 12)) - 0.5)
     image = (near + (far - near) * blend[..., None]) * ripple[..., None]
     for label, item in enumerate(objects, 1):
         rows, columns = np.nonzero(mask == label)
-        u, v = (columns - item.x - item.size / 2) / unit, (rows - item.y - item.size / 2) / unit
+        u = (columns - item.x - item.size / 2) / unit
+        v = (rows - item.y - item.size / 2) / unit
         pattern = _pattern(draws, u, v)[:, None]
         main = np.array(item.colour)
         second = np.array(draws.choice(palette)) if draws.uniform() < 0.25 else main * 0.6
@@ -53,8 +55,10 @@ def _wave(phase: Field) -> Field:
 
 def _pattern(draws: Draws, u: Field, v: Field) -> Field:
     """Where the second colour shows: stripes, checks or dots."""
-    period, kind = draws.uniform(3, 6), draws.integer(0, 2)
+    period = draws.uniform(3, 6)
+    kind = draws.integer(0, 2)
     if kind == 0:
         return _wave(_ramp(draws, u, v) / period).round()
-    across, down = _wave(u / period), _wave(v / period)
+    across = _wave(u / period)
+    down = _wave(v / period)
     return np.abs(across.round() - down.round()) if kind == 1 else (across * down).round()

@@ -28,12 +28,12 @@ def first_line(error: BaseException) -> str:
     return lines[0][:200] if lines else type(error).__name__
 
 
-def require_known_version(found: object, newest: int, source: object) -> None:
+def require_known_version(version: object, newest: int, source: object) -> None:
     """Refuse stored data whose format this release cannot know."""
-    if not isinstance(found, int):
+    if not isinstance(version, int):
         raise InputError(f"{source}: not written by mvba (it has no format version)")
     require(
-        found <= newest,
-        f"{source}: format version {found} is newer than this release reads ({newest}); "
+        version <= newest,
+        f"{source}: format version {version} is newer than this release reads ({newest}); "
         "upgrade mvba",
     )

@@ -61,9 +61,9 @@ def read_text(path: Path, limit: int) -> str:
             path.stat().st_size <= limit,
             f"{path}: larger than the limit of {limit / 2**20:.0f} MiB",
         )
-        found = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf)
+        readings = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf)
     except OSError as error:
         raise InputError(f"{path}: cannot read it ({first_line(error)})") from error
-    require(found, f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    require(readings, f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     # Its own best match reads UTF-8's minus sign as three letters of Windows-1252.
-    return str(min(found, key=lambda match: match.encoding == "cp1252"))
+    return str(min(readings, key=lambda match: match.encoding == "cp1252"))

@@ -20,7 +20,8 @@ from datamodules.utils.files import read_text, write_file
 MAX_BYTES = 128 * 2**20
 MAX_COLUMNS = 1000
 FILE_COLUMNS = ("file", "image", "path", "filename", "file_name", "image_filename", "image_path")
-_SNIFFED, _LOOK_AHEAD = 200, 5000  # rows from which the separator and the header are worked out
+_SNIFFED = 200  # rows from which the separator is worked out
+_LOOK_AHEAD = 5000  # and the header
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—"}
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. '])\d{3}(\1\d{3})*")
@@ -48,12 +49,12 @@ class Table:
         return next((name for name in names if name in self.columns), None)
 
     def need(self, *names: str) -> str:
-        found = self.find(*names)
-        if found is None:
+        column = self.find(*names)
+        if column is None:
             raise InputError(
                 f"{self.path}: has no column {names[0]!r}, only {', '.join(self.columns)}"
             )
-        return found
+        return column
 
     def error(self, row: int, column: str, problem: str) -> InputError:
         value = self.columns[column][row][:60]
@@ -62,35 +63,35 @@ class Table:
 
     def labels(self, column: str) -> list[str]:
         """Class names. 'Red' and 'red.' are one class, and so are 1 and 1.0; `notes` say so."""
-        found = []
+        labels = []
         for row, cell in enumerate(self.columns[column]):
             label = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
             if label in _MISSING - {"none"}:
                 raise self.error(row, column, "is no label; fill it in or remove the row")
-            found.append(re.sub(r"(?<=\d)\.0+$|\.$", "", label))
+            labels.append(re.sub(r"(?<=\d)\.0+$|\.$", "", label))
         spellings = defaultdict(set)
-        for label, cell in zip(found, self.columns[column], strict=True):
+        for label, cell in zip(labels, self.columns[column], strict=True):
             spellings[label].add(cell)
         if merged := [" and ".join(map(repr, sorted(x))) for x in spellings.values() if len(x) > 1]:
             self.notes.append(
                 f"{self.path}: in {column}, these labels are merged into one class each: "
                 + "; ".join(merged[:10])
             )
-        return found
+        return labels
 
     def whole_numbers(self, column: str) -> list[int]:
         cells = [_plain(cell) for cell in self.columns[column]]
         # 1.000 is a thousand beside 999, and one beside 2.000 and 0.000.
         grouping = any(cell.isdecimal() for cell in cells)
-        found = []
+        values = []
         for row, cell in enumerate(cells):
             if grouping and _GROUPED.fullmatch(cell):
                 cell = re.sub("[,. ']", "", cell)
             is_number = re.fullmatch(r"[+-]?\d{1,18}([.,]\d*)?([eE]\+?0?\d)?", cell)
             if not is_number or (value := Decimal(cell.replace(",", "."))) != int(value):
                 raise self.error(row, column, "is not a whole number")
-            found.append(int(value))
-        return found
+            values.append(int(value))
+        return values
 
     def numbers(self, column: str) -> list[float]:
         """NaN where a cell is empty. The decimal mark is worked out for the column as a whole."""
@@ -101,7 +102,7 @@ class Table:
         if commas and len(marks) != 1:
             raise self.error(commas[0], column, "is ambiguous; use '.' for decimals, and no commas")
         decimal, thousands = ",." if marks == {","} else ".,"
-        found = []
+        values = []
         for row, cell in enumerate(cells):
             whole, mark, rest = cell.partition(decimal)
             if _GROUPED.fullmatch(whole):
@@ -110,10 +111,12 @@ class Table:
                 if thousands in whole or "_" in cell:
                     raise ValueError
                 missing = cell.lower() in _MISSING
-                found.append(math.nan if missing else float(whole + "." * bool(mark) + rest))
+                values.append(
+                    math.nan if missing else float(f"{whole}.{rest}" if mark else whole + rest)
+                )
             except ValueError:
                 raise self.error(row, column, "is not a number") from None
-        return found
+        return values
 
 
 def _plain(cell: str) -> str:
@@ -141,7 +144,8 @@ def read_table(path: Path) -> Table:
     require(body, f"{path}: has no rows of data below a header")
     width = max(len(cells) for _, cells in [*body, (0, header)])
     require(width <= MAX_COLUMNS, f"{path}: over the limit of {MAX_COLUMNS} columns")
-    columns, unnamed = dict[str, list[str]](), None
+    columns = dict[str, list[str]]()
+    unnamed = None
     for at in range(width):
         values = [cells[at] if at < len(cells) else "" for _, cells in body]
         name = column_key(header[at]) if at < len(header) else ""

@@ -16,20 +16,31 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--alpha", type=float, help="score with this α in place of the model's own")
     about = f"also score these, and the drop under each: all, or some of {', '.join(SHIFTS)}"
     parser.add_argument("--shifts", type=listed, default=[], metavar="NAMES", help=about)
+    parser.add_argument("--video", action="store_true", help="track objects through whole clips")
     given, settings = parser.parse(argv)
     require(given.alpha is None or 0 < given.alpha <= 3, "--alpha must be above 0 and at most 3")
+    if given.video:
+        require(given.out, "--video needs --out")
+        require(not given.shifts and given.alpha is None, "--video takes no --shifts or --alpha")
 
     import pandas as pd
 
     from mvba.evaluation.evaluator import Evaluator
     from mvba.evaluation.shifts import main_drops
     from mvba.evaluation.sources import open_model
+    from mvba.evaluation.video import evaluate_clips
     from mvba.evaluation.wandb_media import log_evaluation
 
     for_model = {key: value for key, value in settings.items() if not key.startswith("wandb.")}
     opened = open_model(
         given.model, for_model, given.config, given.weights, given.weights_key, given.allow_imports
     )
+    if given.video:
+        summary = evaluate_clips(opened, settings, given.out, given.device, given.slots)
+        wandb_run = WandbRun(wandb_options(settings), given.out, new_run_id(), settings, "evaluate")
+        wandb_run.summarise(summary)
+        wandb_run.finish()
+        return
     evaluator = Evaluator(opened, given.device, given.slots, given.alpha)
     out = evaluator.evaluate(given.out, given.shifts)
     if given.shifts:

@@ -15,14 +15,19 @@ def main(argv: list[str]) -> None:
     parser.add_model_source()
     parser.add_argument("images", type=path, nargs="+", metavar="IMAGE|FOLDER")
     parser.add_argument("--out", type=path, metavar="DIR", required=True)
+    about = "each input is a clip (a GIF, a video or a folder of frames) to track objects through"
+    parser.add_argument("--video", action="store_true", help=about)
     given, settings = parser.parse(argv)
     check_out(given.out)
 
+    from datamodules.clips import clip_at
     from mvba.evaluation.prediction import find_images, predict
     from mvba.evaluation.sources import open_model
+    from mvba.evaluation.video import predict_clips
     from probing.device import pick_device
 
-    images = find_images(given.images, given.out)
+    clips = [clip_at(source) for source in given.images] if given.video else []
+    images = {} if given.video else find_images(given.images, given.out)
     framing = {key: settings.pop(key) for key in ("data.fit", "data.crop") if key in settings}
     opened = open_model(
         given.model, settings, given.config, given.weights, given.weights_key, given.allow_imports
@@ -32,5 +37,8 @@ def main(argv: list[str]) -> None:
     trained_on = opened.config.data if opened.config.data.root else DataOptions()
     data = replace(trained_on, **{key.removeprefix("data."): x for key, x in framing.items()})
     model.to(pick_device(given.device, "--device"))
+    if given.video:
+        predict_clips(model, clips, given.out, data.fit, data.crop)
+        return
     predict(model, images, given.out, data.fit, data.crop)
     say(f"Split {len(images)} images. Report: {given.out / 'report.html'}")

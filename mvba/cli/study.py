@@ -155,7 +155,8 @@ def _report(
         return
     for arm in plan.arms:
         require_same_images([scores for scores in inputs if scores.arm == arm])
-    analysis, info = analyse(inputs, plan), folder.info()
+    analysis = analyse(inputs, plan)
+    info = folder.info()
     if info["replanned"]:
         analysis.notes.append("The metric, contrasts or margin changed after the first results.")
     if left_out := len(info["cells"]) - len(cells):

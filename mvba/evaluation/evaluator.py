@@ -111,7 +111,8 @@ class Evaluator:
             with redirect_stdout(StringIO()):
                 settings = self.opened.data_settings | changes
                 folder = self._evaluate(settings, slots, base / "shifts" / name)
-            before, after = read_json(base / "summary.json"), read_json(folder / "summary.json")
+            before = read_json(base / "summary.json")
+            after = read_json(folder / "summary.json")
             rows += drop_rows(name, slots, before, after)
         write_table(base / "shifts.csv", pd.DataFrame(rows, columns=COLUMNS))
 
@@ -166,7 +167,7 @@ class Evaluator:
         return out
 
     def _changed_model(self, config: Config, slots: int | None) -> SlotModel:
-        """The model with the number of slots and the α that were asked for, as `config` now says."""
+        """The model with the number of slots and the α that were asked for. It updates `config`."""
         model = self.opened.model
         if slots not in (None, model.slot_count):
             model = model.with_slots(slots)

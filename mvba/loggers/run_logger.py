@@ -18,7 +18,7 @@ class RunLogger(Logger):
     """Keeps one row for each logged step.
 
     The rows travel in every checkpoint, and a resume writes the file anew from them. So steps that
-    are run twice are listed once. `log_image` and `log_table` are called as on Lightning's WandbLogger.
+    are run twice are listed once. `log_image` and `log_table` are as on a WandbLogger.
     On ranks other than 0, `path` and `wandb_run` are None.
     """
 

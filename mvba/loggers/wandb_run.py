@@ -13,7 +13,8 @@ from mvba.config.options import WandbOptions
 from mvba.console import warn
 
 _STEP = "trainer/global_step"
-_CONNECT_SECONDS, _FINISH_SECONDS = 20, 60
+_CONNECT_SECONDS = 20
+_FINISH_SECONDS = 60
 # By default these are below the home folder, which a cluster may mount read-only.
 _STAGING = ("WANDB_DATA_DIR", "WANDB_CACHE_DIR")
 

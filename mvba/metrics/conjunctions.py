@@ -28,7 +28,9 @@ def _errors(
     """Colours are 3 x N, and `truth` is N long."""
     if truth.min() < 0:
         counted = truth >= 0
-        rebuilt, image, truth = rebuilt[:, counted], image[:, counted], truth[counted]
+        rebuilt = rebuilt[:, counted]
+        image = image[:, counted]
+        truth = truth[counted]
     if not len(truth) or truth.min() > 0:
         return np.nan, np.nan
     if truth.max() > 255:

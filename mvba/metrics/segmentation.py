@@ -38,7 +38,9 @@ Table = NDArray[np.float64]
 def score_masks(found: Any, truth: Any) -> pd.DataFrame:
     """Scores any model's segments. Returns a row for each image, as in `per_image.csv`.
 
-    Both are N x H x W whole numbers, as tensors or arrays. Any values may name the segments of
+    Both are N x H x W whole numbers, as tensors or arrays. Clips, N x T x H x W, are scored whole,
+    with a row for each, so an object that changes its segment is punished.
+    Any values may name the segments of
     `found`. In `truth`, 0 is the background and negative pixels are left out.
     """
     segments = _as_labels(found, "found")
@@ -54,11 +56,11 @@ def score_masks(found: Any, truth: Any) -> pd.DataFrame:
 def _as_labels(values: Any, name: str) -> NDArray[np.integer]:
     array = np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
     require(
-        array.ndim == 3 and array.size,
-        f"{name} must be N x H x W labels, not {array.shape}; for soft masks, take argmax(1)",
+        array.ndim in (3, 4) and array.size,
+        f"{name} must be labels, N x H x W or N x T x H x W, not {array.shape}",
     )
     is_whole = array.dtype.kind in "biu" or (array.dtype.kind == "f" and (array % 1 == 0).all())
-    require(is_whole, f"{name} must hold whole numbers, one for each segment")
+    require(is_whole, f"{name} must hold whole numbers; for soft masks, take argmax(1)")
     return array.astype(np.int64)
 
 

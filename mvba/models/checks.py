@@ -45,7 +45,8 @@ def _check_outputs(model: SlotModel, images: Tensor) -> None:
 
     beside_others = model.decompose(torch.cat([images[:1], 1 - images[1:]]))
     name = next(name for name in ("slots", "labels", "masks") if getattr(out, name) is not None)
-    before, after = getattr(out, name)[0], getattr(beside_others, name)[0]
+    before = getattr(out, name)[0]
+    after = getattr(beside_others, name)[0]
     _expect(
         torch.allclose(before, after, rtol=1e-4, atol=1e-5),
         f"an image's {name} depend on the other images of its batch",
@@ -58,7 +59,8 @@ def _check_binding(model: MVBA, images: Tensor) -> None:
     for stream in model.alpha_streams:
         low = high = model.recipe.alpha or 1.0
         if stream in model.alphas and model.recipe.alpha is None:
-            low, high = model.recipe.alpha_min, 3.0
+            low = model.recipe.alpha_min
+            high = 3.0
         alpha = getattr(out, f"alpha_{stream}")
         is_inside = ((low <= alpha) & (alpha <= high)).all()
         _expect(is_inside, f"alpha_{stream} leaves [{low:g}, {high:g}]")

@@ -33,7 +33,8 @@ def ward(
 
     def merge_cost(a: int, b: int) -> float:
         gap = means[a] - means[b]
-        size_a, size_b = len(members[a]), len(members[b])
+        size_a = len(members[a])
+        size_b = len(members[b])
         return (size_a * size_b / (size_a + size_b)) ** power * float(gap @ gap)
 
     candidates = [(merge_cost(a, b), a, b) for a in neighbours for b in neighbours[a] if a < b]
@@ -45,7 +46,8 @@ def ward(
             _, a, b = heapq.heappop(candidates)
             if a not in members or b not in members:
                 continue
-            cells_a, cells_b = members.pop(a), members.pop(b)
+            cells_a = members.pop(a)
+            cells_b = members.pop(b)
             members[merged] = cells_a + cells_b
             total = len(cells_a) * means[a] + len(cells_b) * means[b]
             means[merged] = total / len(members[merged])
@@ -135,7 +137,8 @@ def linkage_on_device(points: Tensor, distances: Tensor, count: int, join_above:
         accepted = torch.where(is_merging, clusters, accepted)
         birth = birth.masked_fill(is_merging & (cells == a[:, None]), 2 * size - remaining)
 
-        size_a, size_b = sizes[images, a], sizes[images, b]
+        size_a = sizes[images, a]
+        size_b = sizes[images, b]
         total = size_a + size_b
         row = size_a[:, None] * distances[images, a] + size_b[:, None] * distances[images, b]
         row = row / total[:, None]

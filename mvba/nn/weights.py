@@ -57,7 +57,8 @@ def load_with_other_slots(
     parameters = dict(module.named_parameters())
     untrained = []
     for key in state.keys() & weights.keys():
-        target, given = state[key], weights[key]
+        target = state[key]
+        given = weights[key]
         if not isinstance(target, Tensor) or target.shape == given.shape:
             state[key] = given
             continue

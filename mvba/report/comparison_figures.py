@@ -87,7 +87,7 @@ def learning_curves(folders: Folders) -> Figure | None:
 
 def alpha_distribution(folders: Folders) -> Figure | None:
     """Over the test set's slots in use and all seeds, for the arms that learn α."""
-    found: dict[str, dict[tuple[int, str], list[np.ndarray]]] = {}
+    alphas: dict[str, dict[tuple[int, str], list[np.ndarray]]] = {}
     for number, (arm, own) in enumerate(folders.items()):
         for folder in own:
             with np.load(folder / "examples.npz") as file:
@@ -95,11 +95,11 @@ def alpha_distribution(folders: Folders) -> Figure | None:
                     if (values := file.get(f"all_alpha_{stream}")) is not None and (
                         values != 1
                     ).any():
-                        found.setdefault(stream, {}).setdefault((number, arm), []).append(values)
-    if not found:
+                        alphas.setdefault(stream, {}).setdefault((number, arm), []).append(values)
+    if not alphas:
         return None
-    figure, axes = panels(len(found), size=(4.6, 2.8))
-    for axis, (stream, arms) in zip(axes, found.items(), strict=True):
+    figure, axes = panels(len(alphas), size=(4.6, 2.8))
+    for axis, (stream, arms) in zip(axes, alphas.items(), strict=True):
         lowest = min(1, *(values.min() for parts in arms.values() for values in parts))
         for (number, arm), parts in arms.items():
             style = {"histtype": "step", "density": True, "color": f"C{number}"}

@@ -18,7 +18,8 @@ from mvba.report.pictures import png
 
 def figure_bytes(figure: Figure, kind: str) -> bytes:
     """Without a date or random ids, so that the same tables give the same file."""
-    buffer, undated = io.BytesIO(), {"CreationDate" if kind == "pdf" else "Date": None}
+    buffer = io.BytesIO()
+    undated = {"CreationDate" if kind == "pdf" else "Date": None}
     with matplotlib.rc_context({"svg.hashsalt": "mvba", "pdf.fonttype": 42}):
         figure.savefig(buffer, format=kind, metadata=undated)
     return buffer.getvalue()

@@ -31,7 +31,8 @@ def curves_with_bands(folders: Folders) -> Figure | None:
         for number, (arm, history) in enumerate(histories.items()):
             if key in history.obj:
                 mean = history[key].mean().dropna()
-                spread, colour = history[key].std()[mean.index].fillna(0), f"C{number}"
+                spread = history[key].std()[mean.index].fillna(0)
+                colour = f"C{number}"
                 marker = "." if len(mean) < 10 else None
                 (lines[literal(arm)],) = axis.plot(mean, color=colour, lw=1, marker=marker, ms=3)
                 axis.fill_between(
@@ -54,7 +55,8 @@ def scene_grid(folders: Folders) -> Figure:
         inputs = "input, truth", [(each["image"], each.get("truth")) for each in shown]
         rows += [inputs] * (inputs not in rows)
         rows.append((arm, [(each.get("reconstruction"), each["segments"]) for each in shown]))
-    side, left = 0.4, COLUMN - 6 * 0.4
+    side = 0.4
+    left = COLUMN - 6 * 0.4
     figure = Figure((COLUMN, height := side * len(rows)))
     for y, (name, scenes) in enumerate(rows[::-1]):
         label = literal(name.replace(",", ",\n") if len(name) > 16 else name)

@@ -68,7 +68,8 @@ class PaperTable:
             caption=escaped(self.caption),
             label="tab:results",
         )
-        lines, baselines = str(text).splitlines(), len(self.means) - len(self.spreads)
+        lines = str(text).splitlines()
+        baselines = len(self.means) - len(self.spreads)
         if baselines:
             lines.insert(lines.index(r"\bottomrule") - baselines, r"\midrule")
         start = next(at for at, line in enumerate(lines) if line.startswith(r"\begin{tabular}"))

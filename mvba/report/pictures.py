@@ -25,7 +25,7 @@ def label_image(labels: NDArray[np.integer]) -> Image.Image:
 
 
 def overlay(image: Image.Image, labels: NDArray[np.integer]) -> Image.Image:
-    """Tints each segment, and draws a white outline around it. No segment is drawn as background."""
+    """Tints each segment, and outlines it in white. No segment is drawn as background."""
     colours = label_image(np.where(labels < 0, labels, labels + 1)).convert("RGB")
     tinted = np.array(Image.blend(image, colours, 0.4))
     thickness = max(2, round(min(image.size) / 150))

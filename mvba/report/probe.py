@@ -67,7 +67,8 @@ def save_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]
 def _single_samples(tasks: Tasks) -> list[Image.Image]:
     if not tasks.singles:
         return []
-    images, design = tasks.singles.images, tasks.singles.design
+    images = tasks.singles.images
+    design = tasks.singles.design
     rows = design.rows[0, :: 1 + design.rows.shape[1] // 7][:10]
     return [Image.fromarray(images[row]) for row in rows.tolist()]
 

@@ -118,7 +118,8 @@ def _seed_rows(
 def _flag_limits(rows: list[Row], arms: dict[str, list[RunScores]], plan: Plan) -> None:
     baselines = {arm: read_baselines(runs[0].folder).T for arm, runs in arms.items()}
     for row in rows:
-        metric, means = row["metric"], (row["mean_a"], row["mean_b"])
+        metric = row["metric"]
+        means = (row["mean_a"], row["mean_b"])
         scores = baselines[row["a"]].get(metric, [])
         flags = limits(metric, *means, scores, metric in plan.lower_is_better, plan.margin)
         row["limit"] = " and ".join(flags)
@@ -128,7 +129,8 @@ def _image_rows(
     arms: dict[str, list[RunScores]], metric: str, pairs: list[tuple[str, str]], plan: Plan
 ) -> list[Row]:
     """One checkpoint against one: those of the lowest seed that both arms have, if any."""
-    rows, order = [], list(arms)
+    rows = []
+    order = list(arms)
     for a, b in (sorted(pair, key=order.index) for pair in pairs):
         matched = [(x, y) for x in arms[a] for y in arms[b] if x.seed == y.seed]
         first, second = matched[0] if matched else (arms[a][0], arms[b][0])

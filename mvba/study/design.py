@@ -79,9 +79,11 @@ def _axis_points(axes: Mapping[str, Any]) -> dict[str, Settings]:
 
 def expand(config: StudyConfig) -> tuple[list[Cell], Plan]:
     """Lists the cells seed by seed, so that a study cut short has whole seeds."""
-    study, shared = config.study, settings_of(config)
+    study = config.study
+    shared = settings_of(config)
     shared = {key: value for key, value in shared.items() if not key.startswith("study.")}
-    arms, points = arm_overrides(config), _axis_points(study.axes)
+    arms = arm_overrides(config)
+    points = _axis_points(study.axes)
     count = len(arms) * len(points) * study.seeds
     require(count <= MAX_CELLS, f"study: {count:,} cells are over the limit of {MAX_CELLS:,}")
     cells = []

@@ -122,7 +122,8 @@ def _gpus() -> dict[str, int]:
 
 
 def _start(folder: StudyFolder, cell: Cell, jobs: int, job: int, gpus: list[str]) -> Popen[bytes]:
-    config, environment = without_unused_stages(cell.config), dict(os.environ)
+    config = without_unused_stages(cell.config)
+    environment = dict(os.environ)
     for name in ("WANDB_RUN_ID", "WANDB_NAME"):  # or all cells would be one W&B run
         environment.pop(name, None)
     # So that the cell runs this very code, installed or not.

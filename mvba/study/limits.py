@@ -7,7 +7,8 @@ import pandas as pd
 
 _AT_MOST_ONE = {"ssim", "paper_ssim", "ari", "fg_ari", "miou", "mbo", "count_accuracy"}
 _AT_MOST_ONE |= {"mbo_class", "miou_all"}
-_ERROR_RATES, _RARE = {"conjunction_error", "miss_rate"}, 0.01
+_ERROR_RATES = {"conjunction_error", "miss_rate"}
+_RARE = 0.01
 
 
 def read_baselines(folder: Path | None) -> pd.DataFrame:
@@ -32,7 +33,9 @@ def limits(
     At the floor, neither beats a baseline by the margin. At the ceiling, a gain of the margin over
     `a` would pass 1, or both arms almost never err.
     """
-    sign, share, flags = -1 if lower_is_better else 1, margin / 100, []
+    sign = -1 if lower_is_better else 1
+    share = margin / 100
+    flags = []
     if any(max(sign * a, sign * b) <= sign * score + share * abs(score) for score in baselines):
         flags.append("floor")
     is_capped = metric in _AT_MOST_ONE and a * (1 + share) > 1

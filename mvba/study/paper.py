@@ -11,7 +11,8 @@ _MAIN = (["fg_ari", "miou", "count_accuracy"], ["paper_psnr", "paper_ssim"], ["p
 
 
 def paper_table(analysis: Analysis) -> PaperTable:
-    summary, arms = analysis.summary, list(analysis.arms)
+    summary = analysis.summary
+    arms = list(analysis.arms)
     means, spreads = (
         summary.pivot(index="arm", columns="metric", values=x).reindex(arms)
         for x in ("mean", "std")
@@ -19,7 +20,8 @@ def paper_table(analysis: Analysis) -> PaperTable:
     groups = [[metric for metric in group if metric in means] for group in _MAIN]
     main = next(filter(None, groups), [])
     metrics = analysis.table or list(dict.fromkeys([analysis.metric, *main]))
-    means, spreads = means.reindex(columns=metrics), spreads.reindex(columns=metrics)
+    means = means.reindex(columns=metrics)
+    spreads = spreads.reindex(columns=metrics)
     runs = [own[0] for own in analysis.arms.values()]
     baselines = pd.DataFrame()
     if len({run.test_set for run in runs} - {None}) == 1:  # arms may differ in slots and backbone

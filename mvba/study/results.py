@@ -27,8 +27,10 @@ _GROUPS = ["architecture only", "enhancement effect", "enhanced models", "cross-
 def save_comparison(
     out: Path, analysis: Analysis, cells: pd.DataFrame | None = None, beside: Beside | None = None
 ) -> None:
-    rows, metric = analysis.comparisons, analysis.metric
-    by_seed, by_image = rows[rows["unit"] == "seed"], rows[rows["unit"] == "image"]
+    rows = analysis.comparisons
+    metric = analysis.metric
+    by_seed = rows[rows["unit"] == "seed"]
+    by_image = rows[rows["unit"] == "image"]
     planned = by_seed[by_seed["planned"].astype(bool)]
     runs = {arm: own for arm, own in analysis.arms.items() if own[0].meta}
     charts = _charts(
@@ -88,7 +90,8 @@ def save_comparison(
 def _charts(
     analysis: Analysis, headline: pd.DataFrame, runs: dict[str, list[RunScores]]
 ) -> dict[str, Figure | None]:
-    headline, gains = headline[:28], []
+    headline = headline[:28]
+    gains = []
     for row in headline.itertuples():
         if row.unit == "seed" and row.mean_a:
             seeds = analysis.seeds.dropna(subset="seed")

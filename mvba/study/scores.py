@@ -156,7 +156,7 @@ def map_columns(
             require(
                 metric in scores.table and metric not in ambiguous,
                 f"{scores.source}: a CSV's columns may not mean what a run's do (the published mse "
-                "is our paper_mse); say what they are, as in --columns mse=paper_mse,psnr=paper_psnr",
+                "is our paper_mse); name them, as in --columns mse=paper_mse,psnr=paper_psnr",
             )
             scores.table = scores.table.drop(columns=ambiguous)
             scores.unread = [*scores.unread, *ambiguous]

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, stats
 
-ALPHA, POWER, RESAMPLES = 0.05, 0.8, 2000
+ALPHA = 0.05
+POWER = 0.8
+RESAMPLES = 2000
 _MOST_SEEDS = 100_000
 Values = NDArray[np.float64]
 Row = dict[str, Any]
@@ -24,22 +26,30 @@ def _ratio(top: float, bottom: float) -> float:
 
 def _paired(a: Values, b: Values, lower_is_better: bool, ddof: int) -> tuple[Row, Values, Values]:
     """Returns the paired t-test, and for the pairs that count, a's scores and b's gain."""
-    applies, finite = ~np.isnan(a) & ~np.isnan(b), np.isfinite(a) & np.isfinite(b)
+    applies = ~np.isnan(a) & ~np.isnan(b)
+    finite = np.isfinite(a) & np.isfinite(b)
     infinite = (applies & ~finite).sum()
     notes = [f"{infinite} infinite pairs left out"] if infinite else []
-    a, b = a[finite], b[finite]
-    n, difference = len(a), a - b
+    a = a[finite]
+    b = b[finite]
+    n = len(a)
+    difference = a - b
     mean_a, mean_b, mean = (float(x.mean()) if n else 0.0 for x in (a, b, difference))
-    t, p, d = 0.0, 1.0, 0.0
+    t = 0.0
+    p = 1.0
+    d = 0.0
     if n < 2:
         notes.append("too few pairs for a test")
     elif not difference.any():
         notes.append("identical scores")
     elif np.ptp(difference) <= 1e-14 * np.abs([a, b]).max():
         notes.append("the difference is constant")
-        t, p, d = _ratio(mean, 0), 0.0, _ratio(mean, 0)
+        t = _ratio(mean, 0)
+        p = 0.0
+        d = _ratio(mean, 0)
     else:
-        t, d = mean / difference.std(ddof=1) * math.sqrt(n), mean / difference.std(ddof=ddof)
+        t = mean / difference.std(ddof=1) * math.sqrt(n)
+        d = mean / difference.std(ddof=ddof)
         p = float(2 * stats.t.sf(abs(t), n - 1))
     if n and not mean_a and mean:
         notes.append("a's mean is 0, so percentages are infinite")
@@ -87,11 +97,14 @@ def by_seed(a: Values, b: Values, lower_is_better: bool, margin: float, family: 
     the strictest of Holm's steps.
     """
     row, a, gain = _paired(a, b, lower_is_better, ddof=1)
-    n, level = len(a), ALPHA / family
+    n = len(a)
+    level = ALPHA / family
     if n < 2:
         unknown = {"detectable_percent": math.inf, "seeds_needed": math.inf}
         return row | {"ci_low": -math.inf, "ci_high": math.inf, "equivalent": False, **unknown}
-    mean, spread, base = float(gain.mean()), float(gain.std(ddof=1)), abs(row["mean_a"])
+    mean = float(gain.mean())
+    spread = float(gain.std(ddof=1))
+    base = abs(row["mean_a"])
     error = spread / math.sqrt(n)
     half, one_sided = (float(stats.t.isf(tail, n - 1)) * error for tail in (ALPHA / 2, level))
     return row | {
@@ -105,7 +118,8 @@ def by_seed(a: Values, b: Values, lower_is_better: bool, margin: float, family: 
 
 def power(effect: float, n: int, level: float) -> float:
     """Of a two-sided paired t-test, to find an effect of that many standard deviations."""
-    critical, shift = stats.t.isf(level / 2, n - 1), effect * math.sqrt(n)
+    critical = stats.t.isf(level / 2, n - 1)
+    shift = effect * math.sqrt(n)
     return 1.0 if shift > 4 * critical + 10 else float(stats.nct.sf(critical, n - 1, shift))
 
 

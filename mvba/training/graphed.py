@@ -76,7 +76,7 @@ class GraphedModule(MVBAModule):
             warn(f"training without the CUDA graph, which is slower: {reason}")
 
     def _trials(self, batch: Batch) -> list[Tensors]:
-        """Each has other scenes, noise, step and rates. Any of them would show if it were frozen."""
+        """Each has other scenes, noise, step and rates. A frozen one would show."""
         options = self.config.optimizer
         trials = []
         for turns, (step, rate_share) in enumerate(_TRIALS):

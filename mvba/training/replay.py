@@ -66,7 +66,7 @@ class Snapshot:
         self.buffers = {part: dict(part._buffers) for part in model.modules()}
 
     def _groups(self) -> dict[str, list[Tensor]]:
-        """Each learning rate's weights are compared apart, or the larger steps would hide others."""
+        """Each learning rate's weights are compared apart, or large steps would hide others."""
         groups = {"buffers": list(self.model.buffers())}
         for number, group in enumerate(self.optimizer.param_groups, 1):
             groups[f"weights of group {number}"] = group["params"]

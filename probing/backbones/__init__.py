@@ -49,7 +49,8 @@ def _open(
 ) -> Backbone:
     """timm and transformers are imported only for a model of theirs: each takes seconds."""
     require(isinstance(source, str | Path), "the backbone must be a name, a folder or an nn.Module")
-    name, path = str(source), Path(source).expanduser()
+    name = str(source)
+    path = Path(source).expanduser()
     if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         require(path.exists(), f"backbone {name}: no such folder")
         require(

@@ -57,7 +57,8 @@ class Backbone:
     notes: Sequence[str] = ()
 
     def __init__(self, name: str, module: nn.Module) -> None:
-        self.name, self.module = name, module
+        self.name = name
+        self.module = module
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         """Normalised images B x 3 x H x W -> every layer, in order of depth."""

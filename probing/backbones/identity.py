@@ -14,15 +14,16 @@ import torch
 from torch import Tensor, nn
 
 _TORCH_OWN = set(vars(nn.Module()))
-_DEPTH, _UNKNOWN = 4, "<unknown kind>"
+_DEPTH = 4
+_UNKNOWN = "<unknown kind>"
 
 
 def digest(tensors: list[tuple[str, Tensor]]) -> str:
-    found = hashlib.sha256()
+    hashed = hashlib.sha256()
     for name, tensor in tensors:
-        found.update(f"{name}{tensor.shape}{tensor.dtype}".encode())
-        found.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return found.hexdigest()
+        hashed.update(f"{name}{tensor.shape}{tensor.dtype}".encode())
+        hashed.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
 
 
 def is_opaque(module: nn.Module) -> bool:

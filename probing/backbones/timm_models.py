@@ -25,7 +25,8 @@ def open_timm(
         )
     model = timm.create_model(address, pretrained=weights is None)
     if weights is not None:
-        state, head = weights.state(model.state_dict()), model.pretrained_cfg.get("classifier")
+        state = weights.state(model.state_dict())
+        head = model.pretrained_cfg.get("classifier")
         classes = len(state.get(f"{head if isinstance(head, str) else head[0]}.weight", ()))
         if classes != model.num_classes:  # a fine-tuned head has its own size, or is gone
             model = timm.create_model(address, num_classes=classes)
@@ -63,7 +64,8 @@ def adapt_timm(name: str, model: Any, layers: Sequence[str] | None) -> Backbone:
         hooked.has_cls = getattr(model, "cls_token", None) is not None
         hooked.channels = 3 if getattr(model, "output_fmt", "") == "NHWC" else None
     config = model.pretrained_cfg
-    backbone.mean, backbone.std = config["mean"], config["std"]
+    backbone.mean = config["mean"]
+    backbone.std = config["std"]
     if getattr(model, "dynamic_img_size", False):
         backbone.patch = model.patch_embed.patch_size[0]
     elif config.get("fixed_input_size"):

@@ -151,7 +151,8 @@ class Transformers(Backbone):
         except KeyError:
             kind = None
         if kind is None or family.startswith(_IMAGENET):
-            self.mean, self.std = constants.IMAGENET_DEFAULT_MEAN, constants.IMAGENET_DEFAULT_STD
+            self.mean = constants.IMAGENET_DEFAULT_MEAN
+            self.std = constants.IMAGENET_DEFAULT_STD
         else:
             self.mean, self.std, self.order = _input_units(self.name, kind())
         self.notes = [
@@ -183,7 +184,8 @@ class Transformers(Backbone):
 
     def _states(self, inputs: Tensor) -> dict[str, Tensor]:
         extra: dict[str, Any] = {k: True for k in ["interpolate_pos_encoding"] if k in self._takes}
-        config, count = self.module.config, math.prod(n // self.patch for n in inputs.shape[2:])
+        config = self.module.config
+        count = math.prod(n // self.patch for n in inputs.shape[2:])
         with ExitStack() as stack:
             if config.model_type == "vit_mae":  # it hides and shuffles patches, in eval mode too
                 stack.callback(setattr, config, "mask_ratio", config.mask_ratio)
@@ -195,7 +197,8 @@ class Transformers(Backbone):
         return {f"stage{at}": state for at, state in enumerate(states or ())}
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
-        states, side = self._states(inputs), inputs.shape[2]
+        states = self._states(inputs)
+        side = inputs.shape[2]
         if all(state.ndim == 4 for state in states.values()):
             if side not in self._axes:
                 self._axes[side] = find_axes(states, self._states, inputs, self.name, None)

@@ -28,7 +28,9 @@ class Weights:
 
     def __init__(self, path: Path, key: str | None = None) -> None:
         require(path.is_file(), f"weights: {path} is not a file")
-        self.path, self.key, self.notes = path, key, list[str]()
+        self.path = path
+        self.key = key
+        self.notes = list[str]()
         try:
             if path.suffix.lower() == ".safetensors":
                 content = safetensors.torch.load_file(path)
@@ -48,29 +50,34 @@ class Weights:
 
     def state(self, wanted: Collection[str]) -> State:
         """The part whose keys are those `wanted`, less whatever comes before each of them."""
-        known, hits = set(wanted), Counter[str]()
+        known = set(wanted)
+        hits = Counter[str]()
         for key in self._tensors:
             starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
             hits.update(key[:at] for at in starts if key[at:] in known)
-        found = [p for p, count in hits.items() if count >= 0.9 * max(hits.values())] or [""]
-        choices = ", ".join(prefix.strip(".") or "the top level" for prefix in found)
+        prefixes = [p for p, count in hits.items() if count >= 0.9 * max(hits.values())] or [""]
+        choices = ", ".join(prefix.strip(".") or "the top level" for prefix in prefixes)
         if self.key is not None:
-            named = [p for p in found if f".{self.key.strip('.')}." in f".{p}"]
-            named = named or [p for p in found if self.key.lower() in re.split(r"[._]", p.lower())]
+            named = [p for p in prefixes if f".{self.key.strip('.')}." in f".{p}"]
+            named = named or [
+                p for p in prefixes if self.key.lower() in re.split(r"[._]", p.lower())
+            ]
             require(named, f"weights_key: {self} has no {self.key!r}; it has {choices}")
-            found = [p for p in named if p.strip(".") == self.key.strip(".")] or named
-        states = {prefix: self._below(prefix, found) for prefix in found}
-        first = states[found[0]]
+            prefixes = [p for p in named if p.strip(".") == self.key.strip(".")] or named
+        states = {prefix: self._below(prefix, prefixes) for prefix in prefixes}
+        first = states[prefixes[0]]
         if not all(_is_same(first, other, known) for other in states.values()):
-            usual = [p for p in found if re.match(r"(state_dict|model)\.", p)]
+            usual = [p for p in prefixes if re.match(r"(state_dict|model)\.", p)]
             require(
                 len(usual) == 1 and self.key is None,
                 f"{self}: holds several models ({choices}); choose one with weights_key",
             )
-            found = usual
-        if found[0]:
-            self.notes = [f"The weights are {found[0].strip('.')} of {self}, which has {choices}."]
-        return states[found[0]]
+            prefixes = usual
+        if prefixes[0]:
+            self.notes = [
+                f"The weights are {prefixes[0].strip('.')} of {self}, which has {choices}."
+            ]
+        return states[prefixes[0]]
 
     def _below(self, prefix: str, others: list[str]) -> State:
         inner = tuple(other for other in others if other != prefix and other.startswith(prefix))

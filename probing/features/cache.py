@@ -37,9 +37,9 @@ class FeatureCache:
 
     def get(self, pixels: Tensor, compute: Callable[[], Features]) -> Features:
         path = self.path(pixels)
-        if (found := read_chunk(path)) is None:
-            write_chunk(path, found := compute())
-        return found
+        if (features := read_chunk(path)) is None:
+            write_chunk(path, features := compute())
+        return features
 
 
 def write_chunk(path: Path, features: Features) -> None:
@@ -57,8 +57,8 @@ def read_chunk(path: Path) -> Features | None:
     except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError):
         return None
     require_known_version(about.get("format_version"), CACHE_VERSION, path)
-    found = {name: stored[name] for name in about.get("layers", []) if name in stored}
-    return found if _crc(found) == about.get("crc") else None
+    features = {name: stored[name] for name in about.get("layers", []) if name in stored}
+    return features if _crc(features) == about.get("crc") else None
 
 
 def _crc(features: Features) -> int:

@@ -29,7 +29,8 @@ class TokenChunks:
         progress: Callable[[int], None],
     ) -> None:
         store = store_for(backbone, "tokens", len(images[0]), cache)
-        self.rows, self._files = list[range](), list[Path]()
+        self.rows = list[range]()
+        self._files = list[Path]()
         for rows, pixels in chunks(images):
             features = store.get(pixels, partial(_tokens, backbone, pixels))
             self.rows.append(rows)

@@ -50,7 +50,8 @@ def balanced_design(concepts: Mapping[str, Any], seed: int, source: object = Non
 
 def _balanced(concepts: Mapping[str, Any], seed: int) -> Design:
     require(len(concepts) >= 2, "binding needs two or more concepts")
-    codes, classes = [], []
+    codes = []
+    classes = []
     for name, labels in concepts.items():
         values = np.asarray(labels.tolist() if isinstance(labels, Tensor) else labels, object)
         require(values.ndim == 1, f"concept {name!r}: needs one label for each image")

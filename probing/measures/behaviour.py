@@ -14,7 +14,8 @@ from probing.heads import PairProbe
 from probing.measures.units import wilson_interval
 from probing.result import Units
 
-_BATCH, _RESAMPLES = 256, 400
+_BATCH = 256
+_RESAMPLES = 400
 
 
 def standardised(x: Tensor, train: Tensor) -> Tensor:
@@ -31,7 +32,8 @@ def pair_scores(
 ) -> dict[str, dict[str, Any]]:
     """For each layer's N x d features: auc with its interval, accuracy and `units`."""
     a, b, same = (torch.tensor(column) for column in train[:3])
-    seen, by_width = torch.cat([a, b]).unique(), defaultdict(list)
+    seen = torch.cat([a, b]).unique()
+    by_width = defaultdict(list)
     for name, values in features.items():
         by_width[values.shape[1]].append(name)
     batches = torch.randint(len(a), (steps, _BATCH), generator=torch.Generator().manual_seed(seed))
@@ -52,7 +54,8 @@ def pair_scores(
 def _score(logits: NDArray[Any], test: Pairs, seed: int) -> dict[str, Any]:
     """The interval resamples groups of pairs: pairs share images, so they are not independent."""
     group = np.unique(test.group, return_inverse=True)[1]
-    level, count = np.unique(logits, return_inverse=True)[1], group.max() + 1
+    level = np.unique(logits, return_inverse=True)[1]
+    count = group.max() + 1
     draws = np.random.RandomState(seed)
     resampled = [
         auc(level, test.same, np.bincount(draws.randint(count, size=count), minlength=count)[group])

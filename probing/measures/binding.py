@@ -91,8 +91,10 @@ def measure(
         len(matrix) == design.total,
         f"{name}: has {len(matrix):,} rows, but there are {design.total:,} labels",
     )
-    x, basis = matrix[design.rows], interaction.additive_basis(design.codes)  # n x C x d
-    size, x = _rms(x), x - x.mean((0, 1))
+    x = matrix[design.rows]  # n x C x d
+    basis = interaction.additive_basis(design.codes)
+    size = _rms(x)
+    x = x - x.mean((0, 1))
     rounding = max(2 * precision * size, 1e-5 * _rms(x))
     out = Measurement(images=design.rows.numel(), dropped=design.total - design.rows.numel())
     out.p = interaction.interaction_p(x, basis, rounding, draws, seed)
@@ -104,16 +106,20 @@ def measure(
     if _rms(train - train.mean((0, 1))) <= rounding:
         return out  # constant features: no probe has a direction
     mean, axes = principal_axes(train.flatten(0, 1))
-    train, test = (train - mean) @ axes, (test - mean) @ axes
+    train = (train - mean) @ axes
+    test = (test - mean) @ axes
     geometry, joint = _geometry(train, design.codes, l2, 1e-7)
     if geometry is None:
         return out
-    out.score, out.rank_matched = geometry.score, geometry.rank_matched
-    out.tail_energy, out.angles = geometry.tail_energy, geometry.angles
+    out.score = geometry.score
+    out.rank_matched = geometry.rank_matched
+    out.tail_energy = geometry.tail_energy
+    out.angles = geometry.angles
     union = torch.from_numpy(geometry.union_basis)
     _add_function(out, joint, fit_logistic(*_samples(train @ union), l2), test, union)
     if mlp:
-        raw, inside = _mlp_hits(train, test, seed), _mlp_hits(train @ union, test @ union, seed)
+        raw = _mlp_hits(train, test, seed)
+        inside = _mlp_hits(train @ union, test @ union, seed)
         out.mlp_delta_accuracy, out.mlp_delta_low, out.mlp_delta_high = accuracy_gap(raw, inside)
     if surrogates:
         _add_null_band(out, train, design.codes, l2, surrogates, seed)
@@ -147,7 +153,9 @@ def accuracy_gap(first: Tensor, second: Tensor) -> tuple[float, float, float]:
 
     Agresti and Min's interval, which does not shrink to nothing when the probes agree.
     """
-    wins, losses, n = int((first & ~second).sum()), int((second & ~first).sum()), len(first) + 2
+    wins = int((first & ~second).sum())
+    losses = int((second & ~first).sum())
+    n = len(first) + 2
     centre = (wins - losses) / n
     half = 1.96 * math.sqrt(wins + losses + 1 - (wins - losses) ** 2 / n) / n
     return (wins - losses) / len(first), max(centre - half, -1.0), min(centre + half, 1.0)
@@ -171,7 +179,8 @@ def _add_function(
 
 
 def _mlp_hits(train: Tensor, test: Tensor, seed: int) -> Tensor:
-    (x, labels), (held_out, truth) = _samples(train.float()), _samples(test.float())
+    (x, labels) = _samples(train.float())
+    (held_out, truth) = _samples(test.float())
     head = MLPProbe(x.shape[1], train.shape[1], seed)
     rows = torch.randint(len(x), (250, 256), generator=torch.Generator().manual_seed(seed))
     head.fit((x[batch], labels[batch]) for batch in rows)
@@ -183,11 +192,12 @@ def _add_null_band(
 ) -> None:
     """The range of scores on features that are additive by construction, and as noisy."""
     fit, residuals = interaction.additive_fit(train, interaction.additive_basis(codes))
-    generator, found = torch.Generator().manual_seed(seed), []
+    generator = torch.Generator().manual_seed(seed)
+    scores = []
     for _ in range(count):
         signs = interaction.random_signs(*train.shape[:2], 1, generator=generator)
         if geometry := _geometry((fit + signs * residuals).float(), codes, l2, 1e-4)[0]:
-            found.append((geometry.rank_matched, geometry.tail_energy))
-    if found:
-        out.null_low, out.tail_null_low = np.min(found, axis=0).tolist()
-        out.null_high, out.tail_null_high = np.max(found, axis=0).tolist()
+            scores.append((geometry.rank_matched, geometry.tail_energy))
+    if scores:
+        out.null_low, out.tail_null_low = np.min(scores, axis=0).tolist()
+        out.null_high, out.tail_null_high = np.max(scores, axis=0).tolist()

@@ -53,10 +53,12 @@ def binding_score(concept_weights: Sequence[Any], joint_weights: Any) -> Geometr
     v, strengths = row_basis(joint, precision)
     require(len(stacked) and len(strengths), "the weights are all zero, and span no subspace")
     u, _ = row_basis(stacked, 8 * max(precision for _, precision in concepts))
-    rank, energy = u.shape[1], strengths.square()
+    rank = u.shape[1]
+    energy = strengths.square()
 
     def outside(basis: Tensor) -> float:
         return float((basis - u @ (u.T @ basis)).square().sum() / basis.shape[1])
 
-    tail, angles = float(energy[rank:].sum() / energy.sum()), principal_angles(u, v).numpy()
+    tail = float(energy[rank:].sum() / energy.sum())
+    angles = principal_angles(u, v).numpy()
     return Geometry(outside(v), outside(v[:, :rank]), tail, angles, u.numpy(), v.numpy())

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 def holm(p: ArrayLike) -> NDArray[np.float64]:
     """Adjusted p values: the i-th smallest of m times (m - i + 1), made to rise."""
     values = np.asarray(p, float)
-    order, adjusted = np.argsort(values), np.empty(len(values))
+    order = np.argsort(values)
+    adjusted = np.empty(len(values))
     adjusted[order] = np.maximum.accumulate(values[order] * np.arange(len(values), 0, -1))
     return adjusted.clip(max=1)

@@ -20,7 +20,8 @@ def additive_basis(codes: Tensor) -> Tensor:
 
 def additive_fit(x: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     """The fit (C x d) and its residuals (n x C x d), enlarged by what fitting took from them."""
-    count, fit = x.shape[0] * x.shape[1], basis @ (basis.T @ x.mean(0))
+    count = x.shape[0] * x.shape[1]
+    fit = basis @ (basis.T @ x.mean(0))
     return fit, (x - fit) * math.sqrt(count / (count - basis.shape[1]))
 
 
@@ -38,7 +39,8 @@ def interaction_p(x: Tensor, basis: Tensor, rounding: float, draws: int, seed: i
     if seen <= rounding**2 * fit.numel():
         return 1.0
     residuals = (residuals / (len(x) * seen.sqrt())).transpose(0, 1).float()  # C x n x d
-    generator, as_much = torch.Generator().manual_seed(seed), 0
+    generator = torch.Generator().manual_seed(seed)
+    as_much = 0
     for part in torch.arange(draws).split(50):
         signs = random_signs(x.shape[1], len(part), len(x), generator=generator)
         means = signs @ residuals  # C x draws x d
@@ -69,5 +71,6 @@ def conjunction_share(x: Tensor, basis: Tensor, rounding: float) -> tuple[float,
     reach = float(stats.t.ppf(0.975, n - 1))
     if between <= max(reach * error(between_without), rounding**2 * x[0].numel()):
         return math.nan, math.nan, math.nan
-    share, half = float(joint / between), reach * error(joint_without / between_without)
+    share = float(joint / between)
+    half = reach * error(joint_without / between_without)
     return share, share - half, share + half

@@ -41,7 +41,8 @@ def fit_logistic(x: Tensor, labels: Tensor, l2: float, tolerance: float = 1e-7) 
     x = F.pad(x, (0, 1), value=1)
     penalty = F.pad(x.new_full((x.shape[1] - 1,), l2), (0, 1))
     unit = (0.02 * x.square().mean(0) + penalty).rsqrt()
-    x, penalty = x * unit, penalty * unit.square()
+    x = x * unit
+    penalty = penalty * unit.square()
     by_column = x.T.contiguous().T  # with few classes, twice as quick in the gradient's product
     searched = x.new_zeros(len(target), x.shape[1])
     optimizer = torch.optim.LBFGS(
@@ -59,5 +60,5 @@ def fit_logistic(x: Tensor, labels: Tensor, l2: float, tolerance: float = 1e-7) 
         return (penalty * searched.square()).sum() / 2 - (log_p * target).sum() / len(x)
 
     optimizer.step(loss)
-    found = (searched - searched.mean(0)) * unit
-    return Linear(found[:, :-1], found[:, -1])
+    weights = (searched - searched.mean(0)) * unit
+    return Linear(weights[:, :-1], weights[:, -1])

@@ -20,7 +20,8 @@ class Labelled(NamedTuple):
 
 
 def labelled_patches(mask: NDArray[np.integer], classes: tuple[str, ...], side: int) -> Labelled:
-    edges, count = np.arange(len(mask)) * side // len(mask), max(int(mask.max()), 0) + 1
+    edges = np.arange(len(mask)) * side // len(mask)
+    count = max(int(mask.max()), 0) + 1
     cell = edges[:, None] * side + edges
     shares = np.bincount((cell * count + mask.clip(0)).ravel(), minlength=side**2 * count)
     shares = shares.reshape(-1, count)
@@ -41,11 +42,14 @@ def auc_within(scores: NDArray[Any], positive: NDArray[np.bool_], strata: NDArra
     if positive.all() or not positive.any():
         return np.nan
     order = np.lexsort((scores, strata))
-    scores, positive, strata = scores[order], positive[order], strata[order]
+    scores = scores[order]
+    positive = positive[order]
+    strata = strata[order]
     starts = np.r_[True, strata[1:] != strata[:-1]]
     levels = np.flatnonzero(starts | np.r_[True, scores[1:] != scores[:-1]])
     above, below = (np.add.reduceat(x.astype(float), levels) for x in (positive, ~positive))
-    stratum, before = starts[levels].cumsum() - 1, below.cumsum() - below
+    stratum = starts[levels].cumsum() - 1
+    before = below.cumsum() - below
     lower = before - before[starts[levels]][stratum] + below / 2
     total = np.bincount(stratum, above) @ np.bincount(stratum, below)
     return float(above @ lower / total) if total else np.nan
@@ -54,7 +58,9 @@ def auc_within(scores: NDArray[Any], positive: NDArray[np.bool_], strata: NDArra
 def patch_scores(likeness: NDArray[Any], patches: Labelled) -> list[float]:
     """`SCORES`: over all pairs; among pairs equally far apart; and among pairs of one class."""
     a, b = np.triu_indices(len(patches.cells), 1)
-    scores, same, kinds = likeness[a, b], patches.objects[a] == patches.objects[b], patches.classes
+    scores = likeness[a, b]
+    same = patches.objects[a] == patches.objects[b]
+    kinds = patches.classes
     alike = (kinds[a] == kinds[b]) & (kinds[a] >= 0)
     return [
         auc_within(scores, same, np.zeros(len(a))),

@@ -68,7 +68,8 @@ def compare_models(rows: Iterable[Row], models: list[str]) -> tuple[list[Row], l
     for row in rows:
         if "task" in row and row["backbone"] in models:
             layers[row["task"]][row["backbone"]].append(row)
-    ranking, differences = list[Row](), list[Row]()
+    ranking = list[Row]()
+    differences = list[Row]()
     for task, own in layers.items():
         chosen = {name: best_on_validation(each) for name, each in own.items()}
         scores: list[Row] = []
@@ -86,7 +87,8 @@ def compare_models(rows: Iterable[Row], models: list[str]) -> tuple[list[Row], l
 
 
 def _paired(gaps: NDArray[np.floating]) -> Row:
-    mean, error = float(gaps.mean()), float(stats.sem(gaps))
+    mean = float(gaps.mean())
+    error = float(stats.sem(gaps))
     half = error * float(stats.t.ppf(0.975, len(gaps) - 1))
     p = 2 * float(stats.t.sf(abs(mean) / error, len(gaps) - 1)) if error else float(not mean)
     return {

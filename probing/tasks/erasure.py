@@ -42,9 +42,9 @@ class ErasureTask(FurtherTask):
     table = "erasure"
     title = "Erasure: are the binding directions needed?"
     caption = (
-        "How often the last layer tells which of two colours is that of one shape, while directions "
-        "are removed from every token of an earlier layer. Chance is 0.5. The controls remove as "
-        "much energy, along random directions or along the principal ones."
+        "How often the last layer tells which of two colours is that of one shape, while "
+        "directions are removed from every token of an earlier layer. Chance is 0.5. The controls "
+        "remove as much energy, along random directions or along the principal ones."
     )
 
     def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:

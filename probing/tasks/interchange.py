@@ -43,7 +43,7 @@ class InterchangeTask(FurtherTask):
     title = "Interchange: where is the pointer, and where the answer?"
     caption = (
         "One layer gets the activations of another scene, in which the object that is asked about "
-        "lies on the other side. The pointer's answer is the colour on that side of the first scene."
+        "lies on the other side. The pointer's answer is the first scene's colour there."
     )
     takes_untrained = False
     asks_questions = True

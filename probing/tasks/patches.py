@@ -39,7 +39,8 @@ from probing.plotting.panels import literal, panels
 from probing.result import Result, Row, Units
 from probing.tasks.base import FurtherTask, Logged, Progress, Subject
 
-_SAMPLED, _BATCH = 32, 12  # patches of each image, and images, in a step
+_SAMPLED = 32  # patches of each image in a step
+_BATCH = 12  # images in a step
 
 
 @dataclass
@@ -85,36 +86,39 @@ class PatchTask(FurtherTask):
         test: SceneSet = CloseUps(canvas, "test", count // 2)
         if root:
             data = SceneDataModule(DataOptions(root=str(root), image_size=canvas.side, fit="crop"))
-            train, test = data.scenes("train"), data.scenes("test")
+            train = data.scenes("train")
+            test = data.scenes("test")
             require(len(train) > 4 and len(test), f"--scenes: {data.describe()} are too few")
             require(test[0].mask is not None, f"--scenes: {root} has no masks")
             data.inspect(is_whole=False)
         draws = Draws("patches", options.seed)
         order, tested = (draws.shuffled(range(len(x))) for x in (train, test))
         held = len(order[:count]) // 5
-        self.train, self.val = _Part(train, order[held:count]), _Part(train, order[:held])
+        self.train = _Part(train, order[held:count])
+        self.val = _Part(train, order[:held])
         self.test = _Part(test, tested[: count // 2])
         self._sides: set[int] = set()
         require(
             any(len(np.unique(np.maximum(test[index].mask, 0))) > 2 for index in self.test.members),  # type: ignore[arg-type]
-            f"--scenes: no test scene of {root} has two objects, so no two patches lie on different "
-            "objects",
+            f"--scenes: no test scene of {root} has two objects, so no two patches lie on "
+            "different objects",
         )
 
     @cached_property
     def example(self) -> tuple[int, tuple[float, float]]:
         """A test image with a few objects, and a place in its largest, in shares of a side."""
-        found = self.test.labelled(16)
-        at = next((n for n, x in enumerate(found) if 2 <= len(set(x.objects)) <= 5), 0)
-        if not len(found[at].cells):
+        scenes = self.test.labelled(16)
+        at = next((n for n, x in enumerate(scenes) if 2 <= len(set(x.objects)) <= 5), 0)
+        if not len(scenes[at].cells):
             return at, (0.5, 0.5)
-        own = found[at].objects == np.bincount(found[at].objects).argmax()
-        cell = found[at].cells[own][squared_distances(found[at])[own][:, own].sum(1).argmin()]
+        own = scenes[at].objects == np.bincount(scenes[at].objects).argmax()
+        cell = scenes[at].cells[own][squared_distances(scenes[at])[own][:, own].sum(1).argmin()]
         return at, ((cell // 16 + 0.5) / 16, (cell % 16 + 0.5) / 16)
 
     @torch.inference_mode(False)
     def measure(self, subject: Subject) -> list[Row]:
-        name, options = subject.backbone.name, subject.options
+        name = subject.backbone.name
+        options = subject.options
         with tempfile.TemporaryDirectory() as folder:
             train, val, test = (
                 TokenChunks(
@@ -127,10 +131,8 @@ class PatchTask(FurtherTask):
                 for part in (self.train, self.val, self.test)
             )
             probes = self._fitted(train, subject)
-            chosen, tested = (
-                self._scores(self.val, val, probes),
-                self._scores(self.test, test, probes),
-            )
+            chosen = self._scores(self.val, val, probes)
+            tested = self._scores(self.test, test, probes)
             maps = self._maps(test, probes)
         require(
             any(np.isfinite(scores[:, 0]).any() for scores in tested.values()),
@@ -151,7 +153,8 @@ class PatchTask(FurtherTask):
         return rows
 
     def _fitted(self, tokens: TokenChunks, subject: Subject) -> dict[str, PatchProbe]:
-        options, probes = subject.options, {}
+        options = subject.options
+        probes = {}
         for layer, values in tokens[0].items():
             probes[layer] = PatchProbe(values.flatten(0, 1).float(), seed=options.seed)
         every = torch.nn.ModuleList(probes.values())
@@ -161,16 +164,17 @@ class PatchTask(FurtherTask):
         draws = np.random.RandomState(options.seed)
         for step in range(options.pair_steps):
             chunk = draws.randint(len(tokens.rows))
-            found, rows = tokens[chunk], draws.permutation(len(tokens.rows[chunk]))[:_BATCH]
+            layers = tokens[chunk]
+            rows = draws.permutation(len(tokens.rows[chunk]))[:_BATCH]
             samples: dict[int, tuple[Tensor, Tensor]] = {}
             optimizer.zero_grad()
             for layer, probe in probes.items():
-                if (side := math.isqrt(found[layer].shape[1])) not in samples:
+                if (side := math.isqrt(layers[layer].shape[1])) not in samples:
                     labelled = [self.train.labelled(side)[tokens.rows[chunk][at]] for at in rows]
                     samples[side] = _sample(labelled, draws)
                 cells, objects = samples[side]
                 with torch.enable_grad():
-                    x = found[layer][torch.from_numpy(rows)[:, None], cells].float()
+                    x = layers[layer][torch.from_numpy(rows)[:, None], cells].float()
                     probe.loss(probe(x), objects).backward()
             optimizer.step()
             subject.progress(f"{subject.backbone.name}: patch probes", step + 1, options.pair_steps)
@@ -181,7 +185,7 @@ class PatchTask(FurtherTask):
         self, part: _Part, tokens: TokenChunks, probes: dict[str, PatchProbe]
     ) -> dict[tuple[str, str], NDArray[np.floating]]:
         """Images x `SCORES`, for the probe and for the plain cosine in each layer."""
-        found = defaultdict(list)
+        scores = defaultdict(list)
         for chunk, rows in enumerate(tokens.rows):
             for layer, values in tokens[chunk].items():
                 for index, own in zip(rows, values, strict=True):
@@ -190,13 +194,14 @@ class PatchTask(FurtherTask):
                     cosine = F.normalize(x, dim=1) @ F.normalize(x, dim=1).T
                     for kind, likeness in (("probe", probes[layer](x)), ("cosine", cosine)):
                         # Rounded, or equal tokens would be ranked by their rounding errors.
-                        found[kind, layer].append(patch_scores(likeness.numpy().round(4), patches))
-        return {key: np.array(values) for key, values in found.items()}
+                        scores[kind, layer].append(patch_scores(likeness.numpy().round(4), patches))
+        return {key: np.array(values) for key, values in scores.items()}
 
     def _maps(
         self, tokens: TokenChunks, probes: dict[str, PatchProbe]
     ) -> dict[str, NDArray[np.floating]]:
-        (index, (y, x)), maps = self.example, {}
+        (index, (y, x)) = self.example
+        maps = {}
         chunk = next(at for at, rows in enumerate(tokens.rows) if index in rows)
         for layer, values in tokens[chunk].items():
             side = math.isqrt(values.shape[1])
@@ -211,15 +216,15 @@ class PatchTask(FurtherTask):
         return [row for side in sorted(self._sides) for row in self._baselines_at(side)]
 
     def _baselines_at(self, side: int) -> Iterator[Row]:
-        found = defaultdict(list)
+        by_baseline = defaultdict(list)
         for index, patches in enumerate(self.test.labelled(side)):
             image = torch.from_numpy(self.test[index]).permute(2, 0, 1).double()
             colours = F.adaptive_avg_pool2d(image, side).flatten(1).T[patches.cells]
-            found["distance"].append(patch_scores(-squared_distances(patches), patches))
-            found["pixels"].append(
+            by_baseline["distance"].append(patch_scores(-squared_distances(patches), patches))
+            by_baseline["pixels"].append(
                 patch_scores(-torch.cdist(colours, colours).numpy().round(2), patches)
             )
-        for name, scores in found.items():
+        for name, scores in by_baseline.items():
             yield _row(name, f"{side} x {side}", np.array(scores), side) | {
                 "depth": 1.0,
                 "chosen": True,
@@ -277,7 +282,8 @@ def _sample(images: list[Labelled], draws: np.random.RandomState) -> tuple[Tenso
     cells, objects = np.zeros((2, len(images), _SAMPLED), np.int64)
     for row, own in enumerate(images):
         taken = draws.permutation(len(own.cells))[:_SAMPLED]
-        cells[row, : len(taken)], objects[row, : len(taken)] = own.cells[taken], own.objects[taken]
+        cells[row, : len(taken)] = own.cells[taken]
+        objects[row, : len(taken)] = own.objects[taken]
     return torch.from_numpy(cells), torch.from_numpy(objects)
 
 

@@ -157,7 +157,7 @@ def _read(
         own = data.scenes(split)
         require(
             len(own) > 1 and own[0].mask is not None,
-            f"properties: the {split} split needs two or more scenes with masks ({data.describe()})",
+            f"properties: the {split} split needs 2 or more scenes with masks ({data.describe()})",
         )
         count = min(sizes[split], len(own))
         progress = subject.counter(count, f"slots of the {split} scenes")

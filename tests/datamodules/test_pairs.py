@@ -43,7 +43,8 @@ def places(data, row):
 
 def test_objects_are_whole_and_apart(data):
     for row in range(0, len(data.images), 7):
-        covered, objects = (data.images[row] != 240).any(2), data.images.objects[row]
+        covered = (data.images[row] != 240).any(2)
+        objects = data.images.objects[row]
         assert covered.sum() == sum(item.area for item in objects)
         assert ndimage.label(covered, np.ones((3, 3)))[1] == len(objects)
         assert all(
@@ -53,7 +54,8 @@ def test_objects_are_whole_and_apart(data):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_pairs_are_what_their_label_says(data, variant):
-    train, test = data.pairs(variant, "train"), data.pairs(variant, "test")
+    train = data.pairs(variant, "train")
+    test = data.pairs(variant, "test")
     assert train.same.mean() == test.same.mean() == 0.5
     seen = {data.images[row].tobytes() for row in {*train.a, *train.b}}
     assert not any(data.images[row].tobytes() in seen for row in {*test.a, *test.b})
@@ -93,7 +95,8 @@ def test_each_feature_moves_as_often_under_both_labels(data):
 
 def test_every_image_of_the_combination_split_has_an_unseen_object():
     data = PairDataModule(split="combinations", layouts=4)
-    train, test = data.pairs("original", "train"), data.pairs("original", "test")
+    train = data.pairs("original", "train")
+    test = data.pairs("original", "test")
     seen = {look for row in {*train.a, *train.b} for look in looks(data, row)}
     assert all(set(looks(data, row)) - seen for row in {*test.a, *test.b})
 
@@ -110,7 +113,8 @@ def test_a_histogram_tells_neither_shape_nor_texture():
 
 def test_loaders_yield_the_pairs_as_images():
     data = PairDataModule("swapped", bags=3, layouts=4, canvas=Canvas(side=32), batch_size=5)
-    (a, b, same), pairs = next(iter(data.test_dataloader())), data.pairs("swapped", "test")
+    (a, b, same) = next(iter(data.test_dataloader()))
+    pairs = data.pairs("swapped", "test")
     assert a.shape == b.shape == (5, 3, 32, 32)
     assert same.tolist() == pairs.same[:5].tolist()
     assert np.allclose(b[3].permute(1, 2, 0), data.images[pairs.b[3]] / 255)

@@ -63,8 +63,10 @@ def test_a_plain_trainer_gives_the_weights_of_the_command(limit):
 
 
 def test_fit_test_predict_and_load(cli):
-    module, data = mvba.MVBAModule({"model.variant": "spatial"}, CONFIG), scenes(seed=3)
-    best, monitor = ModelCheckpoint(monitor="val/fg_ari"), probing.BindingMonitor(4, **SMALL_PROBE)
+    module = mvba.MVBAModule({"model.variant": "spatial"}, CONFIG)
+    data = scenes(seed=3)
+    best = ModelCheckpoint(monitor="val/fg_ari")
+    monitor = probing.BindingMonitor(4, **SMALL_PROBE)
     own = trainer(
         *metrics(), best, monitor, max_epochs=2, logger=CSVLogger("."), log_every_n_steps=1
     )
@@ -79,7 +81,8 @@ def test_fit_test_predict_and_load(cli):
     summary = read("e/summary.json")
     assert {key: found[f"test/{key}"] for key in summary} == pytest.approx(summary, abs=1e-5)
 
-    (out,), batch = own.predict(module, data), data.batch("test", range(7))
+    (out,) = own.predict(module, data)
+    batch = data.batch("test", range(7))
     assert torch.equal(out.masks, mvba.load(best.best_model_path).decompose(batch.images).masks)
     pairs = zip(batch.masks.flatten(1), out.masks.argmax(1).flatten(1), strict=True)
     assert found["test/ari"] == pytest.approx(np.mean([adjusted_rand_score(*p) for p in pairs]))
@@ -95,9 +98,11 @@ def test_early_stopping_sees_the_metrics():
 
 @pytest.mark.parametrize("options", [{}, {"train_scenes": 18, "workers": 1}])
 def test_each_epoch_has_every_scene_in_a_new_order(options):
-    seen, data = [], scenes(**options)
+    seen = []
+    data = scenes(**options)
     trainer(watching(seen), max_epochs=2).fit(mvba.MVBAModule(config=CONFIG), data)
-    first, second = np.concatenate(seen[:5]).tolist(), np.concatenate(seen[5:]).tolist()
+    first = np.concatenate(seen[:5]).tolist()
+    second = np.concatenate(seen[5:]).tolist()
     assert sorted(first) == sorted(second) == list(range(data.options.train_scenes))
     assert first != second
     loader = scenes(**options).train_dataloader()
@@ -107,10 +112,8 @@ def test_each_epoch_has_every_scene_in_a_new_order(options):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("saving", [{"every_n_train_steps": 1}, {}], ids=["steps", "epochs"])
 def test_lightnings_own_resume_is_exact(saving, workers):
-    whole, saver = (
-        mvba.MVBAModule(config=CONFIG),
-        ModelCheckpoint(".", "{step}", save_top_k=-1, **saving),
-    )
+    whole = mvba.MVBAModule(config=CONFIG)
+    saver = ModelCheckpoint(".", "{step}", save_top_k=-1, **saving)
     trainer(saver, max_epochs=3).fit(whole, scenes())
     for step in (5, 7) if saving else (5,):
         module = mvba.MVBAModule(config=CONFIG)
@@ -250,7 +253,8 @@ def test_a_loader_of_your_own(form, cli):
         ],
         "labels": TensorDataset(batch.images, torch.arange(7)),
     }[form]
-    module, own = mvba.MVBAModule(config=CONFIG), trainer(*metrics(), max_epochs=1)
+    module = mvba.MVBAModule(config=CONFIG)
+    own = trainer(*metrics(), max_epochs=1)
     own.fit(module, DataLoader(items, 3))
     own.save_checkpoint("own.ckpt")
     (found,), (usual,) = (
@@ -294,7 +298,8 @@ def test_a_subclass_loads_with_its_own_arguments():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.01)
 
-    module, own = Mine(extra=5), trainer(max_steps=2)
+    module = Mine(extra=5)
+    own = trainer(max_steps=2)
     own.fit(module, scenes())
     own.save_checkpoint("mine.ckpt")
     again = Mine.load_from_checkpoint("mine.ckpt")
@@ -330,10 +335,8 @@ json.dump(found, open(f"rank{{trainer.global_rank}}.json", "w"))
     cli("evaluate", "two.ckpt", "--out=e").ok()
     summary = read("e/summary.json")
     assert {key: first[f"test/{key}"] for key in summary} == pytest.approx(summary, abs=1e-5)
-    module, data = (
-        mvba.MVBAModule.load_from_checkpoint("two.ckpt"),
-        scenes(image_size=64, val_scenes=3),
-    )
+    module = mvba.MVBAModule.load_from_checkpoint("two.ckpt")
+    data = scenes(image_size=64, val_scenes=3)
     (alone,) = trainer(*metrics()).validate(module, data, verbose=False)
     assert {key: first[key] for key in alone} == pytest.approx(alone, abs=1e-5)
 

@@ -30,10 +30,12 @@ def normalised(mean, std, images=IMAGES):
 
 
 def test_a_transformers_vit_with_its_own_normalisation(tiny_vit):
-    model, backbone = transformers.ViTModel.from_pretrained(tiny_vit), open_backbone(tiny_vit)
+    model = transformers.ViTModel.from_pretrained(tiny_vit)
+    backbone = open_backbone(tiny_vit)
     inputs = normalised([0.1, 0.2, 0.3], [0.5, 0.6, 0.7])
     states = model(inputs, output_hidden_states=True, interpolate_pos_encoding=True).hidden_states
-    cls, mean = backbone.embed(IMAGES, "auto"), backbone.embed(IMAGES, "mean")
+    cls = backbone.embed(IMAGES, "auto")
+    mean = backbone.embed(IMAGES, "mean")
     assert list(cls) == ["block1", "block2"]
     torch.testing.assert_close(cls["block1"], states[1][:, 0])
     torch.testing.assert_close(mean["block2"], states[2][:, 1:].mean(1))
@@ -41,7 +43,8 @@ def test_a_transformers_vit_with_its_own_normalisation(tiny_vit):
 
 
 def test_an_image_is_enlarged_to_whole_patches_and_not_cropped(tiny_vit):
-    image, backbone = torch.zeros(2, 3, 36, 36), open_backbone(tiny_vit)
+    image = torch.zeros(2, 3, 36, 36)
+    backbone = open_backbone(tiny_vit)
     image[1, :, -2:] = 1
     first, second = backbone.embed(image, "mean")["block1"]
     assert not torch.allclose(first, second, atol=1e-3)
@@ -99,10 +102,12 @@ def test_fine_tuned_transformers_weights_load_strictly(tiny_vit):
 def test_a_timm_vit_from_fine_tuned_weights():
     model = timm.create_model("test_vit", num_classes=7, dynamic_img_size=True).eval()
     save_file(model.state_dict(), "w.safetensors")
-    backbone, seen = open_backbone("test_vit", weights="w.safetensors"), []
+    backbone = open_backbone("test_vit", weights="w.safetensors")
+    seen = []
     model.blocks[2].register_forward_hook(lambda *call: seen.append(call[2]))
     model(normalised(model.pretrained_cfg["mean"], model.pretrained_cfg["std"]))
-    cls, mean = backbone.embed(IMAGES, "auto"), backbone.embed(IMAGES, "mean")
+    cls = backbone.embed(IMAGES, "auto")
+    mean = backbone.embed(IMAGES, "mean")
     assert list(cls) == [f"blocks.{at}" for at in range(6)]
     torch.testing.assert_close(cls["blocks.2"], seen[0][:, 0])
     torch.testing.assert_close(mean["blocks.2"], seen[0][:, 1:].mean(1))
@@ -174,7 +179,8 @@ def test_a_family_equals_its_own_processor_and_forward_pass(family):
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes))
     processor = getattr(transformers, f"{kind}ImageProcessor")()
     model.eval().save_pretrained("model"), processor.save_pretrained("model")
-    pixels, seen = (255 * IMAGES).byte(), []
+    pixels = (255 * IMAGES).byte()
+    seen = []
     whole = {"do_resize": False, "do_center_crop": False, "return_tensors": "pt"}
     inputs = processor(images=list(pixels), **whole)["pixel_values"]
     state = model(pixel_values=inputs, output_hidden_states=True).hidden_states[-1]
@@ -198,7 +204,8 @@ def test_a_users_mae_keeps_its_patches_in_place_and_its_mask_ratio():
     mae = transformers.ViTMAEModel(transformers.ViTMAEConfig(**VIT))
     vit = transformers.ViTModel(transformers.ViTConfig(**VIT))
     vit.load_state_dict(mae.state_dict(), strict=False)
-    backbone, state = open_backbone(mae), torch.get_rng_state()
+    backbone = open_backbone(mae)
+    state = torch.get_rng_state()
     due = vit.eval()(normalised(backbone.mean, backbone.std), output_hidden_states=True)
     torch.testing.assert_close(backbone.run(IMAGES)["block2"].patches, due.hidden_states[2][:, 1:])
     assert mae.config.mask_ratio == 0.75 and torch.equal(state, torch.get_rng_state())
@@ -250,7 +257,8 @@ def test_naming_a_timm_layer_changes_nothing_else():
 
 
 def test_weights_are_chosen_from_a_training_checkpoint():
-    own, models = nn.Sequential(nn.Conv2d(3, 2, 1)), {}
+    own = nn.Sequential(nn.Conv2d(3, 2, 1))
+    models = {}
     before = own[0].weight.clone()
     for name in ("student", "teacher"):
         models[name] = nn.Sequential(nn.Conv2d(3, 2, 1)).state_dict(prefix="module.backbone.")
@@ -277,7 +285,8 @@ def test_weights_are_chosen_from_a_training_checkpoint():
 class Tuned(nn.Module):
     def __init__(self):
         super().__init__()
-        self.act, self.cfg = torch.tanh, argparse.Namespace(inner=argparse.Namespace(gain=1.0))
+        self.act = torch.tanh
+        self.cfg = argparse.Namespace(inner=argparse.Namespace(gain=1.0))
         self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, x):
@@ -290,11 +299,13 @@ def scaled(gain):
 
 
 def test_the_cache_follows_any_attribute(tmp_path):
-    model, pixels = Tuned(), (255 * IMAGES).byte().permute(0, 2, 3, 1)
+    model = Tuned()
+    pixels = (255 * IMAGES).byte().permute(0, 2, 3, 1)
     acts = [torch.sin, partial(torch.pow, exponent=2), partial(torch.pow, exponent=3)]
     acts += [scaled(2), scaled(3), operator.methodcaller("cos"), operator.methodcaller("exp")]
     for act, gain in [(torch.tanh, 1.0), (torch.tanh, 2.0), *((act, 1.0) for act in acts)]:
-        model.act, model.cfg.inner.gain = act, gain
+        model.act = act
+        model.cfg.inner.gain = gain
         found = embedder(open_backbone(model), "mean", None, 32, tmp_path)(pixels)["output"]
         torch.testing.assert_close(found, gain * act(pixels / 255).mean((1, 2)))
     assert model.seen == 0

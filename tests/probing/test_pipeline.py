@@ -48,7 +48,8 @@ def test_each_image_is_embedded_once_until_the_model_changes(counted):
 
 
 def test_an_ablation_by_a_hook_is_not_answered_from_the_cache(counted):
-    model, silenced = counted[0], []
+    model = counted[0]
+    silenced = []
     model[0].register_forward_hook(
         lambda _, inputs, out: out.index_fill(1, torch.tensor(silenced).long(), 0)
     )
@@ -106,7 +107,9 @@ def test_nan_features_are_named(counted):
 def test_fits_side_by_side_equal_those_in_turn():
     torch.manual_seed(0)
     layers = [torch.nn.Conv2d(3, 6, 4, 4), torch.nn.ReLU(), torch.nn.Conv2d(6, 6, 2, 2)]
-    model, before, results = torch.nn.Sequential(*layers), torch.get_num_threads(), []
+    model = torch.nn.Sequential(*layers)
+    before = torch.get_num_threads()
+    results = []
     try:
         for threads in (1, 2):
             torch.set_num_threads(threads)

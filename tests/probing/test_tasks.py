@@ -25,11 +25,9 @@ from tests.support import SMALL_PROBE_FLAGS
 
 def test_auc_within_strata_equals_scikit_learns():
     draws = np.random.RandomState(0)
-    scores, same, strata = (
-        draws.randint(9, size=300),
-        draws.rand(300) < 0.4,
-        draws.randint(4, size=300),
-    )
+    scores = draws.randint(9, size=300)
+    same = draws.rand(300) < 0.4
+    strata = draws.randint(4, size=300)
     parts = [(scores[strata == n], same[strata == n]) for n in range(4)]
     aucs = [roc_auc_score(y, x) for x, y in parts]
     due = np.average(aucs, weights=[y.sum() * (~y).sum() for _, y in parts])
@@ -54,7 +52,8 @@ class Planted(nn.Module):
 def test_identity_is_found_and_place_or_class_alone_fails_its_control():
     draws = np.random.RandomState(0)
     for number in range(70):
-        seeds, places = draws.rand(4, 2) * 8, np.indices((8, 8)).transpose(1, 2, 0)
+        seeds = draws.rand(4, 2) * 8
+        places = np.indices((8, 8)).transpose(1, 2, 0)
         mask = 1 + np.square(places[:, :, None] - seeds).sum(3).argmin(2).repeat(4, 0).repeat(4, 1)
         name = f"set/{'train' if number < 30 else 'test'}/{{}}/{number}.png"
         save(
@@ -141,7 +140,8 @@ def test_captions_tell_a_bag_from_binding_and_from_misalignment():
 @pytest.mark.parametrize(("gain", "least", "most"), [(0, 0, 10), (0.05, 90, 100)])
 def test_equal_models_seldom_differ_and_unequal_ones_do(gain, least, most):
     """Each has twelve equally good layers, so a layer chosen on the test units would show."""
-    draws, alarms = np.random.RandomState(0), 0
+    draws = np.random.RandomState(0)
+    alarms = 0
     for _ in range(100):
         difficulty = draws.rand(60)
         rows = [

@@ -34,7 +34,8 @@ def assert_same_scene(found, scene, has_classes):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_layout_reads_back_alike_in_any_order(name):
-    seed, masks = list(WRITERS).index(name), []
+    seed = list(WRITERS).index(name)
+    masks = []
     each = drawn(seed)
     for order in (list, Draws(seed).shuffled):
         shutil.rmtree("data", ignore_errors=True)

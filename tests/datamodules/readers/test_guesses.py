@@ -73,7 +73,8 @@ def test_class_masks_alone_give_an_object_for_each_class():
     WRITERS["voc"](EACH, list)
     shutil.rmtree("data/VOC2012/SegmentationObject")
     for at, (*_, scene) in enumerate(EACH[:20]):
-        found, classes = opened().scenes("train")[at], writers.class_mask(scene)
+        found = opened().scenes("train")[at]
+        classes = writers.class_mask(scene)
         assert np.array_equal(np.array([0, *map(int, found.classes)])[found.mask], classes)
 
 
@@ -100,7 +101,8 @@ def test_lists_tell_apart_files_of_one_name():
 def test_a_made_split_is_the_same_from_each_level(folder):
     for number, scene in enumerate(SCENES):
         save(scene.image, f"data/{folder}/{number}.png")
-    outer, inner = names(opened(), "test"), names(opened(f"data/{folder}"), "test")
+    outer = names(opened(), "test")
+    inner = names(opened(f"data/{folder}"), "test")
     assert outer == [f"{folder}/{name}" for name in inner]
 
 
@@ -163,8 +165,10 @@ def test_only_a_lossless_webp_is_a_mask():
 @pytest.mark.parametrize("orientation", range(2, 9))
 @pytest.mark.parametrize("drawn_on", ["stored", "upright"])
 def test_a_mask_follows_its_photographs_rotation(orientation, drawn_on):
-    mask, exif = np.zeros((16, 32), np.uint8), Image.Exif()
-    mask[2:6, 4:12], exif[0x0112] = 255, orientation
+    mask = np.zeros((16, 32), np.uint8)
+    exif = Image.Exif()
+    mask[2:6, 4:12] = 255
+    exif[0x0112] = orientation
     save(mask, "data/test/a.png", exif=exif)
     upright = np.asarray(ImageOps.exif_transpose(Image.open("data/test/a.png")))
     save(mask if drawn_on == "stored" else upright, "data/test/a_mask.png")
@@ -176,7 +180,9 @@ def test_a_mask_follows_its_photographs_rotation(orientation, drawn_on):
 
 def test_several_background_layers_are_warned_of_or_stated():
     room = np.zeros((16, 16), int)
-    room[4:, :8], room[4:, 8:], room[11:] = 2, 3, 1
+    room[4:, :8] = 2
+    room[4:, 8:] = 3
+    room[11:] = 1
     Path("data").mkdir()
     with h5py.File("data/rooms.h5", "w") as file:
         file["image"] = np.stack([scene.image for scene in SCENES[:8]])
@@ -242,7 +248,8 @@ def test_real_coco_masks_equal_pycocotools(coco_sample):
     ids = {f"val2017/{image['file_name']}": key for key, image in oracle.imgs.items()}
     assert len(data) == 206
     for at in range(len(data)):
-        item, annotations = data.item(at), oracle.imgToAnns[ids[data.name(at)]]
+        item = data.item(at)
+        annotations = oracle.imgToAnns[ids[data.name(at)]]
         masks = [oracle.annToMask(each) for each in annotations]
         cover = sum(masks, np.zeros(item.ids.shape))
         assert np.array_equal(np.sign(item.ids), np.where(cover > 1, -1, cover))

@@ -53,7 +53,8 @@ def test_a_made_split_does_not_reshuffle_when_files_are_added():
         splits = opened().stored.splits
         return {s.name(i): split for split, s in splits.items() for i in range(len(s))}
 
-    before, after = split_of(200), split_of(300)
+    before = split_of(200)
+    after = split_of(300)
     assert set(before.values()) == {"train", "val", "test"}
     assert before.items() <= after.items()
 
@@ -71,7 +72,8 @@ def test_image_and_mask_are_transformed_alike(fit):
 
 def test_every_kind_of_image_reads_as_a_viewer_shows_it():
     grey = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
-    plain, turned = Image.fromarray(grey), Image.Exif()
+    plain = Image.fromarray(grey)
+    turned = Image.Exif()
     turned[0x0112] = 6
     for mode, suffix in {"L": "png", "P": "gif", "RGBA": "png", "LA": "png", "CMYK": "tif"}.items():
         save(plain.convert(mode), f"in/{mode}.{suffix}")

@@ -148,7 +148,8 @@ def squares(pixels):
 
 def _coco_files(each, order, kind, annotate, categories):
     for split in dict.fromkeys(split for split, *_ in each):
-        images, annotations = [], []
+        images = []
+        annotations = []
         for _, number, scene in (entry for entry in each if entry[0] == split):
             save(scene.image, f"data/{split}2017/{number}.png")
             about = dict(zip(("height", "width"), scene.mask.shape, strict=True))

@@ -78,7 +78,8 @@ def test_drawn_scenes_match_the_published_statistics(published):
             "colour": [np.dot(item.colour, (1, 2, 5)) for item in objects],
         }
 
-    real, ours = describe(scenes("test", root=str(published))), describe(scenes("test"))
+    real = describe(scenes("test", root=str(published)))
+    ours = describe(scenes("test"))
     for key in real:
         assert stats.ks_2samp(real[key], ours[key], method="asymp").pvalue > 0.001, key
 
@@ -94,6 +95,7 @@ def test_each_epoch_has_every_scene_once_however_it_is_divided():
 
 def test_a_split_kept_on_a_device_gives_the_same_batches():
     scenes = GeneratedScenes(DataOptions(image_size=16, train_scenes=9), "train")
-    shelf, due = CachedSplit(scenes, 16, 16), collate([(at, scenes[at]) for at in (7, 2, 7)])
+    shelf = CachedSplit(scenes, 16, 16)
+    due = collate([(at, scenes[at]) for at in (7, 2, 7)])
     for device in (None, torch.device("cpu")):
         torch.testing.assert_close(shelf.take([7, 2, 7], device), due)

@@ -193,7 +193,8 @@ def test_the_feature_recipe_embeds_each_image_once(cli, tiny_vit, monkeypatch):
         read("run/evaluation/summary.json"), abs=1e-3
     )
 
-    seen, embed = [], FrozenBackbone.__call__
+    seen = []
+    embed = FrozenBackbone.__call__
     monkeypatch.setattr(
         FrozenBackbone, "__call__", lambda self, x: seen.append(len(x)) or embed(self, x)
     )

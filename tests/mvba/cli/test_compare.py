@@ -19,7 +19,8 @@ def write(name, seed, **columns):
 
 def test_the_published_tables(cli, shared_data):
     cli("compare", *sorted((shared_data / "published_scores").glob("*.csv")), "--out", "c").ok()
-    ours, theirs = pd.read_csv("c/comparisons.csv"), read(shared_data / "published_tests.json")
+    ours = pd.read_csv("c/comparisons.csv")
+    theirs = read(shared_data / "published_tests.json")
     assert len(ours) == 84
     for row in ours.itertuples():
         paper = theirs[row.metric][f"{row.a}_vs_{row.b}"]

@@ -18,7 +18,8 @@ OPTIONS = [*SMALL_PROBE_FLAGS, "--out", "p"]
 
 def test_two_backbones_share_one_report(cli, tiny_vit, trained):
     cli("probe", "--backbone", tiny_vit, "--backbone", trained, *OPTIONS, "--mlp=true").ok()
-    layers, pairs = pd.read_csv("p/layers.csv"), pd.read_csv("p/pairs.csv")
+    layers = pd.read_csv("p/layers.csv")
+    pairs = pd.read_csv("p/pairs.csv")
     stages = ["encoder", "slot_attention", "where", "what"]
     assert layers["layer"].tolist() == ["block1", "block2", *stages, "pixels", "histogram"]
     assert (
@@ -31,7 +32,8 @@ def test_two_backbones_share_one_report(cli, tiny_vit, trained):
 
 
 def test_activations_from_elsewhere(cli):
-    (additive, labels), (joint, _) = planted(0, 1, 0), planted(0, 1, 1)
+    (additive, labels) = planted(0, 1, 0)
+    (joint, _) = planted(0, 1, 1)
     np.savez("f.npz", late=additive, early=joint)
     pd.DataFrame(labels).rename_axis("index").sample(frac=1, random_state=0).to_csv("l.csv")
     cli("probe", "--features=f.npz", "--labels=l.csv", *OPTIONS).ok()

@@ -64,6 +64,8 @@ def test_it_keeps_a_large_object_whole_and_parts_smaller_ones(cli):
     assert Image.open("o/chelsea_overlay.png").size == (451, 300)
     assert len(np.unique(cat[20:260, 60:300])) == 1
     assert len(np.unique(cat)) < len(np.unique(scene))
-    suit, helmet, flag = scene[330, 90], scene[450, 380], scene[100, 30]
+    suit = scene[330, 90]
+    helmet = scene[450, 380]
+    flag = scene[100, 30]
     assert len({suit, helmet, flag}) == 3
     cli("evaluate", "mvba-photos", "--out=e").refused("--data.root")

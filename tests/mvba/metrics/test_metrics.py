@@ -55,7 +55,8 @@ def test_segmentation_scores_are_scikit_learns(seed, side):
         draws.rand(side, side) < 0.6, (truth + 2) % 4, draws.randint(0, 4, truth.shape)
     )
     ours = segmentation_scores(torch.tensor(guess)[None], torch.tensor(truth)[None])
-    guess, truth = guess[truth >= 0], truth[truth >= 0]
+    guess = guess[truth >= 0]
+    truth = truth[truth >= 0]
     iou = np.array([[jaccard_score(truth == t, guess == g) for g in range(4)] for t in (1, 2, 3)])
     best = max(iou[range(3), list(order)].mean() for order in itertools.permutations(range(4), 3))
     assert ours["ari"].item() == pytest.approx(adjusted_rand_score(truth, guess))

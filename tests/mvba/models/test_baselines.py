@@ -62,8 +62,10 @@ def test_the_protocols_scores_equal_plain_loops(cli, tiny_vit):
     ]
     given = ["--config=coco", *TINY, *sizes, f"--model.backbone={tiny_vit}", "--data.root=data"]
     said = cli("train", *given, "--out=run").ok().out
-    model, table = mvba.load("run"), pd.read_csv("run/evaluation/per_image.csv")
-    data, merits = opened(image_size=48, mask_size=80), {}
+    model = mvba.load("run")
+    table = pd.read_csv("run/evaluation/per_image.csv")
+    data = opened(image_size=48, mask_size=80)
+    merits = {}
 
     def segments(split, source):
         batch = data.batch(split, range(len(data.scenes(split))))

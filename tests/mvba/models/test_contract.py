@@ -86,7 +86,8 @@ def test_variants_start_from_the_same_weights_in_shared_stages():
 
 
 def test_decompose_takes_any_size_and_number(trained):
-    model, images = mvba.load(trained), torch.rand(5, 3, 30, 50)
+    model = mvba.load(trained)
+    images = torch.rand(5, 3, 30, 50)
     whole = model.decompose(images)
     assert not model.training and whole.masks.shape == (5, 3, 30, 50)
     assert 0 <= whole.reconstruction.min() <= whole.reconstruction.max() <= 1

@@ -42,7 +42,8 @@ def test_the_controls_match_full_in_size_and_first_alpha(arms):
 
 
 def test_alpha_reaches_both_of_its_bounds():
-    alpha, ends = Alpha(4, low=0.25), []
+    alpha = Alpha(4, low=0.25)
+    ends = []
     for bias in (-50, 50):
         torch.nn.init.constant_(alpha.mlp[2].bias, bias)
         ends.append(alpha(torch.zeros(1, 1, 4)).item())
@@ -51,8 +52,10 @@ def test_alpha_reaches_both_of_its_bounds():
 
 def test_a_gain_scales_the_signal_and_keeps_its_shape():
     torch.manual_seed(0)
-    features, (gain, weights) = torch.randn(2, 9, 5), torch.rand(2, 2, 3, 9)
-    alpha, signal = 1 + torch.rand(2, 3), gain[..., None] * features[:, None]
+    features = torch.randn(2, 9, 5)
+    (gain, weights) = torch.rand(2, 2, 3, 9)
+    alpha = 1 + torch.rand(2, 3)
+    signal = gain[..., None] * features[:, None]
     expected = alpha[..., None, None] * signal / signal.abs().mean((2, 3), keepdim=True)
     amplifier = Amplifier(PowerLaw(), alpha)
     torch.testing.assert_close(amplifier(signal), expected)

@@ -65,7 +65,8 @@ def test_a_resume_says_that_the_file_has_changed(cli, crash_at):
 
 
 def test_a_loss_term_is_added_and_sees_whole_masks():
-    images, jitter = torch.rand(2, 3, 16, 16), torch.rand(2, 32)
+    images = torch.rand(2, 3, 16, 16)
+    jitter = torch.rand(2, 32)
     settings = {"experimental.retries": 0}, {"model.loss": "mine.py:Loss"}
     plain, own = (mvba.MVBAModule(s, CONFIG).model for s in settings)
     before, after = (losses_of(m, m.prepare(images), jitter=jitter) for m in (plain, own))
@@ -167,18 +168,21 @@ OTHER |= {"first_weights": "release", "mlps": "release", "feature_dropout": 0.5,
 @pytest.mark.parametrize("recipe", ["fast", "paper"])
 def test_a_model_key_is_unused_just_where_it_changes_nothing(recipe, variant):
     def loss(config):
-        model, knobs = build_model(config), config.experimental
+        model = build_model(config)
+        knobs = config.experimental
         torch.manual_seed(0)
         jitter = torch.rand(2, knobs.pixels) if knobs.pixels else None
         images = torch.rand(2, 3, 16, 16)
         inputs = model.prepare(images)
         total = losses_of(model, inputs, 1 / knobs.cost_ramp, jitter=jitter)["loss"]
-        maps, masks = model.bind(model.encoder(inputs)).maps, model.decompose(images).masks
+        maps = model.bind(model.encoder(inputs)).maps
+        masks = model.decompose(images).masks
         return total.item(), maps.square().sum().item(), masks.double().square().sum().item()
 
     base = read_settings(recipe) | {"model.variant": variant, "data.image_size": 16}
     config = build(base)
-    usual, unused = loss(config), unused_keys(config)
+    usual = loss(config)
+    unused = unused_keys(config)
     for key, value in settings_of(config).items():
         if key == "experimental.retries" and key not in unused:
             continue  # no try helps an untrained model; test_masks.py has a trained one
@@ -210,7 +214,8 @@ def test_more_slots_find_more_objects(cli):
     Image.new("RGB", (9, 9)).save("a.png")
     cli("predict", "mvba-full", "a.png", "--model.slots=9", "--out=p").ok()
     assert len(np.load("p/a_slots.npz")["masks"]) == 9
-    model, images = mvba.load("mvba-full"), torch.rand(1, 3, 8, 8)
+    model = mvba.load("mvba-full")
+    images = torch.rand(1, 3, 8, 8)
     assert [model.decompose(images, k).slots.shape[1] for k in (2, None)] == [2, 5]
 
 

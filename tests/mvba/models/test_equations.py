@@ -34,7 +34,8 @@ def assert_same(ours, theirs, inputs, tolerance):
     ("recipe", "variant"), [*(("paper", name) for name in VARIANTS), ("release", "full")]
 )
 def test_the_paper_recipe_equals_its_equations(recipe, variant):
-    model, images = model_of(recipe, model__variant=variant), torch.randn(3, 3, 16, 16)
+    model = model_of(recipe, model__variant=variant)
+    images = torch.randn(3, 3, 16, 16)
     ours = losses_of(model, images)["loss"]
     assert_same(ours, plain.plain_loss(model, images), list(model.parameters()), 2e-3)
 
@@ -53,7 +54,9 @@ def test_the_short_backward_pass_of_the_moments():
 
 
 def test_the_decoder_gives_the_same_without_gradients():
-    decoder, slots, maps = model_of("fast").decoder, torch.randn(3, 5, 64), torch.rand(3, 5, 8, 8)
+    decoder = model_of("fast").decoder
+    slots = torch.randn(3, 5, 64)
+    maps = torch.rand(3, 5, 8, 8)
     with torch.no_grad():
         quick = decoder(slots, maps)
     torch.testing.assert_close(quick, decoder(slots, maps), rtol=1e-4, atol=1e-4)
@@ -98,7 +101,8 @@ def test_sampled_pixels_keep_the_mean_unbiased():
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])
 def test_a_step_compiles_as_one_graph(recipe):
-    model, images = model_of(recipe), torch.randn(2, 3, 16, 16)
+    model = model_of(recipe)
+    images = torch.randn(2, 3, 16, 16)
     arguments = images, torch.tensor(0.5), torch.rand(2, 32) if recipe == "fast" else None
     compiled = torch.compile(model.training_losses, fullgraph=True, backend="eager", dynamic=False)
     plain_loss = model.training_losses(*arguments)["loss"]

@@ -65,8 +65,10 @@ def test_the_posterior_is_bayes_rule():
 
 
 def test_smoothing_moves_a_border_to_the_edge():
-    image, labels = torch.zeros(1, 3, 112, 56), torch.zeros(1, 112, 56, dtype=torch.long)
-    image[..., 30:], labels[..., 28:] = 1, 1
+    image = torch.zeros(1, 3, 112, 56)
+    labels = torch.zeros(1, 112, 56, dtype=torch.long)
+    image[..., 30:] = 1
+    labels[..., 28:] = 1
     found = smooth_along_edges(F.one_hot(labels).permute(0, 3, 1, 2).float(), image, 4)
     assert torch.equal(found.argmax(1), image[:, 0].long())
     torch.testing.assert_close(found.sum(1), torch.ones(1, 112, 56))

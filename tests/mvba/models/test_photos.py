@@ -71,8 +71,10 @@ def test_spare_slots_stay_empty(objects, slots):
 
 
 def test_the_teacher_prefers_its_own_groups_in_any_order():
-    (features, truth), (others, wrong) = planted(4), planted(2)
-    pseudo_labels, right = truth.view(1, 1, 64), F.one_hot(truth).permute(0, 3, 1, 2).float()
+    (features, truth) = planted(4)
+    (others, wrong) = planted(2)
+    pseudo_labels = truth.view(1, 1, 64)
+    right = F.one_hot(truth).permute(0, 3, 1, 2).float()
     least = teacher_loss(features, right, pseudo_labels, None)
     assert teacher_loss(features, right.flip(1), pseudo_labels, None) == least
     assert teacher_loss(others, right, pseudo_labels, None) > least + 0.3
@@ -110,7 +112,8 @@ def test_a_backbone_without_attention_is_refused(cli):
 
 @pytest.mark.parametrize("name", ["coco", "voc"])
 def test_the_protocols_use_this_recipe(name):
-    own, due = resolve({}, name), resolve({}, "photos")
+    own = resolve({}, name)
+    due = resolve({}, "photos")
     assert (own.experimental, own.optimizer) == (due.experimental, due.optimizer)
 
 

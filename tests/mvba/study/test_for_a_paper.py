@@ -89,7 +89,8 @@ def test_a_shift_equals_an_evaluation_with_its_options(study, cli):
     more = ["--data.min_objects=5", "--data.max_objects=6", "--model.slots=5"]
     cli("evaluate", run, *more, "--out=more").ok()
     table = pd.read_csv("e/shifts.csv", index_col=["shift", "metric"])["drop"]
-    before, after = read("e/summary.json"), read("more/summary.json")
+    before = read("e/summary.json")
+    after = read("more/summary.json")
     assert table["more_objects", "mse"] == pytest.approx(after["mse"] - before["mse"])
     assert table["more_objects", "miou"] == pytest.approx(before["miou"] - after["miou"])
     colours = read("e/shifts/unseen_colours/meta.json")["config"]["data"]["colours"]

@@ -12,11 +12,9 @@ from mvba.study.options import Plan
 
 def test_both_levels_are_scipys():
     a, b = 5 + np.random.RandomState(0).randn(2, 400) + [[0.2], [0]]
-    theirs, image, seed = (
-        stats.ttest_rel(a, b),
-        statistics.by_image(a, b, True),
-        statistics.by_seed(a, b, True, 5, 1),
-    )
+    theirs = stats.ttest_rel(a, b)
+    image = statistics.by_image(a, b, True)
+    seed = statistics.by_seed(a, b, True, 5, 1)
     interval = 100 * np.array(theirs.confidence_interval()) / a.mean()
     for row in (image, seed):
         assert (row["t"], row["p"]) == pytest.approx((theirs.statistic, theirs.pvalue))
@@ -42,7 +40,8 @@ def test_sample_sizes_match_cohens_table():
     ],
 )
 def test_degenerate_scores_give_a_stated_result(a, b, note, p):
-    a, b = np.array(a, float), np.array(b, float)
+    a = np.array(a, float)
+    b = np.array(b, float)
     for row in (statistics.by_image(a, b, True), statistics.by_seed(a, b, True, 5, 3)):
         assert note in row["note"] and row["p"] == p
         assert not any(isinstance(value, float) and math.isnan(value) for value in row.values())
@@ -50,7 +49,8 @@ def test_degenerate_scores_give_a_stated_result(a, b, note, p):
 
 def simulate(seed, effect=0.0, noise=0.02):
     """The planned rows of a study in which `full_fixed` alone is worse by `effect`."""
-    arms, draws = ["full_fixed", "spatial", "feature", "full"], np.random.RandomState(seed)
+    arms = ["full_fixed", "spatial", "feature", "full"]
+    draws = np.random.RandomState(seed)
     scores = 1 + 0.1 * draws.randn(6) + noise * draws.randn(4, 6) + [[effect], [0], [0], [0]]
     table = pd.DataFrame(
         {"arm": np.repeat(arms, 6), "seed": list(range(6)) * 4, "mse": scores.ravel()}

@@ -114,7 +114,8 @@ def test_a_stage_that_counts_in_python_is_caught_and_its_count_put_back(train_wi
     )
 
     def record(step, example):
-        stage, recorded = step.args[0].loss, step.args[0].loss.calls
+        stage = step.args[0].loss
+        recorded = step.args[0].loss.calls
         return lambda *given: setattr(stage, "calls", recorded) or step(*given)
 
     own = "--model.loss=idea.py:Annealed"

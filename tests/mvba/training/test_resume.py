@@ -31,7 +31,8 @@ def test_real_kills_and_signals_end_in_the_same_run(cli, spawn):
         "--trainer.validate_every=50",
     ]
     options += ["--data.train_scenes=null"]
-    draws, saved = random.Random(0), [0]
+    draws = random.Random(0)
+    saved = [0]
     for attempt, number in enumerate(
         [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
     ):
@@ -116,7 +117,8 @@ def test_a_damaged_last_checkpoint_falls_back(damage, cli, crash_at, trained):
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_failed_write_leaves_the_checkpoints_whole(code, cli, crash_at, trained, monkeypatch):
     crash_at(4)
-    before, write = Path("run/checkpoints/last.ckpt").read_bytes(), Path.write_bytes
+    before = Path("run/checkpoints/last.ckpt").read_bytes()
+    write = Path.write_bytes
 
     def failing(path, content):
         if "last.ckpt" in path.name:

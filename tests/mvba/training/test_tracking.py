@@ -22,7 +22,9 @@ from tests.support import ROOT, TINY, read, wait_for
 
 def records(path):
     """A .wandb file is a 7-byte header and a LevelDB log, in blocks of 32 KiB."""
-    data, at, pending = path.read_bytes(), 7, b""
+    data = path.read_bytes()
+    at = 7
+    pending = b""
     while at + 7 <= len(data):
         if (left := -at % 32768) < 7:
             at += left
@@ -176,7 +178,8 @@ class Server(BaseHTTPRequestHandler):
 
 def test_a_server_that_goes_away_stops_nothing(train):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Server)
-    server.names, server.has_metrics = [], threading.Event()
+    server.names = []
+    server.has_metrics = threading.Event()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     variables = {
         "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}",
@@ -225,13 +228,15 @@ def test_no_kill_loses_a_row_and_a_signal_to_the_job_is_a_quiet_preemption(train
     Path("home").write_text("")  # nothing can be written below it, not even by root
     variables = {"HOME": str(tmp_path / "home" / "me"), "MPLCONFIGDIR": str(tmp_path)}
     options = [*TINY, "--trainer.max_steps=120", "--trainer.validate_every=60", "--out=run"]
-    last, saved = Path("run/checkpoints/last.ckpt"), 0
+    last = Path("run/checkpoints/last.ckpt")
+    saved = 0
     for number in (signal.SIGKILL, signal.SIGTERM):
         process = train(*options, **variables)
         wait_for(lambda since=saved: last.exists() and last.stat().st_mtime_ns > since, process)
         for each in [*descendants(process.pid), process.pid]:
             os.kill(each, number)
-        error, saved = process.communicate()[1], last.stat().st_mtime_ns
+        error = process.communicate()[1]
+        saved = last.stat().st_mtime_ns
     assert process.returncode == 143 and error.count("\n") == 1 and "Saved step" in error, error
     assert any(record.HasField("preempting") for record in logged("run")[2])
     assert_has_every_row("run")

@@ -64,7 +64,8 @@ def test_a_head_trains_alike_under_a_trainer():
     batches = [
         (torch.randn(2, 8, 5), torch.randn(2, 8, 5), torch.rand(8).round()) for _ in range(4)
     ]
-    ours, theirs = PairProbe(5, 3, layers=2), PairProbe(5, 3, layers=2)
+    ours = PairProbe(5, 3, layers=2)
+    theirs = PairProbe(5, 3, layers=2)
     ours.fit(batches)
     Trainer(max_epochs=1, barebones=True, accelerator="cpu").fit(theirs, iter(batches))
     torch.testing.assert_close(ours.projection, theirs.projection)

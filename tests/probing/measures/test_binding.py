@@ -58,8 +58,10 @@ def test_the_share_is_unbiased_and_its_interval_covers(noise):
     clean, labels = planted(0, 0, 0.7)
     means = clean[::45].reshape(4, 3, -1) - clean.mean(0)
     joint = means - means.mean(0) - means.mean(1, keepdims=True)
-    truth, design = np.square(joint).sum() / np.square(means).sum(), balanced_design(labels, 0)
-    basis, draws = interaction.additive_basis(design.codes), np.random.RandomState(1)
+    truth = np.square(joint).sum() / np.square(means).sum()
+    design = balanced_design(labels, 0)
+    basis = interaction.additive_basis(design.codes)
+    draws = np.random.RandomState(1)
     noisy = [
         torch.tensor(clean + noise * draws.randn(*clean.shape))[design.rows] for _ in range(100)
     ]

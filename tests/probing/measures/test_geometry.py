@@ -11,8 +11,10 @@ from probing import binding_score
 def test_the_formulas_equal_scipys(seed):
     draws = np.random.RandomState(seed)
     concepts = [draws.randn(draws.randint(2, 6), 40) for _ in range(draws.randint(2, 4))]
-    joint, stacked = draws.randn(draws.randint(3, 20), 40), np.vstack(concepts).T
-    found, union = binding_score(concepts, torch.from_numpy(joint)), orth(stacked)
+    joint = draws.randn(draws.randint(3, 20), 40)
+    stacked = np.vstack(concepts).T
+    found = binding_score(concepts, torch.from_numpy(joint))
+    union = orth(stacked)
     angles = subspace_angles(stacked, joint.T)[::-1]
     _, strengths, directions = np.linalg.svd(joint, full_matrices=False)
     top = directions[: union.shape[1]].T

@@ -1,0 +1,95 @@
+"""Clips: drawn ones, the videos of a stored set, and a user's own files."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+
+from datamodules.discovery.files import is_image, list_files
+from datamodules.discovery.names import brief, folder_of
+from datamodules.options import DataOptions
+from datamodules.readers.base import Item
+from datamodules.readers.images import read_frames, read_image
+from datamodules.readers.stored import StoredData
+from datamodules.sample import Split
+from datamodules.synthetic.moving import moving_scenes
+from datamodules.utils.errors import InputError, first_line, require
+
+
+class Clip(NamedTuple):
+    """Its frames are read one at a time. An object has the same id in all of them."""
+
+    name: str
+    frames: Callable[[], Iterator[Item]]
+
+
+def drawn_clips(options: DataOptions, split: Split, count: int) -> list[Clip]:
+    require(options.kind == "simple", "data.kind: only simple scenes are drawn as clips")
+
+    def frames(index: int) -> Iterator[Item]:
+        for scene in moving_scenes(options, split, index):
+            yield Item(Image.fromarray(scene.image), scene.mask)
+
+    return [Clip(str(index), partial(frames, index)) for index in range(count)]
+
+
+def stored_clips(data: StoredData, splits: list[Split]) -> list[Clip]:
+    """A video is what the layout says, or else a folder."""
+    reader = data.reader
+    require(
+        reader.has_masks and reader.ids_last,
+        f"{reader.root}: --video needs masks in which an object keeps its value from frame to "
+        f"frame, as in DAVIS or MOVi; this is read as {reader.description}",
+    )
+    videos = defaultdict(list)
+    for split in splits:
+        for index in (index for owner, index in data.splits[split].members if owner is reader):
+            video = reader.videos[index] if reader.videos else folder_of(reader.names[index])
+            videos[video].append(index)
+    require(
+        any(len(frames) > 1 for frames in videos.values()),
+        f"{reader.root}: --video needs a folder of frames for each video",
+    )
+    for frames in videos.values():
+        frames.sort(key=lambda index: _in_order(reader.names[index]))
+    return [Clip(name, partial(map, reader.read, videos[name])) for name in sorted(videos)]
+
+
+def clip_at(path: Path) -> Clip:
+    """A folder of frames, an animated image or a video file."""
+    require(path.exists(), f"{path}: no such clip")
+    if path.is_file():
+        read = read_frames if is_image(path.name) else _video_frames
+        return Clip(path.stem, lambda: map(Item, read(path)))
+    names = sorted(filter(is_image, list_files(path)), key=_in_order)
+    require(names, f"{path}: holds no frames")
+    folders = list(dict.fromkeys(folder_of(name) or "." for name in names))
+    require(len(folders) == 1, f"{path}: holds frames in {brief(folders)}; name each clip's folder")
+    return Clip(path.resolve().name, lambda: (Item(read_image(path / name)) for name in names))
+
+
+def _in_order(name: str) -> list[str | int]:
+    """So that frame 10 comes after frame 9."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _video_frames(path: Path) -> Iterator[Image.Image]:
+    try:
+        import av
+    except ImportError as error:
+        raise InputError(f"{path}: reading videos needs `pip install 'mvba[video]'`") from error
+    try:
+        # Opened by us, so that a playlist cannot make the decoder fetch anything.
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", options={"protocol_whitelist": ""}) as video,
+        ):
+            require(video.streams.video, f"{path}: it has no video stream")
+            for frame in video.decode(video=0):
+                yield frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[no-untyped-call]
+    except (av.FFmpegError, OSError) as error:
+        raise InputError(f"{path}: not a readable video ({first_line(error)})") from error

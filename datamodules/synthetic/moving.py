@@ -1,0 +1,64 @@
+"""Drawn clips: objects move, pass behind each other and come back."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.options import DataOptions
+from datamodules.sample import Scene, SceneObject, Split
+from datamodules.synthetic.shapes import draw_mask, flat_image
+from datamodules.utils.draws import Draws
+from datamodules.vocabulary import parse_colour
+
+FRAMES = 24
+_COLOURS = 3  # in a clip, so that colour alone does not tell its objects apart
+_SPEEDS = 0.015, 0.04  # of the image's side, in a frame
+
+
+class _Motion(NamedTuple):
+    """An object's box is at `anchor` in the frame `time`, and bounces off the image's edges."""
+
+    look: SceneObject
+    anchor: tuple[float, float]
+    velocity: tuple[float, float]
+    time: int
+
+    def at(self, frame: int, side: int) -> SceneObject:
+        room = side - 1 - self.look.size
+        straight = np.add(self.anchor, np.multiply(self.velocity, frame - self.time))
+        x, y = np.rint(room - np.abs(straight % (2 * room) - room)).astype(int).tolist()
+        return self.look._replace(x=x, y=y)
+
+
+def moving_scenes(options: DataOptions, split: Split, index: int) -> Iterator[Scene]:
+    """A clip is a pure function of the seed, the split and its index. An object keeps its label.
+
+    The first object is small and at the back. Midway through, it meets the last, which is large
+    and in front, and which usually hides it wholly.
+    """
+    draws = Draws("clip", options.seed, split, index)
+    side = options.image_size
+    count = draws.integer(options.min_objects, options.max_objects)
+    palette = draws.shuffled(options.colours)[: 1 if options.same_colour else _COLOURS]
+    meeting_time = draws.integer(FRAMES // 3, 2 * FRAMES // 3)
+    meeting_place = [side * draws.uniform(0.3, 0.7) for _ in range(2)]
+    motions = []
+    for number in range(count):
+        sizes = {0: (0.15, 0.18), count - 1: (0.3, 0.35)}.get(number, (0.15, 0.35))
+        size = int(side * draws.uniform(*sizes))
+        look = SceneObject(
+            draws.choice(options.shapes), parse_colour(draws.choice(palette)), 0, 0, size
+        )
+        speed = side * draws.uniform(*_SPEEDS)
+        angle = draws.uniform(0, 2 * np.pi)
+        if number in (0, count - 1):
+            x, y = (centre - size / 2 for centre in meeting_place)
+        else:
+            x, y = (draws.uniform(0, side - size) for _ in range(2))
+        velocity = speed * np.cos(angle), speed * np.sin(angle)
+        motions.append(_Motion(look, (x, y), velocity, meeting_time))
+    for frame in range(FRAMES):
+        objects = tuple(motion.at(frame, side) for motion in motions)
+        mask = draw_mask(objects, side, side)
+        yield Scene(flat_image(mask, objects), mask, objects)

@@ -22,19 +22,28 @@ def parts(given: argparse.Namespace) -> dict[str, list[str]]:
     out = given.out
     speed = ["benchmarks.speed", "--only"]
     table1 = ["mvba", "study", "--config=table1", f"--out={out}/table1"]
-    table1 += [f"--data.root={given.root}"] * bool(given.root)
-    table1 += [f"--published={given.published}"] * bool(given.published)
+    if given.root:
+        table1.append(f"--data.root={given.root}")
+    if given.published:
+        table1.append(f"--published={given.published}")
+    train = ["mvba", "train"]
+    slot_attention = [*train, "--config=slot_attention_published", "--config=tetrominoes"]
+    baselines = {"slot_attention": [*slot_attention, f"--out={out}/slot_attention"]}
+    if given.coco:
+        dinosaur = [*train, "--config=dinosaur", f"--data.root={given.coco}"]
+        baselines["dinosaur"] = [*dinosaur, f"--out={out}/dinosaur"]
     variants = ["--variants", *(given.variants or ["full"])]
     return {
         "tests": ["pytest", "-m", "gpu", "-k", "not compiled"],
         "steps": [*speed, "steps", "host", "evaluation", *variants],
-        "train": ["mvba", "train", f"--out={out}/train"],
+        "train": [*train, f"--out={out}/train"],
         "table1": table1,
         "study": ["mvba", "study", f"--out={out}/study"],
         "no_graph": [*speed, "steps", "--no-graph", *variants],
         "compiled_tests": ["pytest", "-m", "gpu", "-k", "compiled"],
         "compiled": [*speed, "steps", "--compile", *variants],
         "goals": [*speed, "scaling", "goals", f"--seeds={given.seeds}"],
+        **baselines,
     }
 
 
@@ -70,6 +79,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=math.inf, help="stop within this long")
     parser.add_argument("--root", help="the published data set; default: drawn scenes")
     parser.add_argument("--published", help="the folder of the published scores and losses")
+    parser.add_argument("--coco", help="COCO's folder, for the full run of DINOSAUR")
     parser.add_argument("--variants", nargs="+", help="whose steps to time; default: full")
     parser.add_argument("--seeds", type=int, default=5, help="of the time to a good model")
     parser.add_argument("--only", nargs="+", metavar="PART")

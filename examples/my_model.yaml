@@ -1,4 +1,4 @@
-# mvba study --config examples/my_model.yaml --out runs/my_model_study
+# mvba study --config examples/my_model.yaml --out runs/my_study
 data: {image_size: 32}
 trainer: {max_steps: 1000}
 study:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from torch import nn
 
 import mvba
 import probing
@@ -223,3 +224,46 @@ def test_each_probe_task_agrees_with_the_cpu(task, table, score):
         for device in ("cpu", "cuda")
     )
     pd.testing.assert_series_equal(on_gpu, on_cpu, atol=0.02)
+
+
+class Answering(nn.Module):
+    """Random scores for up to nine answers, from the image and the length of the prompt."""
+
+    def __init__(self):
+        super().__init__()
+        self.vision = nn.Sequential(nn.Conv2d(3, 8, 5, 4), nn.ReLU())
+        self.head = nn.Linear(8, 9)
+
+    def forward(self, images):
+        return self.head(self.vision(images).amax((2, 3)))
+
+    def score(self, images, prompts, answers):
+        features = self.vision(images).amax((2, 3))
+        return self.head(features * len(prompts[0]))[:, : len(answers)]
+
+
+@pytest.mark.parametrize(
+    ("task", "score"),
+    [
+        ("properties", "score"),
+        ("erasure", "energy"),
+        ("questions", "accuracy"),
+        ("interchange", "source"),
+    ],
+)
+def test_each_task_on_slots_and_on_use_agrees_with_the_cpu(task, score, trained):
+    model = mvba.load(trained) if task == "properties" else Answering()
+    options = {"tasks": [task], "image_size": 32, "property_scenes": 20, "erasure_scenes": 8}
+    options |= {"question_trials": 2, "interchange_trials": 2, "cache": None}
+    on_cpu, on_gpu = (
+        getattr(probing.probe(model, device=device, **options), task)[score]
+        for device in ("cpu", "cuda")
+    )
+    pd.testing.assert_series_equal(on_gpu, on_cpu, atol=0.05)
+
+
+def test_clips_score_alike(cli, trained):
+    for device in ("cpu", "cuda"):
+        options = ["--video", "--data.test_scenes=1", f"--device={device}", f"--out={device}"]
+        cli("evaluate", trained, *options).ok()
+    assert read("cuda/summary.json") == pytest.approx(read("cpu/summary.json"), abs=0.02)

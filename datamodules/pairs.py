@@ -77,10 +77,10 @@ class PairDataModule(LightningDataModule):
         self._firsts = {
             name: [
                 [
-                    self._add_layout(Draws("layout", self.canvas.seed, name, at, layout), bag)
+                    self._add_layout(Draws("layout", self.canvas.seed, name, index, layout), bag)
                     for layout in range(count)
                 ]
-                for at, bag in enumerate(self._bags[name])
+                for index, bag in enumerate(self._bags[name])
             ]
             for name, count in counts.items()
         }
@@ -152,7 +152,9 @@ class PairDataModule(LightningDataModule):
             return [(number, 1 - binding)]
         own = bags[number][binding]
         rule = rules[variant]
-        return [(at, way) for at, bag in enumerate(bags) for way in (0, 1) if rule(own, bag[way])]
+        return [
+            (index, way) for index, bag in enumerate(bags) for way in (0, 1) if rule(own, bag[way])
+        ]
 
     def train_dataloader(self) -> DataLoader[int]:
         return self._loader("train")

@@ -165,7 +165,7 @@ def read_labelled_pairs(
         if word not in _SAME:
             raise table.error(row, label, "is not one of 1, 0, same, different")
     files = sorted({*sides[0], *sides[1]})
-    number = {file: at for at, file in enumerate(files)}
+    number = {file: index for index, file in enumerate(files)}
     a, b = (np.array([number[file] for file in side]) for side in sides)
     same = np.array([_SAME[word] for word in words])
     graph = coo_array((np.ones(len(a)), (a, b)), shape=(len(files),) * 2)

@@ -99,11 +99,11 @@ def read_raw_mask(path: Path) -> RawMask:
 def _is_lossy(path: Path) -> bool:
     """Pillow does not tell. A WebP's pixels are in a chunk called VP8L, or else 'VP8 '."""
     content = path.read_bytes()
-    at = 12
-    while at < len(content) and content[at : at + 4] not in (b"VP8L", b"VP8 "):
-        size = int.from_bytes(content[at + 4 : at + 8], "little")
-        at += 8 + size + size % 2
-    return content[at : at + 4] == b"VP8 "
+    index = 12
+    while index < len(content) and content[index : index + 4] not in (b"VP8L", b"VP8 "):
+        size = int.from_bytes(content[index + 4 : index + 8], "little")
+        index += 8 + size + size % 2
+    return content[index : index + 4] == b"VP8 "
 
 
 @dataclass

@@ -170,5 +170,7 @@ def single_objects(
             y = 0.6 * low + 0.4 * y
         sizes = SIZES.get(given.get("size", ""), (0.5, 1.0))
         objects.append((place(draws, look, (round(x * room), round(y * room)), box, sizes),))
-    labels = {name: [c[at] for c in combinations] * rounds for at, name in enumerate(concepts)}
+    labels = {
+        name: [c[position] for c in combinations] * rounds for position, name in enumerate(concepts)
+    }
     return Drawn(canvas.side, objects), labels

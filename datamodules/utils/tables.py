@@ -146,17 +146,17 @@ def read_table(path: Path) -> Table:
     require(width <= MAX_COLUMNS, f"{path}: over the limit of {MAX_COLUMNS} columns")
     columns = dict[str, list[str]]()
     unnamed = None
-    for at in range(width):
-        values = [cells[at] if at < len(cells) else "" for _, cells in body]
-        name = column_key(header[at]) if at < len(header) else ""
-        if at and re.fullmatch(r"unnamed:_0(\.\d+)?", name):  # row numbers from an earlier save
+    for index in range(width):
+        values = [cells[index] if index < len(cells) else "" for _, cells in body]
+        name = column_key(header[index]) if index < len(header) else ""
+        if index and re.fullmatch(r"unnamed:_0(\.\d+)?", name):  # row numbers from an earlier save
             continue
         name = "" if re.fullmatch(r"unnamed:_0(\.\d+)?", name) else name
         if not any(values):
             continue
         if not name and columns:
             line = body[next(row for row, value in enumerate(values) if value)][0]
-            raise InputError(f"{path}, line {line}: cell {at + 1} is under no heading")
+            raise InputError(f"{path}, line {line}: cell {index + 1} is under no heading")
         # pandas and R leave their row numbers unnamed.
         if not name:
             name = unnamed = "row" if "index" in map(column_key, header) else "index"
@@ -176,12 +176,12 @@ def _rows(text: str) -> list[Row]:
 
 
 def _content(rows: list[Row]) -> list[Row]:
-    kept = [at for at, (_, cells) in enumerate(rows) if _is_content(cells)]
+    kept = [index for index, (_, cells) in enumerate(rows) if _is_content(cells)]
     if kept and kept[0] and re.match(r"[+-]?\d", rows[kept[0]][1][0]):
         line, cells = rows[kept[0] - 1]
         if cells and cells[0].startswith("# "):  # numpy.savetxt writes its header as a comment
-            return [(line, [cells[0][2:], *cells[1:]]), *(rows[at] for at in kept)]
-    return [rows[at] for at in kept]
+            return [(line, [cells[0][2:], *cells[1:]]), *(rows[index] for index in kept)]
+    return [rows[index] for index in kept]
 
 
 def _is_content(cells: list[str]) -> bool:
@@ -200,19 +200,27 @@ def _header_and_body(path: Path, rows: list[Row]) -> tuple[list[str], list[Row]]
     usual = Counter(filled[1:]).most_common(1)[0][0]
     is_data = [
         any(
-            seen[at, cell] > 2 or re.fullmatch(r"[+-]?\d[\d.,]*([eE][+-]?\d+)?", cell)
-            for at, cell in enumerate(cells)
+            seen[index, cell] > 2 or re.fullmatch(r"[+-]?\d[\d.,]*([eE][+-]?\d+)?", cell)
+            for index, cell in enumerate(cells)
         )
         for _, cells in sample
     ]
     start = next(
-        (at for at in range(len(sample)) if filled[at] >= usual and all(is_data[at : at + 5])), 1
+        (
+            index
+            for index in range(len(sample))
+            if filled[index] >= usual and all(is_data[index : index + 5])
+        ),
+        1,
     )
-    above = [at for at in range(start) if not is_data[at]]
+    above = [index for index in range(start) if not is_data[index]]
     require(above, f"{path}: its first row must name the columns")
-    widest = [at for at in above if filled[at] == max(filled[other] for other in above)]
+    widest = [index for index in above if filled[index] == max(filled[other] for other in above)]
     # Of equals, the first after the last gap: notes stand apart above it, and units follow it.
-    first = max((at for at in widest[1:] if rows[at][0] > rows[at - 1][0] + 1), default=widest[0])
+    first = max(
+        (index for index in widest[1:] if rows[index][0] > rows[index - 1][0] + 1),
+        default=widest[0],
+    )
     body = rows[first + 1 :]
     if body and all(re.fullmatch(r"|-|[(\[].*[)\]]", cell) for cell in body[0][1]):
         body = body[1:]

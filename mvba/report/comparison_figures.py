@@ -50,10 +50,10 @@ def one_scene(folders: Folders) -> Figure:
     width = min(len(columns), 8)
     height = 2 * -(-len(columns) // width)
     figure = Figure((1.4 * width, 1.5 * height), layout="constrained")
-    for at, (title, *images) in enumerate(columns):
+    for index, (title, *images) in enumerate(columns):
         for level, image in enumerate(images):
             axis = figure.add_subplot(
-                height, width, (at // width * 2 + level) * width + at % width + 1
+                height, width, (index // width * 2 + level) * width + index % width + 1
             )
             axis.set_axis_off()
             axis.set_title("" if level else literal(title.replace(",", "\n")), size=9)

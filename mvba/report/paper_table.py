@@ -72,7 +72,9 @@ class PaperTable:
         baselines = len(self.means) - len(self.spreads)
         if baselines:
             lines.insert(lines.index(r"\bottomrule") - baselines, r"\midrule")
-        start = next(at for at, line in enumerate(lines) if line.startswith(r"\begin{tabular}"))
+        start = next(
+            index for index, line in enumerate(lines) if line.startswith(r"\begin{tabular}")
+        )
         lines.insert(start, r"\smallskip\small\setlength{\tabcolsep}{4pt}")
         return "\n".join(lines) + "\n"
 

@@ -116,8 +116,10 @@ def _gpus() -> dict[str, int]:
 
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return {
-        named[at] if named[0] else str(at): torch.cuda.get_device_properties(at).total_memory
-        for at in range(torch.cuda.device_count())
+        named[index] if named[0] else str(index): torch.cuda.get_device_properties(
+            index
+        ).total_memory
+        for index in range(torch.cuda.device_count())
     }
 
 

@@ -79,7 +79,9 @@ def planned_pairs(contrasts: list[str] | None, arms: list[str]) -> list[tuple[st
     pairs = []
     for text in contrasts:
         cuts = [
-            (text[:at].strip(), text[at + 1 :].strip()) for at, c in enumerate(text) if c == ":"
+            (text[:index].strip(), text[index + 1 :].strip())
+            for index, c in enumerate(text)
+            if c == ":"
         ]
         matches = [(a, b) for a, b in cuts if a != b and {a, b} <= {*arms}]
         require(matches, f"contrasts: {text!r} is not a:b for two of {', '.join(arms)}")

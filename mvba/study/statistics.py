@@ -133,8 +133,8 @@ def detectable_effect(n: int, level: float) -> float:
 def seeds_needed(effect: float, level: float) -> float:
     """The fewest pairs that find this effect 80% of the time; infinite beyond 100,000."""
     counts = range(2, _MOST_SEEDS + 1)
-    at = bisect.bisect_left(counts, True, key=lambda n: power(effect, n, level) >= POWER)
-    return counts[at] if at < len(counts) else math.inf
+    index = bisect.bisect_left(counts, True, key=lambda n: power(effect, n, level) >= POWER)
+    return counts[index] if index < len(counts) else math.inf
 
 
 def verdict(row: Row) -> str:

@@ -194,7 +194,7 @@ class Transformers(Backbone):
             out = self.module(pixel_values=inputs, output_hidden_states=True, **extra)
         states = getattr(out, "reshaped_hidden_states", None) or getattr(out, "hidden_states", None)
         require(states, f"backbone {self.name}: gives no hidden states, so its layout is unknown")
-        return {f"stage{at}": state for at, state in enumerate(states or ())}
+        return {f"stage{index}": state for index, state in enumerate(states or ())}
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         states = self._states(inputs)
@@ -216,10 +216,10 @@ class Transformers(Backbone):
             "from its other tokens; wrap it in an nn.Module of your own, and name its layers",
         )
         return {
-            f"block{at}": Activation(
+            f"block{index}": Activation(
                 state[:, first : first + count], state[:, 0] if has_cls else None
             )
-            for at, state in enumerate(list(states.values())[1:], 1)
+            for index, state in enumerate(list(states.values())[1:], 1)
         }
 
     def dual_encoder(self) -> DualEncoder:

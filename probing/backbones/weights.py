@@ -54,7 +54,7 @@ class Weights:
         hits = Counter[str]()
         for key in self._tensors:
             starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
-            hits.update(key[:at] for at in starts if key[at:] in known)
+            hits.update(key[:index] for index in starts if key[index:] in known)
         prefixes = [p for p, count in hits.items() if count >= 0.9 * max(hits.values())] or [""]
         choices = ", ".join(prefix.strip(".") or "the top level" for prefix in prefixes)
         if self.key is not None:

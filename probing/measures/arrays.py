@@ -74,7 +74,7 @@ def _balanced(concepts: Mapping[str, Any], seed: int) -> Design:
     rarest = zip(concepts, classes, grid[counts.argmin()], strict=True)
     require(
         counts.min() >= MIN_PER_CLASS,
-        f"the combination {', '.join(f'{name}={names[at]}' for name, names, at in rarest)} "
+        f"the combination {', '.join(f'{name}={names[index]}' for name, names, index in rarest)} "
         f"{f'has only {counts.min()} images' if counts.min() else 'is missing'}; each of the "
         f"{sizes} needs at least {MIN_PER_CLASS}",
     )

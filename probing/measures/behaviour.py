@@ -47,7 +47,9 @@ def pair_scores(
         )
         parts = zip(*(torch.tensor(side).split(_BATCH) for side in test[:2]), strict=True)
         logits = torch.cat([head(x[:, first], x[:, second]) for first, second in parts], 1)
-        scores |= {name: _score(logits[at].numpy(), test, seed) for at, name in enumerate(names)}
+        scores |= {
+            name: _score(logits[index].numpy(), test, seed) for index, name in enumerate(names)
+        }
     return {name: scores[name] for name in features}
 
 

@@ -45,7 +45,7 @@ def binding_score(concept_weights: Sequence[Any], joint_weights: Any) -> Geometr
     Softmax weights are defined only up to a common row: subtract the mean row first.
     """
     require(len(concept_weights) >= 1, "binding_score needs the weights of the concept probes")
-    concepts = [as_matrix(w, f"concept weights {at}") for at, w in enumerate(concept_weights)]
+    concepts = [as_matrix(w, f"concept weights {index}") for index, w in enumerate(concept_weights)]
     joint, precision = as_matrix(joint_weights, "joint weights")
     widths = {matrix.shape[1] for matrix, _ in concepts} | {joint.shape[1]}
     require(len(widths) == 1, f"the weights differ in dimension: {sorted(widths)}")

@@ -1,0 +1,120 @@
+"""Trains and scores a probe, for each layer, of whether two patches lie on one object."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from datamodules.sample import SceneSet
+from probing.features.tokens import TokenChunks
+from probing.heads import PatchProbe
+from probing.measures.patch_pairs import Labelled, labelled_patches, patch_scores
+
+_IMAGES = 12  # in a step
+_PATCHES = 32  # of each of them
+Probes = dict[str, PatchProbe]
+
+
+class PatchScenes:
+    """Some scenes of a set, as `Images`. Of their masks, only the labelled patches are kept."""
+
+    def __init__(self, scenes: SceneSet, members: Sequence[int]) -> None:
+        self.scenes = scenes
+        self.members = members
+        self._by_grid: dict[int, list[Labelled]] = {}
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, index: int) -> NDArray[np.uint8]:
+        return self.scenes[self.members[index]].image
+
+    def labelled(self, grid: int) -> list[Labelled]:
+        """Each scene's patches, on a grid of this many cells a side."""
+        if grid not in self._by_grid:
+            scenes = (self.scenes[member] for member in self.members)
+            self._by_grid[grid] = [
+                labelled_patches(np.asarray(scene.mask), scene.classes, grid) for scene in scenes
+            ]
+        return self._by_grid[grid]
+
+
+def fit_probes(
+    scenes: PatchScenes, tokens: TokenChunks, steps: int, seed: int, progress: Callable[[int], None]
+) -> Probes:
+    """A step takes its images from one chunk, so that it reads one file."""
+    probes = {
+        layer: PatchProbe(values.flatten(0, 1).float(), seed=seed)
+        for layer, values in tokens[0].items()
+    }
+    together = nn.ModuleList(probes.values())
+    optimizer = torch.optim.AdamW(
+        together.parameters(), PatchProbe.lr, weight_decay=0.3, fused=True
+    )
+    draws = np.random.RandomState(seed)
+    for step in range(steps):
+        chunk = draws.randint(len(tokens.rows))
+        indices = tokens.rows[chunk]
+        rows = draws.permutation(len(indices))[:_IMAGES]
+        samples = {}  # layers with one grid share a sample
+        optimizer.zero_grad()
+        for layer, values in tokens[chunk].items():
+            grid = math.isqrt(values.shape[1])
+            if grid not in samples:
+                samples[grid] = _sample([scenes.labelled(grid)[indices[x]] for x in rows], draws)
+            cells, objects = samples[grid]
+            sampled = values[torch.from_numpy(rows)[:, None], cells].float()
+            with torch.enable_grad():
+                probes[layer].loss(probes[layer](sampled), objects).backward()
+        optimizer.step()
+        progress(step + 1)
+    together.requires_grad_(False)
+    return probes
+
+
+def _sample(images: list[Labelled], draws: np.random.RandomState) -> tuple[Tensor, Tensor]:
+    """Cells and their objects, B x `_PATCHES`. Object 0 fills up an image that has too few."""
+    cells, objects = np.zeros((2, len(images), _PATCHES), np.int64)
+    for row, patches in enumerate(images):
+        taken = draws.permutation(len(patches.cells))[:_PATCHES]
+        cells[row, : len(taken)] = patches.cells[taken]
+        objects[row, : len(taken)] = patches.objects[taken]
+    return torch.from_numpy(cells), torch.from_numpy(objects)
+
+
+def score_probes(
+    scenes: PatchScenes, tokens: TokenChunks, probes: Probes
+) -> dict[tuple[str, str], NDArray[np.floating]]:
+    """Images x `SCORES`, for the `probe` and for the plain `cosine` in each layer."""
+    scores = defaultdict(list)
+    for chunk, indices in enumerate(tokens.rows):
+        for layer, values in tokens[chunk].items():
+            labelled = scenes.labelled(math.isqrt(values.shape[1]))
+            for index, image_tokens in zip(indices, values, strict=True):
+                patches = labelled[index]
+                inside = image_tokens[patches.cells].float()
+                unit = F.normalize(inside, dim=1)
+                likenesses = {"probe": probes[layer](inside), "cosine": unit @ unit.T}
+                for kind, likeness in likenesses.items():
+                    # Rounded, or equal tokens would be ranked by their rounding errors.
+                    scores[kind, layer].append(patch_scores(likeness.numpy().round(4), patches))
+    return {key: np.array(values) for key, values in scores.items()}
+
+
+def object_maps(
+    tokens: TokenChunks, probes: Probes, index: int, place: tuple[float, float]
+) -> dict[str, NDArray[np.floating]]:
+    """For each layer, the chance that each patch of an image shares the object at (y, x)."""
+    chunk = next(number for number, indices in enumerate(tokens.rows) if index in indices)
+    maps = {}
+    for layer, values in tokens[chunk].items():
+        grid = math.isqrt(values.shape[1])
+        row, column = (int(share * grid) for share in place)
+        logits = probes[layer](values[index - tokens.rows[chunk].start].float())
+        maps[layer] = logits[row * grid + column].sigmoid().view(grid, grid).numpy()
+    return maps

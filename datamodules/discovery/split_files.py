@@ -41,7 +41,13 @@ def find_listings(source: Source) -> dict[Split, list[Listing]]:
     for rank in sorted(by_rank):
         listings: dict[Split, list[Listing]] = defaultdict(list)
         for name in by_rank[rank]:
-            for split, entries in _entries_by_split(source, name).items():
+            by_split = _entries_by_split(source, name)
+            says_so = _split_of_list(name) or "split" in name.lower().rpartition("/")[2]
+            if says_so and not any(by_split.values()):
+                source.warn(
+                    f"no split in {name}", f"{name} gives no image a split, so it is unused"
+                )
+            for split, entries in by_split.items():
                 if getattr(source.options, split) is None:
                     listings[split].append(Listing(name, entries))
                     source.use_as_metadata([name], "it lists a split")

@@ -6,12 +6,13 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from datamodules.utils.errors import require
 from mvba.evaluation.sources import ModelSource, open_model
-from mvba.models.base import checked_images
+from mvba.models.base import SlotModel, checked_images
 from mvba.models.decomposition import Decomposition, concatenated, map_parts
+from mvba.module import MVBAModule
 from mvba.postprocess.linking import LINKERS, Linker
 from probing.device import exact_float32
 
@@ -26,8 +27,11 @@ def track(model: ModelSource, frames: Any, method: str = "memory") -> Decomposit
     """
     require(method in LINKERS, f"method: {method!r} is not one of {', '.join(LINKERS)}")
     frames = checked_images(frames)
+    # A module of the user's does not say what size it takes, so it gets that of the frames.
+    is_custom = isinstance(model, nn.Module) and not isinstance(model, SlotModel | MVBAModule)
+    settings = {"data.image_size": max(frames.shape[2:])} if is_custom else {}
     with exact_float32():
-        out = open_model(model, {}, ()).model.decompose(frames)
+        out = open_model(model, settings).model.decompose(frames)
     return concatenated(list(linked(out, frames, LINKERS[method]())))
 
 

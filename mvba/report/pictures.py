@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
+from scipy.optimize import linear_sum_assignment
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -49,7 +50,26 @@ def overview(arrays: Arrays, row: int) -> dict[str, Image.Image]:
     """A scene's input, reconstruction, true masks and segments, as far as they exist."""
     drawers: dict[str, Any] = {"image": picture, "reconstruction": picture}
     drawers |= {"truth": label_image, "segments": label_image}
-    return {name: draw(arrays[name][row]) for name, draw in drawers.items() if name in arrays}
+    pictures = {name: draw(arrays[name][row]) for name, draw in drawers.items() if name in arrays}
+    if "truth" in arrays and "segments" in arrays:
+        pictures["segments"] = label_image(
+            like_truth(arrays["segments"][row], arrays["truth"][row])
+        )
+    return pictures
+
+
+def like_truth(segments: NDArray[np.integer], truth: NDArray[np.integer]) -> NDArray[np.integer]:
+    """Gives each segment the label, and so the colour, of the true object that it matches."""
+    as_image = Image.fromarray(segments.astype(np.int32))
+    at_true_size = np.asarray(as_image.resize(truth.shape[::-1], Image.Resampling.NEAREST))
+    shared = np.zeros((max(0, int(truth.max())) + 1, int(segments.max()) + 1))
+    np.add.at(shared, (truth[truth >= 0], at_true_size[truth >= 0]), 1)
+    iou = shared / np.maximum(1, shared.sum(1, keepdims=True) + shared.sum(0) - shared)
+    labels = len(shared) + np.arange(shared.shape[1])  # for those that match nothing
+    for label, segment in zip(*linear_sum_assignment(iou, maximize=True), strict=True):
+        if iou[label, segment] > 0:
+            labels[segment] = label
+    return labels[segments]
 
 
 def overlays(arrays: Arrays, row: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Reads what is to be compared: evaluated runs, and CSV files from anywhere."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -95,7 +96,7 @@ def _read_csv(path: Path, metrics: Collection[str], prefers_index: bool) -> list
     # `seed` may also be each scene's own, so alone it names a run only if images repeat.
     has_runs = {"arm", "seed"} <= table.columns.keys() or index.has_duplicates
     run_columns = [name for name in ("arm", "seed") if has_runs and name in table.columns]
-    arms = table.columns["arm"] if "arm" in run_columns else [""] * len(frame)
+    arms = _arm_names(table) if "arm" in run_columns else [""] * len(frame)
     seeds = table.whole_numbers("seed") if "seed" in run_columns else [None] * len(frame)
     rows_by_run = defaultdict(list)
     for row, run in enumerate(zip(arms, seeds, strict=True)):
@@ -113,6 +114,16 @@ def _read_csv(path: Path, metrics: Collection[str], prefers_index: bool) -> list
             raise table.error(row, key or "seed", "is listed twice")
         runs.append(RunScores(path, scores.sort_index(), arm, seed, unread=unread, key=key))
     return runs
+
+
+def _arm_names(table: Table) -> list[str]:
+    """Spellings that differ only in letter case or the like are one arm, named by the first."""
+    first_spelling: dict[str, str] = {}
+    names = []
+    for name in table.columns["arm"]:
+        plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+        names.append(first_spelling.setdefault(plain, name))
+    return names
 
 
 def _key_column(table: Table, prefers_index: bool) -> str | None:

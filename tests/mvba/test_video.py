@@ -15,6 +15,7 @@ import mvba
 from datamodules import DataOptions
 from datamodules.synthetic.moving import moving_scenes
 from mvba.metrics.video import ClipScores
+from mvba.report.pictures import like_truth
 from tests.datamodules.readers.writers import save
 from tests.support import read
 
@@ -115,3 +116,8 @@ def test_predict_reads_a_gif_a_folder_and_a_video(cli):
     )
     Path("bad.mp4").write_text("not a video")
     cli("predict", "colour_components", "bad.mp4", "--video", "--out=out").refused("bad.mp4")
+
+
+def test_a_report_draws_found_objects_in_the_colours_of_the_true_ones():
+    truth = clip(0)[1][0]
+    assert np.array_equal(like_truth(np.array([3, 0, 4, 1, 2])[truth], truth), truth)

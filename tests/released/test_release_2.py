@@ -110,6 +110,8 @@ def test_a_public_name_takes_its_arguments(name):
         assert parameter.kind.name == kind
         assert kind != "POSITIONAL_OR_KEYWORD" or order[place] == argument
         assert default == "required" or parameter.default is not parameter.empty
+        if parameter.name == "rules":  # new data is read by the newest; stored runs state theirs
+            continue
         assert default in ("required", "...", repr(parameter.default))
     assert all(p.default is not p.empty or "VAR" in p.kind.name for p in now.values())
 

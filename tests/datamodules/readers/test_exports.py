@@ -178,3 +178,11 @@ def test_predict_keeps_every_frame_and_every_earlier_result(cli, trained):
     for file in ("clip.gif", "a/scene.png", "b/scene.png"):
         cli("predict", trained, file, "--out", "out").ok()
     assert len({path.read_bytes() for path in Path("out").rglob("*overlay*.png")}) == 5
+
+
+@pytest.mark.parametrize("file", ["test.txt", "splits.csv"])
+def test_an_empty_split_file_is_named(file):
+    for number in range(6):
+        save(numbered(40 * number), f"data/images/{number}.png")
+    put(f"data/{file}", "")
+    assert f"{file} gives no image a split" in warnings_of(opened())

@@ -114,7 +114,8 @@ def kubric(each, order):
 def cityscapes(each, order):
     """Each object is a car on a road."""
     for split, number, scene in each:
-        name = f"{split}/ulm/ulm_{number:06}_000019"
+        city = {"train": "ulm", "val": "lindau", "test": "bonn"}[split]
+        name = f"{split}/{city}/{city}_{number:06}_000019"
         instances = np.where(scene.mask, 25999 + scene.mask.astype(int), 7)
         classes = np.where(scene.mask, 26, 7)
         save(scene.image, f"data/leftImg8bit/{name}_leftImg8bit.png")

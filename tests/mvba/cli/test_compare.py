@@ -113,6 +113,13 @@ def test_rows_pair_by_their_id_and_not_by_pandas_numbers(ids, numbered, cli):
     assert pd.read_csv("c/comparisons.csv")["note"].tolist() == ["identical scores"]
 
 
+def test_an_arms_name_may_differ_in_letter_case(cli):
+    rows = ["mine,0,0.9", "MINE,1,0.8", "full,0,0.5", "full,1,0.6"]
+    Path("results.csv").write_text("\n".join(["arm,seed,fg_ari", *rows]))
+    cli("compare", "results.csv", "--metric=fg_ari", "--out=out").ok()
+    assert pd.read_csv("out/seeds.csv")["arm"].value_counts().to_dict() == {"mine": 2, "full": 2}
+
+
 def results_by_arm_and_seed(with_images):
     draws = np.random.RandomState(0)
     levels = {"theirs": 0.7, "mine": 0.8}

@@ -29,7 +29,8 @@ def baselines_text(table: pd.DataFrame, column: str) -> str:
 
 def figure_of(drawn: Sequence[Panel]) -> Figure:
     """The panels side by side, above one legend."""
-    figure, axes = panels(len(drawn), columns=4 if len(drawn) == 4 else 3, size=(3.7, 3.2))
+    width = 7.4 if len(drawn) == 1 else 3.7  # the legend needs the room of two panels
+    figure, axes = panels(len(drawn), columns=4 if len(drawn) == 4 else 3, size=(width, 3.2))
     handles = {}
     for axis, draw in zip(axes, drawn, strict=True):
         draw(axis)

@@ -24,7 +24,7 @@ from datamodules.vocabulary import COLOURS
 from probing.backbones import Backbone
 from probing.backbones.answerers import Answerer, as_answerer
 from probing.features.cache import Features
-from probing.measures.units import interval_columns, wilson_interval
+from probing.measures.units import wilson_interval
 from probing.options import ProbeOptions
 from probing.plotting.curves import Panel, by_objects, curve, models
 from probing.result import Row, Units
@@ -144,7 +144,9 @@ class QuestionTask(FurtherTask):
         rows = []
         for test, (values, chance) in tests.items():
             row: Row = {"backbone": name, "test": test, "objects": count}
-            row |= interval_columns(values, "accuracy") | {"chance": chance, "trials": len(values)}
+            low, high = wilson_interval(values.mean(), len(values))
+            row |= {"accuracy": values.mean(), "ci_low": low, "ci_high": high}
+            row |= {"chance": chance, "trials": len(values)}
             row |= {
                 "task": f"questions, {test}, {count} objects",
                 "units": Units(values[:0], values),

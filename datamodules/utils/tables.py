@@ -12,8 +12,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from clevercsv import Detector
-
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_text, write_file
 
@@ -167,6 +165,8 @@ def read_table(path: Path) -> Table:
 
 def _rows(text: str) -> list[Row]:
     """csv.Sniffer gives up at a title or an empty line, so the separator is CleverCSV's."""
+    from clevercsv import Detector  # slow to import
+
     stated = re.match(r'"?sep=(.)', text, re.IGNORECASE)
     sample = "".join(islice(io.StringIO(text[: 2**16], newline=None), _SNIFFED))
     dialect = Detector().detect(sample, delimiters=[stated[1]] if stated else list(",;\t|"))

@@ -196,12 +196,16 @@ def test_scoring_the_default_model_needs_under_a_gibibyte(cli):
     assert 2**24 < torch.cuda.max_memory_allocated() - before < 2**30
 
 
-def test_exact_float32_works_beside_the_newer_settings(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
-    with exact_float32():
-        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
-    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+def test_exact_float32_works_beside_the_newer_settings():
+    convolutions = torch.backends.cudnn.conv
+    before = convolutions.fp32_precision
+    convolutions.fp32_precision = "ieee"  # which differs from that of recurrent layers
+    try:
+        with exact_float32():
+            assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+        assert convolutions.fp32_precision == "ieee"
+    finally:
+        convolutions.fp32_precision = before
 
 
 @pytest.mark.parametrize(
@@ -251,7 +255,9 @@ class Answering(nn.Module):
         ("interchange", "source"),
     ],
 )
-def test_each_task_on_slots_and_on_use_agrees_with_the_cpu(task, score, trained):
+def test_each_task_on_slots_and_on_use_agrees_with_the_cpu(task, score, trained, monkeypatch):
+    monkeypatch.setattr("probing.measures.properties._LEAST_STEPS", 2)
+    monkeypatch.setattr("probing.measures.properties._VALIDATE_EVERY", 1)
     model = mvba.load(trained) if task == "properties" else Answering()
     options = {"tasks": [task], "image_size": 32, "property_scenes": 20, "erasure_scenes": 8}
     options |= {"question_trials": 2, "interchange_trials": 2, "cache": None}

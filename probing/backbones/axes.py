@@ -11,7 +11,7 @@ from torch import Tensor
 from datamodules.utils.errors import InputError
 
 Outputs = Callable[[Tensor], Mapping[str, Tensor]]
-_FEW_TOKENS = 64  # so few might be slots
+MOST_SLOTS = 64  # a layer with more tokens is not taken for slots
 
 
 class Axes(NamedTuple):
@@ -53,8 +53,12 @@ def _channel_axis(shape: torch.Size, grown: list[int], stated: int | None) -> in
         return 1
     if len(shape) > 4:
         return None
+    if grown == [3]:  # B x C x H x W
+        return 1
+    if grown == [2]:  # B x H x W x C
+        return 3
     if grown:
-        return {3: 1, 2: 3}.get(grown[0]) if len(grown) == 1 else None
+        return None
     if (shape[1] == shape[2]) != (shape[2] == shape[3]):
         return 3 if shape[1] == shape[2] else 1
     return stated
@@ -64,7 +68,7 @@ def _is_unclear(output: Tensor) -> bool:
     shape = output.shape
     if output.ndim == 3:
         may_be_grid = shape[2] - math.isqrt(shape[2]) ** 2 <= 1  # with or without [CLS]
-        return may_be_grid or shape[1] <= _FEW_TOKENS
+        return may_be_grid or shape[1] <= MOST_SLOTS
     return output.ndim == 4 and (shape[1] == shape[2]) == (shape[2] == shape[3])
 
 

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.utils.errors import require
-from probing.backbones.axes import Axes, as_tokens, find_axes
+from probing.backbones.axes import MOST_SLOTS, Axes, as_tokens, find_axes
 from probing.backbones.base import Activation, Backbone, main_tensor
 
 SLOTS = "slots"
 """The layer that stands for the `slots` which a model returns."""
 _OUTPUT = "output"
-_MOST_SLOTS = 64
 
 
 class Hooked(Backbone):
@@ -91,7 +90,7 @@ class Hooked(Backbone):
         """
         if name == SLOTS:
             return not axes.grows
-        if not 1 < count <= _MOST_SLOTS or axes.grows:
+        if not 1 < count <= MOST_SLOTS or axes.grows:
             return False
         if axes.grows is False:
             return True
@@ -129,7 +128,8 @@ class Hooked(Backbone):
             outputs[SLOTS] = slots
         if self._reads_output and is_readable(returned) and returned.ndim < 4:
             is_new = not any(torch.equal(returned, output) for output in outputs.values())
-            outputs |= {_OUTPUT: returned} if is_new else {}
+            if is_new:
+                outputs[_OUTPUT] = returned
         missing = [name for name in self._named if name not in outputs]
         require(not missing, f"layers: {self.name} never calls {', '.join(missing)}")
         require(outputs, f"layers: no part of {self.name} gives a tensor; name some with layers")

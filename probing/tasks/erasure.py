@@ -6,7 +6,6 @@ features scores 0.5. The probe is fitted once, and tested while an earlier layer
 
 import itertools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from datamodules.utils.errors import require
 from probing.backbones.axes import as_tokens
 from probing.features.cache import Features
 from probing.features.embedding import chunks, embed_all, require_finite
-from probing.intervention import Edit, Site, find_sites, intervene, on_tensor
+from probing.intervention import Site, find_sites, intervene, on_tensor
 from probing.measures.logistic import fit_logistic, principal_axes
 from probing.measures.subspaces import binding_directions, energy_share, removals
 from probing.measures.units import interval_columns
@@ -74,7 +73,7 @@ class ErasureTask(FurtherTask):
             outcomes = {"none": (0.0, unedited)}
             for removed, removal in removals(binding, covariance, self.options.seed).items():
                 edit = partial(_remove, removal.float(), mean.float(), site.channels)
-                with _editing(whole, site, edit):
+                with intervene(whole.backbone.module, {site.path: on_tensor(edit)}):
                     vectors = self._last_layer(whole, self.test, f"{layer} without {removed}")
                 outcomes[removed] = energy_share(removal, covariance), hits_of(vectors)
             for removed, (energy, hits) in outcomes.items():
@@ -150,7 +149,8 @@ class ErasureTask(FurtherTask):
         store = subject.store(f"erasure: {condition}, {readout}, {self.canvas}", self.canvas.side)
 
         def last_layer(pixels: Tensor) -> Features:
-            return dict([backbone.embed(as_floats(pixels), readout).popitem()])
+            layer, vectors = backbone.embed(as_floats(pixels), readout).popitem()
+            return {layer: vectors}
 
         features = embed_all(
             scenes,
@@ -195,10 +195,6 @@ class ErasureTask(FurtherTask):
     def logged(table: pd.DataFrame) -> Logged:
         for row in table.itertuples():
             yield row.backbone, f"{row.layer}/erasure_{row.removed}", row.accuracy
-
-
-def _editing(subject: Subject, site: Site, edit: Edit) -> AbstractContextManager[None]:
-    return intervene(subject.backbone.module, {site.path: on_tensor(edit)})
 
 
 def _remove(removal: Tensor, mean: Tensor, channels: int, output: Tensor) -> Tensor:

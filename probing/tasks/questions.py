@@ -151,7 +151,9 @@ class QuestionTask(FurtherTask):
                 "task": f"questions, {test}, {count} objects",
                 "units": Units(values[:0], values),
             }
-            rows.append(row | _misbinding(errors) if test == "colour" else row)
+            if test == "colour":
+                row |= _misbinding(errors)
+            rows.append(row)
         return rows
 
     @staticmethod

@@ -16,6 +16,7 @@ import probing
 from datamodules import InputError
 from probing.backbones import open_backbone
 from probing.measures.units import mean_with_interval
+from probing.report import findings
 from tests.probing import planted
 from tests.probing.planted import Pointing, TwoLayers, Unbound
 
@@ -63,7 +64,7 @@ def test_erasure_harms_just_the_network_that_needs_its_conjunctions(needs_them):
     assert accuracy <= 0.6 if needs_them else accuracy == 1
     energies = table.loc[["binding", "random", "principal"], "energy"]
     assert energies.tolist() == pytest.approx([energies.iloc[0]] * 3) and energies.iloc[0] > 0
-    assert ("are needed" in probing.report.findings(result)[0]) == needs_them
+    assert ("are needed" in findings(result)[0]) == needs_them
 
 
 def test_questions_tell_a_model_that_binds_from_one_that_does_not():

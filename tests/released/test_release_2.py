@@ -111,6 +111,7 @@ def test_a_public_name_takes_its_arguments(name):
         assert kind != "POSITIONAL_OR_KEYWORD" or order[place] == argument
         assert default == "required" or parameter.default is not parameter.empty
         if parameter.name == "rules":  # new data is read by the newest; stored runs state theirs
+            assert (default, parameter.default) == ("2", 3)
             continue
         assert default in ("required", "...", repr(parameter.default))
     assert all(p.default is not p.empty or "VAR" in p.kind.name for p in now.values())

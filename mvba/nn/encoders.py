@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mvba.nn.layers import full_precision
+from mvba.nn.winograd import WinogradConv2d
 
 
 class _Encoder(nn.Module):
@@ -53,12 +54,14 @@ class PaperEncoder(_Encoder):
     def __init__(
         self, channels: int, side: int, width: int = 64, position_channels: int = 8
     ) -> None:
+        layers = [
+            nn.Conv2d(channels, width, 5, padding=2),
+            WinogradConv2d(width, 2 * width),
+            WinogradConv2d(2 * width, width),
+        ]
         convs = nn.Sequential()
-        layers = [(channels, width, 5), (width, 2 * width, 3), (2 * width, width, 3)]
-        for channels_in, channels_out, kernel in layers:
-            convs.append(nn.Conv2d(channels_in, channels_out, kernel, padding=kernel // 2))
-            convs.append(nn.GroupNorm(8, channels_out))
-            convs.append(nn.ReLU(inplace=True))
+        for conv in layers:
+            convs.extend([conv, nn.GroupNorm(8, conv.out_channels), nn.ReLU(inplace=True)])
         super().__init__(convs, width, side, position_channels, norm=False)
 
 

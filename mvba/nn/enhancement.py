@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mvba.nn.layers import MLP, full_precision
+from mvba.nn.layers import MLP, full_precision, is_eager_on_cpu
 
 _TINY = 1e-12  # stands in for |x| at 0, where log|x| and the gradient in α do not exist
 _EPS = 1e-8
@@ -145,7 +145,7 @@ def _in_pieces(function: Callable[..., tuple[Tensor, ...]], *batch: Tensor) -> t
     features, alpha = batch[:2]
     floats_per_image = features[0].numel() * alpha.shape[1]
     images_at_once = max(1, _CPU_CACHE_FLOATS // floats_per_image)
-    if not features.is_cpu or images_at_once >= len(features) or torch.compiler.is_compiling():
+    if not is_eager_on_cpu(features) or images_at_once >= len(features):
         return function(*batch)
     pieces = zip(*(tensor.split(images_at_once) for tensor in batch), strict=True)
     results = [function(*piece) for piece in pieces]

@@ -1,10 +1,16 @@
 """WHAT, feature binding: what each slot's object looks like."""
 
+from collections.abc import Iterable
+from typing import Any, cast
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mvba.nn.enhancement import Enhancer
-from mvba.nn.layers import MLP, full_precision, tokens
+from mvba.nn.layers import MLP, full_precision, is_eager_on_cpu, tokens
+
+_PIXELS_AT_ONCE = 1024
 
 
 class What(nn.Module):
@@ -33,6 +39,36 @@ class What(nn.Module):
             return slots + bound if self.build_on_slots else bound
 
 
+class _PixelMLP(MLP):
+    """An MLP with LayerNorm and dropout, on every pixel of a batch.
+
+    A CPU takes a few pixels at a time, so that the hidden layer stays in its cache.
+    """
+
+    def __init__(self, feature_dim: int, width: int, dropout: float) -> None:
+        super().__init__(feature_dim, width, feature_dim, norm=True, dropout=dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not is_eager_on_cpu(x):
+            return super().forward(x)
+        first, norm, _, dropout, last = cast(Iterable[Any], self)
+        pieces = x.flatten(0, -2).split(_PIXELS_AT_ONCE)
+        if not (dropout.training and dropout.p):
+            outputs = [last(norm(first(pixels)).relu_()) for pixels in pieces]
+            return torch.cat(outputs).view_as(x)
+        # These are the draws that `nn.Dropout` would make, in a quarter of the memory.
+        kept = torch.empty(x.shape[:-1].numel(), first.out_features, dtype=torch.uint8)
+        kept.bernoulli_(1 - dropout.p)
+        scaled_weight = last.weight / (1 - dropout.p)
+        outputs = []
+        for pixels, is_kept in zip(pieces, kept.split(_PIXELS_AT_ONCE), strict=True):
+            hidden = norm(first(pixels))
+            with torch.no_grad():  # the ReLU passes no gradient to a unit that is set to 0
+                hidden.mul_(is_kept)
+            outputs.append(F.linear(hidden.relu_(), scaled_weight, last.bias))
+        return torch.cat(outputs).view_as(x)
+
+
 class ReleaseWhat(What):
     """WHAT with the sizes, LayerNorms and dropout of the authors' release."""
 
@@ -45,5 +81,5 @@ class ReleaseWhat(What):
         dropout: float = 0.1,
     ) -> None:
         super().__init__(feature_dim, slot_dim, binding_width, build_on_slots)
-        self.transform = MLP(feature_dim, binding_width, feature_dim, norm=True, dropout=dropout)
+        self.transform = _PixelMLP(feature_dim, binding_width, dropout)
         self.out = MLP(feature_dim, slot_dim, slot_dim, norm=True, dropout=dropout)

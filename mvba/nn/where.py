@@ -1,13 +1,16 @@
 """WHERE, spatial binding: where each slot's object is."""
 
 from collections.abc import Iterable
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from mvba.nn.enhancement import Enhancer
-from mvba.nn.layers import MLP, dot_products, full_precision, mean_under, tokens
+from mvba.nn.layers import MLP, dot_products, full_precision, is_eager_on_cpu, mean_under, tokens
+from mvba.nn.thin_convolutions import narrow, widen
+
+_MAPS_AT_ONCE = 4  # on a CPU, so that their windows stay in its cache
 
 
 class Where(nn.Module):
@@ -50,14 +53,20 @@ class Where(nn.Module):
             logits = dot_products(query @ self.key.weight, tokens(features))
             logits = logits + query @ self.key.bias[:, None]
         logits = enhance(logits).view(-1, 1, *maps.shape[2:])  # BK x 1 x h x w
-        for widen, norm, relu, narrow in cast(Iterable[nn.Sequential], self.refine):
-            # One channel has no layout of its own, and channels-last is the faster one.
-            hidden = widen(logits).contiguous(memory_format=torch.channels_last)
-            logits = logits + 0.1 * narrow(relu(norm(hidden)))
+        if self.refine and is_eager_on_cpu(logits):
+            logits = torch.cat([self._refined_on_cpu(few) for few in logits.split(_MAPS_AT_ONCE)])
+        else:
+            for block in self.refine:
+                logits = logits + 0.1 * block(logits)
         logits = logits.view(maps.shape)
         if self.build_on_slots:
             logits = logits + torch.log(maps + 1e-8)
         return logits.softmax(1)
+
+    def _refined_on_cpu(self, logits: Tensor) -> Tensor:
+        for first, norm, _, last in cast(Iterable[Any], self.refine):
+            logits = logits + 0.1 * narrow(last, norm(widen(first, logits)).relu_())
+        return logits
 
 
 class ReleaseWhere(Where):

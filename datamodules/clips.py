@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +13,14 @@ from PIL import Image
 from datamodules.discovery.files import is_image, list_files
 from datamodules.discovery.names import brief, folder_of
 from datamodules.options import DataOptions
-from datamodules.readers.base import Item
+from datamodules.readers.base import Item, Reader
 from datamodules.readers.images import read_frames, read_image
-from datamodules.readers.stored import StoredData
+from datamodules.readers.stored import StoredData, StoredScenes
 from datamodules.sample import Split
 from datamodules.synthetic.moving import moving_scenes
 from datamodules.utils.errors import InputError, first_line, require
+
+Member = tuple[Reader, int]
 
 
 class Clip(NamedTuple):
@@ -28,7 +31,7 @@ class Clip(NamedTuple):
 
 
 def drawn_clips(options: DataOptions, split: Split, count: int) -> list[Clip]:
-    require(options.kind == "simple", "data.kind: only simple scenes are drawn as clips")
+    options.require_drawn_clips()
 
     def frames(index: int) -> Iterator[Item]:
         for scene in moving_scenes(options, split, index):
@@ -38,25 +41,61 @@ def drawn_clips(options: DataOptions, split: Split, count: int) -> list[Clip]:
 
 
 def stored_clips(data: StoredData, splits: list[Split]) -> list[Clip]:
-    """A video is what the layout says, or else a folder."""
+    """The videos of these splits, with masks in which an object keeps its id."""
     reader = data.reader
     require(
         reader.has_masks and reader.ids_last,
-        f"{reader.root}: --video needs masks in which an object keeps its value from frame to "
+        f"{reader.root}: video scores need masks in which an object keeps its value from frame to "
         f"frame, as in DAVIS or MOVi; this is read as {reader.description}",
     )
-    videos = defaultdict(list)
-    for split in splits:
-        for index in (index for owner, index in data.splits[split].members if owner is reader):
-            video = reader.videos[index] if reader.videos else folder_of(reader.names[index])
-            videos[video].append(index)
+    members = [member for split in splits for member in data.splits[split].members]
+    videos = _videos([(owner, index) for owner, index in members if owner is reader])
     require(
         any(len(frames) > 1 for frames in videos.values()),
-        f"{reader.root}: --video needs a folder of frames for each video",
+        f"{reader.root}: video scores need a folder of frames for each video",
     )
-    for frames in videos.values():
-        frames.sort(key=lambda index: _in_order(reader.names[index]))
-    return [Clip(name, partial(map, reader.read, videos[name])) for name in sorted(videos)]
+    return [
+        Clip(name, partial(map, reader.read, [index for _, index in frames]))
+        for (_, name), frames in videos.items()
+    ]
+
+
+def stored_frames(data: StoredData, split: Split) -> StoredScenes:
+    """One split of stored videos, as scenes.
+
+    The training split cuts each video into clips of `data.frames` frames, of which the last may
+    overlap the one before. The other splits hold the first frame of each video.
+    """
+    scenes = data.splits[split]
+    length = scenes.options.frames
+    by_name = _videos(scenes.members)
+    videos = by_name.values()
+    if split != "train":
+        divided = by_name.keys() & _videos(data.splits["train"].members).keys()
+        require(
+            not divided,
+            f"data.frames is {length}, but {scenes.reader.root} does not keep each video in a "
+            "folder of its own and in one split; for loose images, set data.frames to 1",
+        )
+        return replace(scenes, members=[frames[0] for frames in videos])
+    members = []
+    for frames in (frames for frames in videos if len(frames) >= length):
+        for first in range(0, len(frames), length):
+            start = min(first, len(frames) - length)
+            members += frames[start : start + length]
+    require(
+        members or not videos,
+        f"data.frames: no training video of {scenes.reader.root} has {length} frames",
+    )
+    return replace(scenes, members=members)
+
+
+def _videos(members: list[Member]) -> dict[tuple[str, str], list[Member]]:
+    """The frames in order, by their root and the name of their video."""
+    videos = defaultdict(list)
+    for reader, index in sorted(members, key=lambda member: _in_order(member[0].names[member[1]])):
+        videos[str(reader.root), reader.video_of(index)].append((reader, index))
+    return dict(sorted(videos.items()))
 
 
 def clip_at(path: Path) -> Clip:

@@ -8,6 +8,7 @@ from datamodules.utils.errors import require
 from datamodules.vocabulary import COLOURS, SHAPES, parse_colour
 
 NEWEST_RULES = 3
+DRAWN_FRAMES = 24  # of a drawn clip
 _LISTS = ("images", "masks", "background", "ignore", "train", "val", "test", "unlabelled")
 STORED_ONLY = (
     *_LISTS,
@@ -58,7 +59,8 @@ class DataOptions:
         train_scenes: Size of the drawn training set; null for an endless stream.
         val_scenes: Number of validation scenes (at most, for stored data).
         test_scenes: Size of the drawn test set. A stored one is always scored whole.
-        batch_size: Scenes in one optimiser step, over all devices.
+        frames: Train on clips of this many frames, and score whole videos; 1 for loose images.
+        batch_size: Scenes in one optimiser step, over all devices. Each frame counts as one.
         eval_batch_size: Scenes that are scored at once; null for as many as fit in about 0.5 GiB.
         workers: Loader processes for each device; null for none on a CPU and up to 8 on a GPU.
     """
@@ -101,6 +103,7 @@ class DataOptions:
     rules: int = NEWEST_RULES
     any_colour: bool = False
     eval_batch_size: int | None = None
+    frames: int = 1
 
     def __post_init__(self) -> None:
         for name in _LISTS:  # from Python, one value may stand for a list of it
@@ -152,8 +155,31 @@ class DataOptions:
         for name in ("train_scenes", "val_scenes", "test_scenes", "batch_size", "eval_batch_size"):
             value = getattr(self, name)
             require(value is None or 1 <= value <= 10**7, f"data.{name} must be from 1 to 10^7")
+        self._check_frames()
         require(self.seed >= 0, "data.seed cannot be negative")
         require((self.workers or 0) >= 0, "data.workers cannot be negative")
+
+    def _check_frames(self) -> None:
+        require(self.frames >= 1, "data.frames must be at least 1")
+        require(
+            self.batch_size % self.frames == 0,
+            f"data.batch_size ({self.batch_size}) counts frames, so it must be a multiple of "
+            f"data.frames ({self.frames})",
+        )
+        if self.frames > 1 and self.root is None:
+            require(self.frames <= DRAWN_FRAMES, f"data.frames: a drawn clip has {DRAWN_FRAMES}")
+            require(
+                (self.train_scenes or self.frames) >= self.frames,
+                f"data.train_scenes counts frames, so it must be at least {self.frames}",
+            )
+            self.require_drawn_clips()
+
+    def require_drawn_clips(self) -> None:
+        """Refuses the options that drawn clips would not follow."""
+        require(self.kind == "simple", "data.kind: only simple scenes are drawn as clips")
+        require(self.overlap, "data.overlap: the objects of a drawn clip always overlap")
+        for name in ("any_colour", "held_out"):
+            require(not getattr(self, name), f"data.{name}: it does not apply to drawn clips")
 
     def looks(self) -> list[tuple[str, list[str]]]:
         """Each colour that may be drawn, with its shapes."""

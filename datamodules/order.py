@@ -36,13 +36,14 @@ class Order:
     accumulate: int = 1
     rank: int = 0
     world_size: int = 1
+    frames: int = 1  # above 1, `scenes` and `batch_size` count clips of so many scenes in a row
 
     def __post_init__(self) -> None:
         self.parts = self.accumulate * self.world_size
         require(
             self.batch_size >= self.parts,
-            f"data.batch_size ({self.batch_size}) is for a whole step, and cannot be shared among "
-            f"{self.world_size} devices x {self.accumulate} accumulated passes",
+            f"data.batch_size ({self.batch_size * self.frames}) is for a whole step, and cannot "
+            f"be shared among {self.world_size} devices x {self.accumulate} accumulated passes",
         )
 
     def passes(self, first: int, count: int) -> Iterator[list[int]]:
@@ -50,7 +51,8 @@ class Order:
         for part in range(self.rank * self.accumulate, (self.rank + 1) * self.accumulate):
             start = first + part * count // self.parts
             stop = first + (part + 1) * count // self.parts
-            yield [self._scene(place) for place in range(start, stop)]
+            clips = [self._scene(place) % (ENDLESS // self.frames) for place in range(start, stop)]
+            yield [clip * self.frames + frame for clip in clips for frame in range(self.frames)]
 
     def _scene(self, place: int) -> int:
         if self.scenes == ENDLESS:  # each seed reads its own stretch of the stream

@@ -13,14 +13,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from datamodules.batches import Batch, CachedSplit, NumberedScenes, collate
+from datamodules.clips import Clip, drawn_clips, stored_clips, stored_frames
 from datamodules.inspection import survey
 from datamodules.loading import BatchSet, scene_loader
 from datamodules.options import DataOptions
 from datamodules.order import EpochBatches, Order, ScoringBatches, StepBatches, batches_in_order
-from datamodules.readers.stored import StoredData
+from datamodules.readers.stored import StoredData, StoredScenes
 from datamodules.readers.table import open_data
-from datamodules.sample import SPLITS, SceneSet, Split
+from datamodules.sample import ENDLESS, SPLITS, SceneSet, Split
 from datamodules.synthetic.generated import GeneratedScenes
+from datamodules.synthetic.moving import MovingScenes
 from datamodules.utils.errors import require
 
 # Pixels in a batch that is scored: what a processor's cache holds, or what keeps a GPU busy.
@@ -31,7 +33,9 @@ _GPU_SCORING_PIXELS = 100 * 64 * 64
 class SceneDataModule(LightningDataModule):
     """Scenes with true masks and attributes: `module.scenes("test")[0]` is a `Scene`.
 
-    Loaders yield a `Batch`. `seed` orders the training scenes, anew in each epoch.
+    Loaders yield a `Batch`. `seed` orders the training scenes, anew in each epoch. With
+    `data.frames`, a training batch holds clips, one after another, and a validation or test scene
+    is the first frame of a clip.
     """
 
     one_epoch = False
@@ -52,16 +56,40 @@ class SceneDataModule(LightningDataModule):
         if self.options.root is not None:
             self.stored = open_data(Path(self.options.root).expanduser(), self.options)
         self._splits = {split: self._open(split) for split in SPLITS}
+        if self.stored and len(self.scenes("test")):
+            self.clips("test")  # masks that cannot score a video are refused before any training
 
     def _open(self, split: Split) -> CachedSplit:
-        scenes = self.stored.splits[split] if self.stored else GeneratedScenes(self.options, split)
+        scenes: SceneSet
+        if self.stored:
+            scenes = self.stored.splits[split]
+            if self.options.frames > 1:
+                scenes = stored_frames(self.stored, split)
+        else:
+            drawn = MovingScenes if self.options.frames > 1 else GeneratedScenes
+            scenes = drawn(self.options, split)
         return CachedSplit(scenes, self.options.image_size, self.options.true_mask_size)
 
     def scenes(self, split: Split) -> SceneSet:
         return self._splits[split].scenes
 
+    def clips(self, split: Split) -> list[Clip]:
+        """With `data.frames`, the whole clip of each validation or test scene, if it has masks."""
+        if self.options.frames == 1:
+            return []
+        if self.stored is None:
+            return drawn_clips(self.options, split, len(self.scenes(split)))
+        return stored_clips(self.stored, [split]) if self.stored.reader.has_masks else []
+
     def batch(self, split: Split, indices: Iterable[int]) -> Batch:
         return self._splits[split].take(indices)
+
+    def names(self, split: Split) -> list[str]:
+        """Of stored scenes; empty for drawn ones."""
+        scenes = self.scenes(split)
+        if not isinstance(scenes, StoredScenes):
+            return []
+        return [scenes.name(index) for index in range(len(scenes))]
 
     def classes(self, split: Split, positions: Tensor) -> list[tuple[str, ...]]:
         """The classes of the objects in each of these scenes."""
@@ -73,7 +101,8 @@ class SceneDataModule(LightningDataModule):
 
     def identity(self) -> str:
         """Text that changes with the options of the scenes, and with the files of stored ones."""
-        options = replace(self.options, root=None, batch_size=1, eval_batch_size=None, workers=None)
+        loading = {"batch_size": self.options.frames, "eval_batch_size": None, "workers": None}
+        options = replace(self.options, root=None, **loading)
         return repr((asdict(options), self.stored and self.stored.fingerprint()))
 
     def describe(self) -> str:
@@ -82,6 +111,9 @@ class SceneDataModule(LightningDataModule):
         if not self.stored and self.options.train_scenes is None:
             sizes["train"] = "endless"
         source = self.stored.description if self.stored else f"drawn {self.options.kind} scenes"
+        if self.options.frames > 1:
+            units = {"train": "frames", "val": "clips", "test": "clips"}
+            return f"{source}: " + ", ".join(f"{sizes[x]} {x} {units[x]}" for x in SPLITS)
         return f"{source}: " + ", ".join(f"{size} {split}" for split, size in sizes.items())
 
     def inspect(self, splits: Iterable[Split] = SPLITS, is_whole: bool = True) -> Any:
@@ -114,7 +146,10 @@ class SceneDataModule(LightningDataModule):
         if self._custom_order is not None:
             return self._custom_order
         trainer = self.trainer
-        order = Order(self._count("train"), self.options.batch_size, self.seed)
+        frames = self.options.frames
+        count = self._count("train")
+        clips = count if count == ENDLESS else count // frames
+        order = Order(clips, self.options.batch_size // frames, self.seed, frames=frames)
         if trainer is None:
             return EpochBatches(order)
         order = replace(

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mvba.contract import check_contract
     from mvba.evaluation.evaluator import evaluate
     from mvba.evaluation.tracking import track
+    from mvba.evaluation.video_metrics import VideoMetrics
     from mvba.losses.rendering import Rendering
     from mvba.metrics.segmentation import score_masks
     from mvba.models.decomposition import Decomposition
@@ -29,6 +30,7 @@ __all__ = [
     "ReconstructionMetrics",
     "Rendering",
     "SegmentationMetrics",
+    "VideoMetrics",
     "check_contract",
     "evaluate",
     "load",
@@ -45,6 +47,7 @@ __getattr__, __dir__, _ = lazy_loader.attach(
         "contract": ["check_contract"],
         "evaluation.evaluator": ["evaluate"],
         "evaluation.tracking": ["track"],
+        "evaluation.video_metrics": ["VideoMetrics"],
         "losses.rendering": ["Rendering"],
         "metrics.segmentation": ["score_masks"],
         "models.decomposition": ["Decomposition"],

@@ -17,12 +17,14 @@ class Batch(NamedTuple):
     position: Tensor  # B: each scene's index in its split; all 0 from a loader of the user's
     inputs: Tensor | None = None  # the model's inputs, if they were cached
     pseudo_labels: Tensor | None = None  # the teacher's, likewise
+    frames: int = 1  # of each clip, if a loader of the user's gave B x T x 3 x H x W
 
 
 def as_batch(batch: Any) -> Batch:
     """Takes a batch of scenes, images alone, (images, masks), or a mapping of `image` and `mask`.
 
     Class labels in the place of masks, as torchvision's data sets give them, are left out.
+    Clips, B x T x 3 x H x W, become BT images.
     """
     if isinstance(batch, Batch):
         return batch
@@ -40,6 +42,9 @@ def as_batch(batch: Any) -> Batch:
         isinstance(images, Tensor),
         "a batch must be images, (images, masks), or a mapping with `image` and `mask`",
     )
+    if images.ndim == 5:
+        masks = masks.flatten(0, 1) if isinstance(masks, Tensor) and masks.ndim >= 4 else None
+        return as_batch((images.flatten(0, 1), masks))._replace(frames=images.shape[1])
     images = checked_images(images)
     position = torch.zeros(len(images), dtype=torch.long)
     if not isinstance(masks, Tensor) or masks.ndim < 3:

@@ -43,7 +43,7 @@ from probing.device import exact_float32
 
 _MODULE_KEYS = (
     *("seed", "model.", "optimizer.", "experimental."),
-    *("data.image_size", "trainer.compile"),
+    *("data.image_size", "data.frames", "trainer.compile"),
 )
 _SPLITS_BY_STAGE: dict[str, list[Split]] = {"fit": ["train", "val"], "validate": ["val"]}
 
@@ -182,6 +182,8 @@ class MVBAModule(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> dict[str, Any]:
         batch = as_batch(batch)
+        if self.model.clip_frames > 1:
+            self._require_clips(batch)
         passes = self.trainer.accumulate_grad_batches
         part = self.global_rank * passes + batch_idx % passes
         parts = self.trainer.world_size * passes
@@ -190,6 +192,16 @@ class MVBAModule(LightningModule):
         self._log_training(losses)
         self._step_of_last_batch = self.global_step
         return {"loss": losses["loss"]}
+
+    def _require_clips(self, batch: Batch) -> None:
+        """Or slots would be carried from one unrelated image to the next."""
+        data = self._scene_data()
+        frames = data.options.frames if data else batch.frames
+        require(
+            frames == self.model.clip_frames,
+            f"data.frames is {self.model.clip_frames} for the module and {frames} for its data; "
+            "give the Trainer a data module that agrees, or batches of B x T x 3 x H x W",
+        )
 
     def loss_arguments(self, batch: Batch, share: StepShare) -> dict[str, Tensor]:
         """Gathers all that the model's loss depends on, and seeds the noise of this pass."""

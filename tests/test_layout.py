@@ -12,7 +12,7 @@ from tests.support import ROOT, TINY
 
 LAYERS = {
     "datamodules": "utils sample vocabulary options synthetic discovery readers inspection batches "
-    "order loading scenes clips pairs stimuli export",
+    "order loading clips scenes pairs stimuli export",
     "probing": "device options result heads backbones intervention features measures plotting "
     "tasks activations pipeline monitor report",
     "mvba": "import_fallback console signals plugins compat nn metrics losses postprocess models "

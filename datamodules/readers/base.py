@@ -68,6 +68,10 @@ class Reader:
         """Where a scene comes from, for messages."""
         return self.origins[index] if self.origins else f"{folder_of(self.names[index]) or '.'}/"
 
+    def video_of(self, index: int) -> str:
+        """The video that a scene is a frame of: what the layout says, or else its folder."""
+        return self.videos[index] if self.videos else folder_of(self.names[index])
+
     def signature(self, index: int) -> object:
         """Something cheap that changes with the image, such as the file's size."""
         return (self.root / self.file_of(index)).stat().st_size

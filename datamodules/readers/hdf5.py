@@ -206,6 +206,7 @@ class Hdf5(Reader):
         self.knows_instances = all(table.is_layered for table in tables if table.masks)
         self.description = f"HDF5 {'with' if self.has_masks else 'without'} masks"
         self._rows = [(table, row) for table in tables for row in table.rows]
+        self.ids_last = all(len(row) == 2 for _, row in self._rows)
         groups = {table: table.file + table.images.rpartition("/")[0] for table in tables}
         if len(set(groups.values())) < len(tables):  # a group holds several arrays of images
             groups = {table: table.file + table.images for table in tables}
@@ -289,6 +290,9 @@ class Hdf5(Reader):
     def file_of(self, index: int) -> str:
         table, _ = self._rows[index]
         return f"{table.file}:{table.images}"
+
+    def video_of(self, index: int) -> str:
+        return self.groups[index]  # one row of the array, whose second axis is time
 
     def signature(self, index: int) -> object:
         table, row = self._rows[index]

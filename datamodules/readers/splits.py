@@ -4,6 +4,7 @@ The data's own metadata comes first, then the user's options override it, and a 
 missing is held out by a hash.
 """
 
+from collections import Counter
 from typing import Literal
 
 from datamodules.discovery.groups import group_names
@@ -145,9 +146,14 @@ def hold_out(reader: Reader, members: Members, groups: dict[int, str]) -> Member
         source.guess(split, f"{high - low:.1%} held out by name")
 
     def rank(index: int) -> int:
+        if source.options.frames > 1:
+            return stable_hash("val", reader.video_of(index))
         return stable_hash("val", groups.get(index, reader.names[index]))
 
     ranked = sorted(members["val"], key=rank)
-    beyond = [reader.names[index] for index in ranked[source.options.val_scenes :]]
+    kept = source.options.val_scenes
+    if source.options.frames > 1:  # then it counts whole videos
+        kept = sum(list(Counter(map(rank, ranked)).values())[:kept])
+    beyond = [reader.names[index] for index in ranked[kept:]]
     source.leave_out(beyond, "beyond data.val_scenes", is_expected=True)
-    return members | {"train": pool, "val": sorted(ranked[: source.options.val_scenes])}
+    return members | {"train": pool, "val": sorted(ranked[:kept])}

@@ -1,17 +1,17 @@
 """Drawn clips: objects move, pass behind each other and come back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.options import DataOptions
-from datamodules.sample import Scene, SceneObject, Split
+from datamodules.options import DRAWN_FRAMES, DataOptions
+from datamodules.sample import ENDLESS, Scene, SceneObject, Split
 from datamodules.synthetic.shapes import draw_mask, flat_image
 from datamodules.utils.draws import Draws
 from datamodules.vocabulary import parse_colour
 
-FRAMES = 24
 _COLOURS = 3  # in a clip, so that colour alone does not tell its objects apart
 _SPEEDS = 0.015, 0.04  # of the image's side, in a frame
 
@@ -31,7 +31,9 @@ class _Motion(NamedTuple):
         return self.look._replace(x=x, y=y)
 
 
-def moving_scenes(options: DataOptions, split: Split, index: int) -> Iterator[Scene]:
+def moving_scenes(
+    options: DataOptions, split: Split, index: int, frames: Iterable[int] = range(DRAWN_FRAMES)
+) -> Iterator[Scene]:
     """A clip is a pure function of the seed, the split and its index. An object keeps its label.
 
     The first object is small and at the back. Midway through, it meets the last, which is large
@@ -41,7 +43,7 @@ def moving_scenes(options: DataOptions, split: Split, index: int) -> Iterator[Sc
     side = options.image_size
     count = draws.integer(options.min_objects, options.max_objects)
     palette = draws.shuffled(options.colours)[: 1 if options.same_colour else _COLOURS]
-    meeting_time = draws.integer(FRAMES // 3, 2 * FRAMES // 3)
+    meeting_time = draws.integer(DRAWN_FRAMES // 3, 2 * DRAWN_FRAMES // 3)
     meeting_place = [side * draws.uniform(0.3, 0.7) for _ in range(2)]
     motions = []
     for number in range(count):
@@ -58,7 +60,33 @@ def moving_scenes(options: DataOptions, split: Split, index: int) -> Iterator[Sc
             x, y = (draws.uniform(0, side - size) for _ in range(2))
         velocity = speed * np.cos(angle), speed * np.sin(angle)
         motions.append(_Motion(look, (x, y), velocity, meeting_time))
-    for frame in range(FRAMES):
+    for frame in frames:
         objects = tuple(motion.at(frame, side) for motion in motions)
         mask = draw_mask(objects, side, side)
-        yield Scene(flat_image(mask, objects), mask, objects)
+        classes = tuple(item.shape for item in objects)
+        yield Scene(flat_image(mask, objects), mask, objects, classes)
+
+
+@dataclass
+class MovingScenes:
+    """One split of drawn clips, as scenes.
+
+    The training split holds `data.frames` frames of each clip, one after another, from a random
+    moment on. The other splits hold the first frame of each clip.
+    """
+
+    options: DataOptions
+    split: Split
+
+    def __len__(self) -> int:
+        return int(getattr(self.options, f"{self.split}_scenes") or ENDLESS)
+
+    def __getitem__(self, index: int) -> Scene:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        if self.split != "train":
+            return next(moving_scenes(self.options, self.split, index))
+        clip, offset = divmod(index, self.options.frames)
+        draws = Draws("first frame", self.options.seed, clip)
+        first = draws.integer(0, DRAWN_FRAMES - self.options.frames)
+        return next(moving_scenes(self.options, "train", clip, [first + offset]))

@@ -7,6 +7,8 @@ from lightning import LightningModule, Trainer
 from mvba.callbacks.steps import StepCallback, is_logged
 from mvba.console import progress
 
+_SHOWN = ("train/loss", "val/fg_ari", "val/video_fg_ari")
+
 
 class ProgressReport(StepCallback):
     def __init__(self) -> None:
@@ -20,7 +22,7 @@ class ProgressReport(StepCallback):
     def on_step(self, trainer: Trainer, step: int) -> None:
         if is_logged(trainer):
             metrics = trainer.callback_metrics
-            shown = [key for key in ("train/loss", "val/fg_ari") if key in metrics]
+            shown = [key for key in _SHOWN if key in metrics]
             self._note = "".join(f"  {key} {float(metrics[key]):.3f}" for key in shown)
         self._report("step", step, trainer.max_steps, self._note)
 

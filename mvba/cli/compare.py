@@ -24,7 +24,8 @@ def _parse(argv: list[str]) -> tuple[Namespace, Settings]:
     about = "a run or evaluation folder, or a CSV file, which may have `arm` and `seed` columns"
     add("inputs", type=path, nargs="+", metavar="RUN|CSV", help=about)
     add("--out", type=path, metavar="DIR", required=True)
-    about = "the primary metric (default: the first of paper_mse, feature_mse, mse and fg_ari)"
+    about = "the primary metric (default: the first of video_fg_ari, paper_mse, feature_mse, mse "
+    about += "and fg_ari)"
     add("--metric", type=column_key, help=about)
     add("--table", type=_keys, metavar="NAMES", help="the metrics of the table for a paper")
     add("--contrasts", type=listed, metavar="A:B,...", help="the planned comparisons")

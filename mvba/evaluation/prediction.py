@@ -25,7 +25,7 @@ from mvba.console import note, warn
 from mvba.models.base import SlotModel
 from mvba.models.decomposition import Decomposition
 from mvba.report.evaluation import write_prediction_report
-from mvba.report.pictures import Arrays, label_image, overlay, picture_arrays, png
+from mvba.report.pictures import Arrays, overlay, picture_arrays, png, segment_image
 from probing.device import exact_float32
 
 _IN_REPORT = 24
@@ -135,12 +135,11 @@ def _write_result(
     result: Decomposition,
     arrays: Arrays,
 ) -> None:
-    """`box` is the part of the image that the model saw. The rest is labelled as ignored."""
+    """`box` is the part of the image that the model saw."""
     left, top, right, bottom = box
     size = (right - left, bottom - top)
-    segments = np.full((image.height, image.width), IGNORE)
-    segments[top:bottom, left:right] = segments_at(result, size)
-    write_file(out / f"{name}_segments.png", png(label_image(segments)))
+    segments = segments_in(result, image, box)
+    write_file(out / f"{name}_segments.png", png(segment_image(segments)))
     write_file(out / f"{name}_overlay.png", png(overlay(image, segments)))
     if "reconstruction" in arrays:
         rebuilt = Image.fromarray(arrays["reconstruction"][0].transpose(1, 2, 0))
@@ -154,7 +153,17 @@ def _write_result(
     write_file(out / f"{name}_slots.npz", buffer.getvalue())
 
 
-def segments_at(result: Decomposition, size: tuple[int, int]) -> NDArray[np.integer]:
+def segments_in(
+    result: Decomposition, image: Image.Image, box: tuple[int, int, int, int]
+) -> NDArray[np.integer]:
+    """The labels of an image of which the model saw `box`. The rest is IGNORE."""
+    left, top, right, bottom = box
+    segments = np.full((image.height, image.width), IGNORE)
+    segments[top:bottom, left:right] = _segments_at(result, (right - left, bottom - top))
+    return segments
+
+
+def _segments_at(result: Decomposition, size: tuple[int, int]) -> NDArray[np.integer]:
     """The first image's labels at this width and height. Masks are enlarged one at a time."""
     if result.labels is not None:
         labels = Image.fromarray(result.labels[0].int().numpy())

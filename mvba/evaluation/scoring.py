@@ -19,6 +19,7 @@ from mvba.checkpoint import Checkpoint, origin_of
 from mvba.console import say
 from mvba.evaluation.baselines import BaselineScorer
 from mvba.evaluation.properties import property_accuracies
+from mvba.evaluation.video_metrics import VideoMetrics
 from mvba.folder import EVALUATION_VERSION, RunFolder
 from mvba.models.build import model_name, refinement_of
 from mvba.module import MVBAModule
@@ -35,7 +36,10 @@ class Evaluation:
     def __init__(self, module: MVBAModule, data: SceneDataModule) -> None:
         self.module = module
         self.data = data
+        self._video = VideoMetrics()
         self._metrics = [ReconstructionMetrics(), SegmentationMetrics()]
+        if data.options.frames > 1:
+            self._metrics.append(self._video)
         self._alphas = AlphaHistograms(module.model.alpha_streams, module.model.slot_count)
         self.callbacks: list[Callback] = [*self._metrics]
         if module.model.alpha_streams:
@@ -56,6 +60,7 @@ class Evaluation:
         if "properties" in self.data.options.extra_scores:
             self.table = self.table.join(property_accuracies(module.model, self.data))
         baselines, baseline_settings = scorer.score_all(module.model)
+        baselines = baselines.join(self._video.baseline_means(), how="outer")
         summary = pd.DataFrame({"model": self.table.mean()}).rename_axis("metric")
         summary = summary.join(baselines).dropna(axis=1, how="all") if len(summary) else summary
         examples = _choose_examples(self.table)
@@ -80,8 +85,7 @@ class Evaluation:
         write_file(out / "history.csv", pd.DataFrame(history).to_csv(index=False))
         write_file(out / "examples.npz", arrays.getvalue())
         if self.data.stored:
-            names = map(self.data.stored.splits["test"].name, self.table.index)
-            write_json(out / "images.json", dict(enumerate(names)))
+            write_json(out / "images.json", dict(enumerate(self.data.names("test"))))
         write_evaluation_report(out, meta)
         write_json(out / "meta.json", meta)
 

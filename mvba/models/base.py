@@ -18,6 +18,7 @@ from datamodules.utils.errors import InputError, require
 from mvba.losses.reconstruction import slots_used
 from mvba.models.decomposition import MAX_SLOTS, Decomposition, concatenated, map_parts, resized
 from mvba.models.probed import ModelStages
+from mvba.nn.carrying import Previous
 from mvba.nn.frozen import FrozenBackbone
 from mvba.nn.layers import full_precision, resize
 from mvba.nn.weights import load_with_other_slots
@@ -54,6 +55,8 @@ class SlotModel(nn.Module):
     takes_attention = False  # whether its inputs are the backbone's attention, not its features
     alpha_streams: tuple[str, ...] = ()  # the NAMEs of the `alpha_NAME` parts that it gives
     slot_layers: tuple[str, ...] = ()  # the children that may hold weights for each slot
+    carries_slots = False  # whether it follows a video with `infer_after`
+    clip_frames = 1  # the frames of a training batch that it carries its slots through
     masks_from = "decoder"  # or "attention"
     chooses_masks = False  # whether each validation sets `masks_from`
     refinement = Refinement()
@@ -82,6 +85,12 @@ class SlotModel(nn.Module):
 
     def infer(self, inputs: Tensor) -> Decomposition:
         """Splits prepared inputs. The masks may have any size."""
+        raise NotImplementedError
+
+    def infer_after(
+        self, inputs: Tensor, previous: Previous | None
+    ) -> tuple[Decomposition, Previous]:
+        """Splits one frame, and starts from what it returned for the frame before."""
         raise NotImplementedError
 
     def render(self, out: Decomposition) -> Decomposition:
@@ -160,7 +169,11 @@ class SlotModel(nn.Module):
         return self._in_chunks(decompose_rows, len(images))
 
     def infer_and_refine(self, images: Tensor, inputs: Tensor) -> Decomposition:
-        out = resized(self.infer(inputs), images.shape[2:])
+        return self.refine(self.infer(inputs), images)
+
+    def refine(self, out: Decomposition, images: Tensor) -> Decomposition:
+        """Brings what was inferred to the size of the images, and fits its masks to them."""
+        out = resized(out, images.shape[2:])
         masks = self.refinement(self._chosen_masks(out), images, out.slot_images)
         return out if masks is out.masks else replace(out, masks=masks, painted_masks=out.masks)
 

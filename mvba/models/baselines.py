@@ -162,8 +162,21 @@ class FeatureKMeans(PatchClustering):
 class FeatureLinkage(PatchClustering):
     """Average linkage of the features, by cosine and place."""
 
+    place_weight = clustering.PLACE_WEIGHT
+
+    def candidates(self, sample_inputs: Tensor | None) -> dict[str, Self]:
+        """On a fine grid, it is also offered the lower weight of place that `photos_fine` has."""
+        candidates = super().candidates(sample_inputs)
+        if self.input_size >= 32:
+            for phrase, method in list(candidates.items()):
+                lighter = ", ".join(filter(None, [phrase, "a third of the weight on place"]))
+                candidates[lighter] = method.changed(place_weight=self.place_weight / 3)
+        return candidates
+
     def cluster(self, points: Tensor, count: int) -> Tensor:
-        return clustering.average_linkage(points, self.input_size, count)
+        return clustering.average_linkage(
+            points, self.input_size, count, place_weight=self.place_weight
+        )
 
 
 class FeatureWard(PatchClustering):

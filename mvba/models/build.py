@@ -150,8 +150,9 @@ def refinement_of(config: ModelConfig) -> "Refinement":
     """The recipe's mask refinement. Features have no colours to compare the pixels with."""
     from mvba.postprocess.refinement import Refinement
 
-    colour_noise = 0.0 if backbone_name(config.model) else config.experimental.colour_noise
-    return Refinement(colour_noise, config.experimental.smoothing)
+    recipe = config.experimental
+    colour_noise = 0.0 if backbone_name(config.model) else recipe.colour_noise
+    return Refinement(colour_noise, recipe.smoothing, recipe.smoothing_size)
 
 
 def build_model(config: ModelConfig, home: str | None = None) -> "SlotModel":
@@ -169,6 +170,7 @@ def build_model(config: ModelConfig, home: str | None = None) -> "SlotModel":
         config.seed,
         backbone,
         home,
+        config.data.frames,
     )
     return blueprint.build()
 
@@ -214,6 +216,7 @@ class Blueprint:
     seed: int
     backbone: "FrozenBackbone | None"
     home: str | None
+    frames: int = 1  # of a training clip
 
     def build(self) -> "SlotModel":
         from mvba.nn.weights import seeded

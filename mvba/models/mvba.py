@@ -8,11 +8,14 @@ from torch import Tensor, nn
 
 from datamodules.utils.errors import require
 from mvba.losses import reconstruction
+from mvba.losses.contrast import contrast_cost
 from mvba.losses.rendering import Rendering
 from mvba.losses.teacher import teacher_loss
 from mvba.models.base import SlotModel, StepShare
 from mvba.models.decomposition import Decomposition
 from mvba.models.mvba_recipe import Recipe
+from mvba.models.video import scan
+from mvba.nn.carrying import Previous
 from mvba.nn.decoders import Decoded, decode_pixels
 from mvba.nn.enhancement import Amplifier, Enhancer
 from mvba.nn.frozen import FrozenBackbone
@@ -83,23 +86,40 @@ class MVBA(SlotModel):
         self.loss = loss
 
     def infer(self, inputs: Tensor) -> Decomposition:
-        binding = self.bind(self.encoder(inputs).float())
-        if not self.training:
-            binding = self._with_restarts(inputs, binding)
-        return self.render(
-            Decomposition(
-                slots=binding.slots,
-                attention=binding.attention,
-                where=binding.where,
-                alpha_where=binding.alpha_where,
-                alpha_what=binding.alpha_what,
-            )
-        )
+        return self.infer_after(inputs, None)[0]
 
-    def bind(self, features: Tensor, *places: Tensor) -> Binding:
+    def infer_after(
+        self, inputs: Tensor, previous: Previous | None
+    ) -> tuple[Decomposition, Previous]:
+        binding = self.bind(self.encoder(inputs).float(), previous=previous)
+        if not self.training:
+            binding = self._with_restarts(inputs, binding, previous)
+        out = Decomposition(
+            slots=binding.slots,
+            attention=binding.attention,
+            where=binding.where,
+            alpha_where=binding.alpha_where,
+            alpha_what=binding.alpha_what,
+        )
+        return self.render(out), Previous(binding.features, binding.raw_slots, binding.attention)
+
+    def bind(self, features: Tensor, *places: Tensor, previous: Previous | None = None) -> Binding:
         """Groups the encoder's features into slots. `places` may say where the slots start."""
+        carried = {} if previous is None else {"previous": previous}
         with full_precision(features):
-            raw_slots, attention = self.slot_attention(features, *places)
+            raw_slots, attention = self.slot_attention(features, *places, **carried)
+        return self._after_attention(features, raw_slots, attention)
+
+    def _bind_clips(self, features: Tensor) -> Binding:
+        """A training batch holds clips of `clip_frames` frames, one clip after another."""
+        if self.clip_frames == 1:
+            return self.bind(features)
+        with full_precision(features):
+            raw_slots, attention = scan(self.slot_attention, features, self.clip_frames)
+        return self._after_attention(features, raw_slots, attention)
+
+    def _after_attention(self, features: Tensor, raw_slots: Tensor, attention: Tensor) -> Binding:
+        with full_precision(features):
             enhancers = {stream: self._enhancer(stream, raw_slots) for stream in self.enhancements}
 
         where = None
@@ -163,7 +183,7 @@ class MVBA(SlotModel):
         jitter: Tensor | None = None,
         pseudo_labels: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """loss = error + ramp · (segment cost + blur cost) + teacher cost + the user's term."""
+        """loss = error + ramp · (segment, blur and contrast costs) + teacher cost + the user's."""
         recipe = self.recipe
         target = inputs.flatten(2)  # B x C x N
         pixels = None
@@ -172,7 +192,7 @@ class MVBA(SlotModel):
             pixels, weights = reconstruction.sample_pixels(inputs, jitter, recipe.edge_share)
             target = target.take_along_dim(pixels[:, None], 2)
 
-        binding = self.bind(self.encoder(inputs).float())
+        binding = self._bind_clips(self.encoder(inputs).float())
         decoded = self._decode(binding, pixels)
         loss = reconstruction.squared_error(decoded.mixture, target, weights)
         logged = {"error": loss}
@@ -181,6 +201,10 @@ class MVBA(SlotModel):
             blur = reconstruction.blur_cost(decoded.masks, weights)
             loss = loss + ramp * (recipe.segment_cost * segments + recipe.blur_cost * blur)
             logged |= {"segment_cost": segments, "blur_cost": blur}
+        if recipe.contrast_cost and self.clip_frames > 1:
+            contrast = contrast_cost(binding.slots.float(), binding.maps, self.clip_frames)
+            loss = loss + ramp * recipe.contrast_cost * contrast
+            logged["contrast_cost"] = contrast
         if pseudo_labels is not None:
             teacher = teacher_loss(binding.features, binding.maps, pseudo_labels, pixels)
             loss = loss + recipe.teacher_cost * teacher
@@ -218,7 +242,9 @@ class MVBA(SlotModel):
     def _decode(self, binding: Binding, pixels: Tensor | None = None) -> Decoded:
         return decode_pixels(self.decoder, binding.slots, binding.maps, pixels)
 
-    def _with_restarts(self, inputs: Tensor, binding: Binding) -> Binding:
+    def _with_restarts(
+        self, inputs: Tensor, binding: Binding, previous: Previous | None
+    ) -> Binding:
         if not (self.recipe.retries and type(self.slot_attention) is LocalSlotAttention):
             return binding
 
@@ -226,13 +252,13 @@ class MVBA(SlotModel):
             return self._decode(binding, pixels)
 
         def decode_from(features: Tensor, places: Tensor, pixels: Tensor) -> Decoded:
-            return self._decode(self.bind(features, places), pixels)
+            return self._decode(self.bind(features, places, previous=previous), pixels)
 
-        places = self.slot_attention.first_places(binding.features)
+        places = self.slot_attention.first_places(binding.features, previous)
         for _ in range(self.recipe.retries):
             better = better_places(inputs, binding.features, places, decode_current, decode_from)
             if torch.equal(better, places):
                 break
             places = better
-            binding = self.bind(binding.features, places)
+            binding = self.bind(binding.features, places, previous=previous)
         return binding

@@ -32,7 +32,8 @@ CHOICES = {  # by the key of the recipe that chooses among them
             "local_attention.LocalSlotAttention", (*_ATTENTION, "seeding", "locality", "rivalry")
         ),
         "clustered": Layer(
-            "clustered_attention.ClusteredSlotAttention", (*_ATTENTION, "join_above")
+            "clustered_attention.ClusteredSlotAttention",
+            (*_ATTENTION, "join_above", "place_weight"),
         ),
         "paper": Layer("slot_attention.PaperSlotAttention", (*_ATTENTION, "heads")),
         "plain": Layer("slot_attention.PlainSlotAttention", (*_ATTENTION, "heads")),
@@ -70,6 +71,7 @@ class Recipe:
             paper, release (the authors' code), or plain (Locatello et al.'s).
         heads: Attention heads, except in local and clustered attention.
         join_above: Clusters whose cosine is above this share one slot; 1 to use every slot.
+        place_weight: How much the distance between two patches keeps them out of one cluster.
         dropout: Dropout in the slots' MLP, and in the release's WHAT.
         seeding: Start local slots from the most distinct places of the image.
         locality: Starting weight of the penalty on distance from a slot's centre; 0 for none.
@@ -89,13 +91,16 @@ class Recipe:
         edge_share: Share of those samples that goes to edges.
         segment_cost: Weight of the cost of splitting a region among slots.
         blur_cost: Weight of the cost of sharing a pixel among slots.
-        cost_ramp: Steps over which both costs grow to full weight.
+        cost_ramp: Steps over which these costs grow to full weight.
         teacher_cost: Weight of the cost of grouping patches unlike the backbone's own attention.
         retries: Rounds of restarts outside training. A restart begins a local slot anew where the
             image is rebuilt worst.
         colour_noise: Fit the masks to the pixels by Bayes' rule, with at least this spread; 0
             leaves them as the decoder gives them.
         smoothing: Rounds of smoothing the masks along the image's edges.
+        smoothing_size: The side, in pixels, at which they are smoothed.
+        carry: In a clip, start each frame's slots from those of the frame before.
+        contrast_cost: Weight of the cost of a carried slot that is unlike itself a frame later.
     """
 
     standardise: Literal["generic", "published"] = "generic"
@@ -131,6 +136,10 @@ class Recipe:
     feature_dropout: float = 0.0
     join_above: float = 0.7
     teacher_cost: float = 0.0
+    carry: bool = False
+    place_weight: float = 0.15
+    smoothing_size: int = 56
+    contrast_cost: float = 0.0
 
     def __post_init__(self) -> None:
         for name, layers in CHOICES.items():
@@ -146,6 +155,9 @@ class Recipe:
         require(
             self.alpha is None or 0 < self.alpha <= 3,
             "experimental.alpha must be above 0 and at most 3",
+        )
+        require(
+            8 <= self.smoothing_size <= 1024, "experimental.smoothing_size must be from 8 to 1024"
         )
         require(0 < self.alpha_min <= 1.5, "experimental.alpha_min must be above 0 and at most 1.5")
         for name in ("dropout", "feature_dropout", "edge_share"):
@@ -182,6 +194,11 @@ def choose_stages(options: ModelOptions, recipe: Recipe) -> dict[str, ClassOptio
     return stages
 
 
+def can_carry(options: ModelOptions, recipe: Recipe) -> bool:
+    """Whether this attention can start from the frame before."""
+    return recipe.attention in ("local", "clustered") and "attention" not in options.custom_stages()
+
+
 def check_sizes(options: ModelOptions, recipe: Recipe, image_size: int) -> None:
     taken = {key for stage in choose_stages(options, recipe).values() for key in stage.init_args}
     require(
@@ -209,6 +226,10 @@ def unused_keys(options: ModelOptions, recipe: Recipe) -> dict[str, str]:
     unused |= _unused_for_alpha(options, recipe, stages, reasons)
     if recipe.attention != "local" or "attention" in options.custom_stages():
         unused["retries"] = reasons["attention"]
+    if not can_carry(options, recipe):
+        unused["carry"] = unused["contrast_cost"] = reasons["attention"]
+    if not recipe.smoothing:
+        unused["smoothing_size"] = "experimental.smoothing is 0"
     if not recipe.where_kernels:
         unused.setdefault("where_channels", "experimental.where_kernels is empty")
 
@@ -246,7 +267,9 @@ def _unused_in_training(options: ModelOptions, recipe: Recipe) -> dict[str, str]
         unused = dict.fromkeys(("feature_dropout", "teacher_cost"), "model.backbone is not set")
     if not recipe.pixels:
         unused["edge_share"] = "experimental.pixels is 0"
-    if not (recipe.segment_cost or recipe.blur_cost):
+    if not recipe.carry:
+        unused["contrast_cost"] = "experimental.carry is false"
+    if not (recipe.segment_cost or recipe.blur_cost or recipe.contrast_cost):
         unused["cost_ramp"] = "both costs are 0"
     return unused
 

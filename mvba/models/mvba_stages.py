@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from datamodules.utils.errors import first_line
 from mvba.models.mvba import MVBA
-from mvba.models.mvba_recipe import Recipe, choose_stages
+from mvba.models.mvba_recipe import Recipe, can_carry, choose_stages
 from mvba.models.options import VARIANTS, ModelOptions
 from mvba.nn.enhancement import Alpha
 from mvba.nn.frozen import FrozenBackbone
@@ -72,6 +72,7 @@ def assemble(
     refinement: Refinement,
     seed: int,
     home: str | None,
+    frames: int,
 ) -> MVBA:
     """Each stage draws from its own stream, so it starts alike in every variant that has it."""
     variant = VARIANTS[options.variant]
@@ -139,6 +140,9 @@ def assemble(
     if custom_stages:
         with _trial(model, custom_stages, axes, seed) as inputs:
             model.training_losses(inputs, ramp=torch.ones(()))
+    if recipe.carry and can_carry(options, recipe):
+        model.carries_slots = True
+        model.clip_frames = frames
     return model
 
 

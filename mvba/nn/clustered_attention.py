@@ -1,19 +1,25 @@
 """The `photos` recipe's attention: Slot Attention that starts from clusters of the features."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mvba.nn.clustering import average_linkage, cluster_logits, membership
-from mvba.nn.layers import mean_under, tokens
+from mvba.nn.carrying import Previous
+from mvba.nn.clustering import PLACE_WEIGHT, average_linkage, cluster_logits, membership
+from mvba.nn.layers import coordinates, mean_under, tokens
 from mvba.nn.slot_attention import SlotUpdate
 
 _QUERY_GAIN = 0.02  # small, so that a slot starts out attending to its cluster
+_MATCH_GAIN = 20  # on the cosine of two patches in successive frames
+_MOTION = 0.15  # how far a patch is expected to move in a frame, in halves of a side
+_CARRY_WEIGHT = 0.3  # of having been in different slots, beside 1 - cosine
 
 
 class ClusteredSlotAttention(nn.Module):
     """Each cluster starts a slot. The slot's query then shifts the direction that it attends to.
 
     Clusters whose cosine is above `join_above` are merged, and the slots left over stay empty.
+    In a video, patches that shared a slot in the frame before are clustered more readily.
     """
 
     def __init__(
@@ -24,21 +30,31 @@ class ClusteredSlotAttention(nn.Module):
         iterations: int = 1,
         dropout: float = 0.0,
         join_above: float = 0.7,
+        place_weight: float = PLACE_WEIGHT,
     ) -> None:
         super().__init__()
         self.slot_count = slots
         self.iterations = iterations
         self.join_above = join_above
+        self.place_weight = place_weight
         self.start = nn.Linear(feature_dim, slot_dim)
         self.query = nn.Sequential(nn.LayerNorm(slot_dim), nn.Linear(slot_dim, feature_dim))
         self.value = nn.Linear(feature_dim, slot_dim)
         self.update = SlotUpdate(slot_dim, dropout)
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor, previous: Previous | None = None) -> tuple[Tensor, Tensor]:
         """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w."""
         grid = features.shape[2:]
         points = F.normalize(tokens(features), dim=2)
-        labels = average_linkage(points.detach(), grid[1], self.slot_count, self.join_above)
+        were_apart = None if previous is None else _CARRY_WEIGHT * _were_apart(points, previous)
+        labels = average_linkage(
+            points.detach(),
+            grid[1],
+            self.slot_count,
+            self.join_above,
+            self.place_weight,
+            were_apart,
+        )
         maps = membership(labels, self.slot_count).to(points).unflatten(2, grid)
         slots = self.start(mean_under(maps, features))
         for _ in range(self.iterations):
@@ -47,3 +63,17 @@ class ClusteredSlotAttention(nn.Module):
             maps = logits.softmax(1).unflatten(2, grid)
             slots = self.update(slots, self.value(mean_under(maps, features)))
         return slots, maps
+
+
+@torch.no_grad()
+def _were_apart(points: Tensor, previous: Previous) -> Tensor:
+    """B x N x N: the chance that two patches come from different slots of the frame before.
+
+    A patch comes from the earlier patches that are like it and near it.
+    """
+    height, width = previous.maps.shape[2:]
+    grid = coordinates(height, width, points.device)
+    cosines = points @ F.normalize(tokens(previous.features), dim=2).mT  # B x N x N
+    logits = _MATCH_GAIN * cosines - 0.5 * (torch.cdist(grid, grid) / _MOTION).square()
+    shares = logits.softmax(2) @ tokens(previous.maps)  # B x N x K
+    return (1 - shares @ shares.mT).clamp(min=0).nan_to_num()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mvba.nn.layers import coordinates
 
-_PLACE_WEIGHT = 0.15  # of the distance in the image, in halves of a side, beside 1 - cosine
+PLACE_WEIGHT = 0.15  # of the distance in the image, in halves of a side, beside 1 - cosine
 _COSINE_GAIN = 10
 _OWN_CLUSTER_BONUS = 2
 _EMPTY_CLUSTER_PENALTY = 50
@@ -72,7 +72,14 @@ def _grid_neighbours(height: int, width: int) -> dict[int, set[int]]:
 
 
 @torch.compiler.disable
-def average_linkage(points: Tensor, width: int, count: int, join_above: float = 1.0) -> Tensor:
+def average_linkage(
+    points: Tensor,
+    width: int,
+    count: int,
+    join_above: float = 1.0,
+    place_weight: float = PLACE_WEIGHT,
+    extra_distances: Tensor | None = None,
+) -> Tensor:
     """Clusters unit-length points B x N x C by cosine and place. Returns labels B x N.
 
     There are at most `count` clusters, and cluster 0 is the largest. Merging goes on below that
@@ -80,7 +87,9 @@ def average_linkage(points: Tensor, width: int, count: int, join_above: float = 
     """
     grid = coordinates(points.shape[1] // width, width, points.device)
     cosine_distances = (1 - points @ points.mT).clamp(min=0).nan_to_num()
-    distances = cosine_distances + _PLACE_WEIGHT * torch.cdist(grid, grid)
+    distances = cosine_distances + place_weight * torch.cdist(grid, grid)
+    if extra_distances is not None:
+        distances = distances + extra_distances
     if points.is_cuda:
         return linkage_on_device(points, distances, count, join_above)
     return linkage_on_host(points.cpu(), distances.cpu(), count, join_above).to(points.device)

@@ -4,9 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mvba.nn.layers import constant, coordinates, dot_products, object_slots, tokens
+from mvba.nn.carrying import CARRIED, Previous
+from mvba.nn.layers import constant, coordinates, dot_products, mean_under, object_slots, tokens
 from mvba.nn.moments import MapMoments, map_moments
 from mvba.nn.slot_attention import SlotUpdate
+
+_CARRIED_AREA = 0.005  # the share of a frame that a slot must have won, to go on in the next
 
 
 class LocalSlotAttention(nn.Module):
@@ -43,23 +46,33 @@ class LocalSlotAttention(nn.Module):
         self.register_buffer("fixed_places", torch.rand(slots))
         self.rivalry = Rivalry(slot_dim) if rivalry else None
 
-    def first_places(self, features: Tensor) -> Tensor:
-        """The cell at which each slot starts, B x K."""
+    def first_places(self, features: Tensor, previous: Previous | None = None) -> Tensor:
+        """The cell at which each slot starts, B x K, or CARRIED if it held something before."""
         grid = coordinates(features.shape[2], features.shape[3], features.device)
+        if previous is not None:
+            return places_after(previous, features.detach(), grid)
         if self.seeding:
             return distinct_places(features.detach(), grid, self.slot_count)
         return (self.fixed_places * len(grid)).long().expand(len(features), -1)
 
-    def forward(self, features: Tensor, places: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, features: Tensor, places: Tensor | None = None, previous: Previous | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w."""
         _, channels, height, width = features.shape
         inputs = tokens(features)  # B x N x C
         is_object = object_slots(self.slot_count, features.device)
         if places is None:
-            places = self.first_places(features)
-        pooled = inputs.take_along_dim(places[..., None], 1)  # B x K x C
-        centre = coordinates(height, width, features.device)[places]  # B x K x 2
+            places = self.first_places(features, previous)
+        cells = places if previous is None else places.clamp(min=0)
+        pooled = inputs.take_along_dim(cells[..., None], 1)  # B x K x C
+        centre = coordinates(height, width, features.device)[cells]  # B x K x 2
         slots = self.start(pooled) + (1 - is_object) * self.background
+        if previous is not None:
+            is_carried = (places == CARRIED)[..., None]
+            slots = previous.slots.where(is_carried, slots)
+            pooled = mean_under(previous.maps, previous.features).where(is_carried, pooled)
+            centre = map_moments(previous.maps).centre.where(is_carried, centre)
         distance_basis = _distance_basis(height, width, features.device)
         ramps = _ramps(height, width, features.device)
         gain = self.log_gain.exp()
@@ -111,29 +124,65 @@ def _mean_and_slopes(inputs: Tensor, moments: MapMoments, ramps: Tensor) -> tupl
 
 
 def distinct_places(features: Tensor, grid: Tensor, count: int) -> Tensor:
-    """Chooses B x K cells: the most typical one, then each time the one least explained so far.
-
-    The first cell explains all cells that are like it. A later one explains those that are both
-    like it and near it.
-    """
-    smooth = F.avg_pool2d(features, 3, 1, 1, count_include_pad=False)  # prefers insides to edges
-    directions = F.normalize(tokens(smooth), dim=2)
-
-    def cosine_distance(place: Tensor) -> Tensor:
-        chosen = directions.gather(1, place[:, None, None].expand(-1, 1, directions.shape[2]))
-        return 1 - chosen.bmm(directions.mT)[:, 0]
-
-    typical = directions.mean(1, keepdim=True).bmm(directions.mT)[:, 0].argmax(1)
-    novelty = cosine_distance(typical)
-    unexplained = novelty
-    places = [typical, unexplained.argmax(1)]
+    """Chooses B x K cells: the most typical one, then each time the one least explained so far."""
+    cells = _Cells(features, grid)
+    places = [cells.typical, cells.least_explained()]
     for _ in range(count - 2):
-        squared_distance = (grid.T - grid[places[-1]][..., None]).square().sum(1)
-        # This falls to 1/e at a cosine distance of 0.5, or at a quarter of the image's side.
-        explained = (-2 * cosine_distance(places[-1])).sub(squared_distance, alpha=4).exp()
-        unexplained = torch.minimum(unexplained, novelty * (1 - explained))
-        places.append(unexplained.argmax(1))
+        cells.explain(cells.look_at(places[-1]), grid[places[-1]])
+        places.append(cells.least_explained())
     return torch.stack(places, 1)
+
+
+@torch.no_grad()
+def places_after(previous: Previous, features: Tensor, grid: Tensor) -> Tensor:
+    """Slots that held something are CARRIED. The others start at the cells least explained."""
+    is_free = previous.maps.mean((2, 3)) < _CARRIED_AREA  # B x K
+    looks = F.normalize(mean_under(previous.maps, previous.features), dim=2)
+    centres = map_moments(previous.maps).centre
+    cells = _Cells(features, grid)
+    objects = range(1, is_free.shape[1])
+    for slot in objects:
+        cells.explain(looks[:, slot, None], centres[:, slot], ~is_free[:, slot])
+    places = [cells.typical]
+    for slot in objects:
+        places.append(cells.least_explained())
+        cells.explain(cells.look_at(places[-1]), grid[places[-1]], is_free[:, slot])
+    return torch.stack(places, 1).where(is_free, CARRIED)
+
+
+class _Cells:
+    """How far the slots leave each cell unexplained.
+
+    The most typical cell explains all cells that are like it. An object's slot explains those that
+    are both like it and near it.
+    """
+
+    def __init__(self, features: Tensor, grid: Tensor) -> None:
+        smooth = F.avg_pool2d(features, 3, 1, 1, count_include_pad=False)  # prefers insides
+        self.directions = F.normalize(tokens(smooth), dim=2)  # B x N x C
+        self.grid = grid
+        self.typical = self._cosines(self.directions.mean(1, keepdim=True)).argmax(1)
+        self.novelty = 1 - self._cosines(self.look_at(self.typical))
+        self.unexplained = self.novelty
+
+    def look_at(self, place: Tensor) -> Tensor:
+        """B x 1 x C."""
+        channels = self.directions.shape[2]
+        return self.directions.gather(1, place[:, None, None].expand(-1, 1, channels))
+
+    def explain(self, look: Tensor, centre: Tensor, is_there: Tensor | None = None) -> None:
+        squared_distance = (self.grid.T - centre[..., None]).square().sum(1)
+        # This falls to 1/e at a cosine distance of 0.5, or at a quarter of the image's side.
+        explained = (-2 * (1 - self._cosines(look))).sub(squared_distance, alpha=4).exp()
+        if is_there is not None:
+            explained = explained * is_there[:, None]
+        self.unexplained = torch.minimum(self.unexplained, self.novelty * (1 - explained))
+
+    def least_explained(self) -> Tensor:
+        return self.unexplained.argmax(1)
+
+    def _cosines(self, look: Tensor) -> Tensor:
+        return look.bmm(self.directions.mT)[:, 0]
 
 
 class Rivalry(nn.Module):

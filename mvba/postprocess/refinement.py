@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _FIRST_NOISE = 0.14  # the spread of colours that is assumed before a slot's own is known
-_SMOOTHING_SIZE = 56
 _EDGE = 0.05  # the distance between two colours at which their link falls to 1/e
 _REACH = 4
 _DIRECTIONS = [(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
@@ -23,6 +22,7 @@ class Refinement:
 
     colour_noise: float = 0.0
     smoothing: int = 0
+    smoothing_size: int = 56
 
     def __bool__(self) -> bool:
         return bool(self.colour_noise or self.smoothing)
@@ -31,7 +31,7 @@ class Refinement:
         if self.colour_noise and slot_colours is not None:
             masks = colour_posterior(masks, slot_colours, images.to(masks), self.colour_noise)
         if self.smoothing:
-            masks = smooth_along_edges(masks, images, self.smoothing)
+            masks = smooth_along_edges(masks, images, self.smoothing, self.smoothing_size)
         return masks
 
 
@@ -50,17 +50,17 @@ def colour_posterior(masks: Tensor, colours: Tensor, images: Tensor, noise: floa
     return (log_prior - misfit / (2 * variance) - 1.5 * variance.log()).softmax(1)
 
 
-def smooth_along_edges(masks: Tensor, images: Tensor, rounds: int) -> Tensor:
+def smooth_along_edges(masks: Tensor, images: Tensor, rounds: int, size: int = 56) -> Tensor:
     """In each round, a pixel takes the mean of the masks nearby, weighted by likeness of colour."""
     full_size = images.shape[2:]
     if images.is_mps:  # its pooling needs whole factors
         images = images.cpu()
-    images = F.interpolate(images, _SMOOTHING_SIZE, mode="area").to(masks)
+    images = F.interpolate(images, size, mode="area").to(masks)
     far_colour = 9  # beyond the border, so that no link leads there
     squares = [(other - images).square() for other in _shifted(images, far_colour)]
     distances = torch.stack(squares).sum(2, keepdim=True).sqrt()
     links = (distances / -_EDGE).softmax(0)
-    masks = F.interpolate(masks, _SMOOTHING_SIZE, mode="bilinear")
+    masks = F.interpolate(masks, size, mode="bilinear")
     for _ in range(rounds):
         neighbours = _shifted(masks, 0)
         masks = torch.zeros_like(masks)

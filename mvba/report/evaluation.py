@@ -15,9 +15,11 @@ from mvba.report.pictures import Arrays, overview, picture, slot_pictures
 from probing.plotting.panels import panels
 
 _GROUPS = ("typical", "worst", "worst_masks")
+_MAIN_SCORES = ["paper_mse", "fg_ari", "mbo", "video_fg_ari", "video_mbo"]
 _CURVES = {
     "reconstruction error": ["train/error", "val/loss"],
     "segmentation (validation)": ["val/fg_ari", "val/miou", "val/count_accuracy"],
+    "tracking (validation)": ["val/video_fg_ari", "val/frame_fg_ari", "val/video_mbo"],
     "slots in use, gradient norm": ["train/slots_used", "train/grad_norm"],
     "mean α": ["train/alpha_where", "train/alpha_what"],
 }
@@ -26,7 +28,7 @@ _CURVES = {
 def against_baselines(summary: pd.DataFrame) -> list[tuple[str, bool]]:
     """For each main score, a sentence on the model and the best baseline, and whether it loses."""
     verdicts = []
-    for metric, row in summary.filter(["paper_mse", "fg_ari", "mbo"], axis=0).iterrows():
+    for metric, row in summary.filter(_MAIN_SCORES, axis=0).iterrows():
         sign = -1 if metric in LOWER_IS_BETTER else 1
         baselines = sign * row.drop("model").dropna()
         if baselines.empty:

@@ -14,7 +14,11 @@ Arrays = Mapping[str, NDArray[Any]]
 
 _MOST_SLOTS_SHOWN = 32
 _LABEL_COLOURS = "e69f00 56b4e9 009e73 f0e442 0072b2 d55e00 cc79a7 999999 882255 44aa99 aa4499"
-_PALETTE = bytes.fromhex("202028" + (_LABEL_COLOURS.replace(" ", "") * 24)[: 6 * 254] + "ffffff")
+_IN_TURN = bytes.fromhex(_LABEL_COLOURS) * 24
+_DARK = bytes.fromhex("202028")
+_WHITE = bytes.fromhex("ffffff")
+_PALETTE = _DARK + _IN_TURN[: 3 * 254] + _WHITE
+_SEGMENT_PALETTE = _IN_TURN[: 3 * 255] + _WHITE
 
 
 def label_image(labels: NDArray[np.integer]) -> Image.Image:
@@ -25,9 +29,16 @@ def label_image(labels: NDArray[np.integer]) -> Image.Image:
     return image
 
 
+def segment_image(segments: NDArray[np.integer]) -> Image.Image:
+    """The same for found segments. Segment 0 may be a close-up's subject, so it is not dark."""
+    image = label_image(segments)
+    image.putpalette(_SEGMENT_PALETTE)
+    return image
+
+
 def overlay(image: Image.Image, labels: NDArray[np.integer]) -> Image.Image:
     """Tints each segment, and outlines it in white. No segment is drawn as background."""
-    colours = label_image(np.where(labels < 0, labels, labels + 1)).convert("RGB")
+    colours = segment_image(labels).convert("RGB")
     tinted = np.array(Image.blend(image, colours, 0.4))
     thickness = max(2, round(min(image.size) / 150))
     is_edge = ndimage.maximum_filter(labels, thickness) != ndimage.minimum_filter(labels, thickness)
@@ -49,7 +60,7 @@ def png(image: Image.Image) -> bytes:
 def overview(arrays: Arrays, row: int) -> dict[str, Image.Image]:
     """A scene's input, reconstruction, true masks and segments, as far as they exist."""
     drawers: dict[str, Any] = {"image": picture, "reconstruction": picture}
-    drawers |= {"truth": label_image, "segments": label_image}
+    drawers |= {"truth": label_image, "segments": segment_image}
     pictures = {name: draw(arrays[name][row]) for name, draw in drawers.items() if name in arrays}
     if "truth" in arrays and "segments" in arrays:
         pictures["segments"] = label_image(

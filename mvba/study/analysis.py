@@ -18,7 +18,7 @@ from probing.measures.holm import holm
 
 _COLUMNS = ["unit", "metric", "a", "b", "n", "t", "p", "p_holm", "cohen_d", "improvement_percent"]
 _COLUMNS += ["ci_low", "ci_high", "mean_a", "mean_b", "mean_diff", "planned", "note"]
-_PRIMARY = ("paper_mse", "feature_mse", "mse", "fg_ari")
+_PRIMARY = ("video_fg_ari", "paper_mse", "feature_mse", "mse", "fg_ari")
 
 
 @dataclass

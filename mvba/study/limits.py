@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from mvba.metrics import VIDEO_KEYS
+
 _AT_MOST_ONE = {"ssim", "paper_ssim", "ari", "fg_ari", "miou", "mbo", "count_accuracy"}
-_AT_MOST_ONE |= {"mbo_class", "miou_all"}
+_AT_MOST_ONE |= {"mbo_class", "miou_all"} | set(VIDEO_KEYS) - {"id_switches"}
 _ERROR_RATES = {"conjunction_error", "miss_rate"}
 _RARE = 0.01
 

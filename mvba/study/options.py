@@ -20,8 +20,8 @@ class StudyOptions:
         arms: Names of variants, or a mapping from any name to that arm's overrides.
         axes: A mapping from config keys to lists of values; each arm runs at each combination.
         seeds: How many seeds, counted up from `seed`.
-        metric: The primary metric; null for the first of paper_mse, feature_mse and fg_ari that
-            all arms have.
+        metric: The primary metric; null for the first of video_fg_ari, paper_mse, feature_mse and
+            fg_ari that all arms have.
         contrasts: The planned comparisons, each as a:b; null for full_fixed, feature and spatial
             against full, or without those, the first arm against each other.
         margin: A difference under this, in percent of a's mean, is too small to matter.

@@ -15,7 +15,7 @@ import mvba
 from datamodules import DataOptions
 from datamodules.synthetic.moving import moving_scenes
 from mvba.metrics.video import ClipScores
-from mvba.report.pictures import like_truth
+from mvba.report.pictures import like_truth, overview
 from tests.datamodules.readers.writers import save
 from tests.support import read
 
@@ -121,3 +121,11 @@ def test_predict_reads_a_gif_a_folder_and_a_video(cli):
 def test_a_report_draws_found_objects_in_the_colours_of_the_true_ones():
     truth = clip(0)[1][0]
     assert np.array_equal(like_truth(np.array([3, 0, 4, 1, 2])[truth], truth), truth)
+
+
+def test_the_first_segment_is_not_drawn_as_background():
+    labels = np.array([[[0, 1]]])
+    background = overview({"truth": labels}, 0)["truth"].convert("RGB").getpixel((0, 0))
+    found = overview({"segments": labels}, 0)["segments"]
+    assert np.array_equal(found, labels[0])
+    assert background not in [found.convert("RGB").getpixel((x, 0)) for x in (0, 1)]

@@ -47,6 +47,10 @@ def small(config, tiny_vit):
     options = ["--config", config, *TINY, *ON_GPU]
     if backbone_name(resolve({}, config).model):
         options += [f"--model.backbone={tiny_vit}", "--data.image_size=32"]
+    if config == "photos_fine":  # the shipped weights are for another backbone
+        options += ["--trainer.init_from=null"]
+    if config == "video":
+        options += ["--data.frames=2", "--data.test_scenes=1", "--data.val_scenes=1"]
     if config == "tetrominoes":
         options += ["--data.image_size=32"]
     if config == "dinosaur":

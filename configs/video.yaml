@@ -1,0 +1,3 @@
+# The `fast` recipe on clips, with slots carried from frame to frame. See docs/video.md.
+data: {frames: 4, train_scenes: null, val_scenes: 20, test_scenes: 100}
+experimental: {carry: true, contrast_cost: 0.02}

@@ -101,8 +101,13 @@ class SceneDataModule(LightningDataModule):
 
     def identity(self) -> str:
         """Text that changes with the options of the scenes, and with the files of stored ones."""
-        loading = {"batch_size": self.options.frames, "eval_batch_size": None, "workers": None}
-        options = replace(self.options, root=None, **loading)
+        options = replace(
+            self.options,
+            root=None,
+            batch_size=self.options.frames,
+            eval_batch_size=None,
+            workers=None,
+        )
         return repr((asdict(options), self.stored and self.stored.fingerprint()))
 
     def describe(self) -> str:

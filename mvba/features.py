@@ -17,6 +17,7 @@ from datamodules.utils.draws import stable_hash
 from datamodules.utils.files import write_file
 from mvba.losses.teacher import pseudo_labels_from
 from mvba.models.base import SlotModel
+from mvba.nn.frozen import as_channels, joined
 from mvba.nn.layers import resize
 from probing.features.cache import FeatureCache, Features, cache_folder, read_chunk, write_chunk
 
@@ -39,6 +40,7 @@ class FeatureLookup:
 
     cache: FeatureCache
     bytes_left: int  # for keeping features in memory
+    joins_attention: bool = False
     _kept: dict[Path, Features] = field(default_factory=dict)
 
     def __call__(self, scenes: SceneBatch) -> WithFeatures:
@@ -53,7 +55,9 @@ class FeatureLookup:
         if path in self._kept:
             return self._kept[path]
         features = read_chunk(path) or {}
-        features.pop("attention", None)  # training does not need it
+        attention = features.pop("attention", None)
+        if attention is not None and self.joins_attention:
+            features["patches"] = joined(features["patches"][None], attention[None])[0]
         if features and self.bytes_left > 0:
             self._kept[path] = features
             self.bytes_left -= features["patches"].nbytes
@@ -71,7 +75,8 @@ class FeatureStore:
         assert model.backbone is not None
         self.frozen = model.backbone
         self.image_size = model.image_size
-        self.keeps_attention = model.has_teacher or model.takes_attention
+        self.joins_attention = model.is_guided
+        self.keeps_attention = model.has_teacher or model.takes_attention or model.is_guided
         self.data = data
         self.device = device
         self.frozen.backbone.module.to(device)
@@ -83,15 +88,15 @@ class FeatureStore:
         self._cache = FeatureCache(cache_folder(), identity)
 
     def lookup(self) -> FeatureLookup:
-        return FeatureLookup(self._cache, _BYTES_IN_MEMORY // max(1, self.data.workers))
+        share = _BYTES_IN_MEMORY // max(1, self.data.workers)
+        return FeatureLookup(self._cache, share, self.joins_attention)
 
     def inputs_for(self, model: SlotModel, pixels: Tensor) -> Tensor:
-        """What a model on this backbone takes for 8-bit images B x H x W x 3, on the CPU."""
+        """What a baseline on this backbone takes for 8-bit images B x H x W x 3, on the CPU."""
         rows = self._read_or_embed(pixels)
         if not model.takes_attention:
             return torch.stack([row["patches"] for row in rows]).float()
-        attention = torch.stack([row["attention"] for row in rows]).float()
-        return attention.mT.unflatten(2, (self.frozen.grid_size, -1))
+        return as_channels(torch.stack([row["attention"] for row in rows]).float())
 
     def fill(
         self,

@@ -216,7 +216,7 @@ class MVBAModule(LightningModule):
             batch = batch._replace(inputs=inputs, pseudo_labels=pseudo_labels)
         if batch.pseudo_labels is not None:
             arguments["pseudo_labels"] = batch.pseudo_labels
-        return {"inputs": self.inputs_of(batch), **arguments}
+        return {"inputs": self.model.target_of(self.inputs_of(batch)), **arguments}
 
     def compute_losses(self, arguments: dict[str, Tensor]) -> dict[str, Tensor]:
         return self._training_losses(**arguments)
@@ -284,10 +284,11 @@ class MVBAModule(LightningModule):
         batch = batch._replace(inputs=self.inputs_of(batch))
         assert batch.inputs is not None
         out = self.decompose_batch(batch)
-        loss = self.model.validation_loss(out, batch.images, batch.inputs)
+        target = self.model.target_of(batch.inputs)
+        loss = self.model.validation_loss(out, batch.images, target)
         if loss is not None:
             self._validation_loss.add(self, {"loss": loss}, batch.position, dataloader_idx)
-        return {**vars(out), "inputs": batch.inputs}
+        return {**vars(out), "inputs": target}
 
     def on_validation_epoch_end(self) -> None:
         self._validation_loss.finish(self)

@@ -19,7 +19,7 @@ from mvba.losses.reconstruction import slots_used
 from mvba.models.decomposition import MAX_SLOTS, Decomposition, concatenated, map_parts, resized
 from mvba.models.probed import ModelStages
 from mvba.nn.carrying import Previous
-from mvba.nn.frozen import FrozenBackbone
+from mvba.nn.frozen import FrozenBackbone, joined
 from mvba.nn.layers import full_precision, resize
 from mvba.nn.weights import load_with_other_slots
 from mvba.plugins import ComponentSpec
@@ -53,6 +53,7 @@ class SlotModel(nn.Module):
     title = "the model"  # for messages
     has_teacher = False  # whether training needs pseudo-labels from the backbone's attention
     takes_attention = False  # whether its inputs are the backbone's attention, not its features
+    is_guided = False  # whether its inputs are both, one after the other
     alpha_streams: tuple[str, ...] = ()  # the NAMEs of the `alpha_NAME` parts that it gives
     slot_layers: tuple[str, ...] = ()  # the children that may hold weights for each slot
     carries_slots = False  # whether it follows a video with `infer_after`
@@ -140,7 +141,17 @@ class SlotModel(nn.Module):
     def prepare(self, images: Tensor) -> Tensor:
         """Turns images in [0, 1], of any size, into the model's inputs."""
         images = resize(images, (self.image_size, self.image_size))
-        return self.backbone(images) if self.backbone else self.standardise(images)
+        if self.backbone is None:
+            return self.standardise(images)
+        if self.is_guided:
+            return joined(*self.backbone.with_attention(images))
+        return self.backbone(images)
+
+    def target_of(self, inputs: Tensor) -> Tensor:
+        """The part of the inputs that the model encodes and rebuilds."""
+        if self.backbone and self.is_guided:
+            return inputs[:, : self.backbone.channels]
+        return inputs
 
     def standardise(self, colours: Tensor) -> Tensor:
         return (colours - self.mean) / self.std

@@ -13,7 +13,7 @@ from mvba.losses.teacher import WARD_POWER
 from mvba.models.base import SlotModel
 from mvba.models.decomposition import Decomposition, from_labels, one_hot, resized
 from mvba.nn import clustering
-from mvba.nn.frozen import FrozenBackbone
+from mvba.nn.frozen import FrozenBackbone, as_channels
 from mvba.nn.layers import coordinates, mean_under, resize, tokens
 from mvba.postprocess.refinement import Refinement
 
@@ -141,7 +141,7 @@ class PatchClustering(Baseline):
         if not self.takes_attention:
             return super().prepare(images)
         _, attention = self.backbone.with_attention(resize(images, [self.image_size] * 2))
-        return attention.mT.unflatten(2, (self.input_size, self.input_size))
+        return as_channels(attention)
 
     def segment(self, inputs: Tensor) -> Tensor:
         if not self.takes_attention:  # whose rows have unit length already

@@ -190,7 +190,8 @@ def build_baselines(model: "SlotModel", image_size: int) -> dict[str, Any]:
         options = ModelOptions(slots=slots, architecture=ArchitectureOptions(name))
         size = model.image_size if needs_backbone else image_size
         method = Blueprint(options, Recipe(), None, size, 0, model.backbone, None).build()
-        if model.has_teacher or model.takes_attention or not method.takes_attention:
+        has_attention = model.has_teacher or model.takes_attention or model.is_guided
+        if has_attention or not method.takes_attention:
             baselines[row.baseline] = method
     return baselines
 

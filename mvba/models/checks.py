@@ -76,7 +76,7 @@ def _check_training(
         arguments["pseudo_labels"] = pseudo_labels_from(attention, model.input_size)
     inputs = model.prepare(images)
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-        loss = model.training_losses(inputs, **arguments)["loss"]
+        loss = model.training_losses(model.target_of(inputs), **arguments)["loss"]
     _expect(loss.isfinite(), f"the loss is not finite {case}")
     loss.backward()
     for name, parameter in model.named_parameters():

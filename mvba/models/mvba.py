@@ -91,7 +91,7 @@ class MVBA(SlotModel):
     def infer_after(
         self, inputs: Tensor, previous: Previous | None
     ) -> tuple[Decomposition, Previous]:
-        binding = self.bind(self.encoder(inputs).float(), previous=previous)
+        binding = self._bind_inputs(inputs, previous)
         if not self.training:
             binding = self._with_restarts(inputs, binding, previous)
         out = Decomposition(
@@ -103,11 +103,19 @@ class MVBA(SlotModel):
         )
         return self.render(out), Previous(binding.features, binding.raw_slots, binding.attention)
 
-    def bind(self, features: Tensor, *places: Tensor, previous: Previous | None = None) -> Binding:
-        """Groups the encoder's features into slots. `places` may say where the slots start."""
-        carried = {} if previous is None else {"previous": previous}
+    def _bind_inputs(self, inputs: Tensor, previous: Previous | None = None) -> Binding:
+        target = self.target_of(inputs)
+        guide = inputs[:, target.shape[1] :] if self.is_guided else None
+        return self.bind(self.encoder(target).float(), previous=previous, guide=guide)
+
+    def bind(self, features: Tensor, *places: Tensor, **hints: Previous | Tensor | None) -> Binding:
+        """Groups the encoder's features into slots. `places` may say where the slots start.
+
+        A user's attention takes the features alone, so only the hints that exist are passed on.
+        """
+        given = {name: hint for name, hint in hints.items() if hint is not None}
         with full_precision(features):
-            raw_slots, attention = self.slot_attention(features, *places, **carried)
+            raw_slots, attention = self.slot_attention(features, *places, **given)
         return self._after_attention(features, raw_slots, attention)
 
     def _bind_clips(self, features: Tensor) -> Binding:
@@ -227,7 +235,7 @@ class MVBA(SlotModel):
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         """WHERE yields only maps, so its layer is each slot joined to the features under them."""
-        binding = self.bind(self.encoder(inputs).float())
+        binding = self._bind_inputs(inputs)
         slots = {"slot_attention": binding.raw_slots}
         if binding.where is not None:
             pooled = mean_under(binding.where, binding.features)

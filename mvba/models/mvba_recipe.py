@@ -33,7 +33,7 @@ CHOICES = {  # by the key of the recipe that chooses among them
         ),
         "clustered": Layer(
             "clustered_attention.ClusteredSlotAttention",
-            (*_ATTENTION, "join_above", "place_weight"),
+            (*_ATTENTION, "join_above", "place_weight", "guide_weight"),
         ),
         "paper": Layer("slot_attention.PaperSlotAttention", (*_ATTENTION, "heads")),
         "plain": Layer("slot_attention.PlainSlotAttention", (*_ATTENTION, "heads")),
@@ -72,6 +72,7 @@ class Recipe:
         heads: Attention heads, except in local and clustered attention.
         join_above: Clusters whose cosine is above this share one slot; 1 to use every slot.
         place_weight: How much the distance between two patches keeps them out of one cluster.
+        guide_weight: How much unlike attention in the backbone does so, outside training.
         dropout: Dropout in the slots' MLP, and in the release's WHAT.
         seeding: Start local slots from the most distinct places of the image.
         locality: Starting weight of the penalty on distance from a slot's centre; 0 for none.
@@ -140,6 +141,7 @@ class Recipe:
     place_weight: float = 0.15
     smoothing_size: int = 56
     contrast_cost: float = 0.0
+    guide_weight: float = 0.0
 
     def __post_init__(self) -> None:
         for name, layers in CHOICES.items():
@@ -199,6 +201,12 @@ def can_carry(options: ModelOptions, recipe: Recipe) -> bool:
     return recipe.attention in ("local", "clustered") and "attention" not in options.custom_stages()
 
 
+def can_be_guided(options: ModelOptions, recipe: Recipe) -> bool:
+    """Whether this attention can use the backbone's, which must be on the same grid."""
+    is_ours = not options.custom_stages().keys() & {"encoder", "attention"}
+    return bool(options.backbone) and recipe.attention == "clustered" and is_ours
+
+
 def check_sizes(options: ModelOptions, recipe: Recipe, image_size: int) -> None:
     taken = {key for stage in choose_stages(options, recipe).values() for key in stage.init_args}
     require(
@@ -228,6 +236,8 @@ def unused_keys(options: ModelOptions, recipe: Recipe) -> dict[str, str]:
         unused["retries"] = reasons["attention"]
     if not can_carry(options, recipe):
         unused["carry"] = unused["contrast_cost"] = reasons["attention"]
+    if not can_be_guided(options, recipe):
+        unused.setdefault("guide_weight", "it needs model.backbone, and our own encoder")
     if not recipe.smoothing:
         unused["smoothing_size"] = "experimental.smoothing is 0"
     if not recipe.where_kernels:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from datamodules.utils.errors import first_line
 from mvba.models.mvba import MVBA
-from mvba.models.mvba_recipe import Recipe, can_carry, choose_stages
+from mvba.models.mvba_recipe import Recipe, can_be_guided, can_carry, choose_stages
 from mvba.models.options import VARIANTS, ModelOptions
 from mvba.nn.enhancement import Alpha
 from mvba.nn.frozen import FrozenBackbone
@@ -136,6 +136,7 @@ def assemble(
         loss=build("loss", "loss") if "loss" in specs else None,
     )
     model.refinement = refinement
+    model.is_guided = bool(recipe.guide_weight) and can_be_guided(options, recipe)
     model.custom_components = {stage.form.attribute: stage.spec for stage in custom_stages}
     if custom_stages:
         with _trial(model, custom_stages, axes, seed) as inputs:

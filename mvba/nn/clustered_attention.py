@@ -31,29 +31,41 @@ class ClusteredSlotAttention(nn.Module):
         dropout: float = 0.0,
         join_above: float = 0.7,
         place_weight: float = PLACE_WEIGHT,
+        guide_weight: float = 0.0,
     ) -> None:
         super().__init__()
         self.slot_count = slots
         self.iterations = iterations
         self.join_above = join_above
         self.place_weight = place_weight
+        self.guide_weight = guide_weight
         self.start = nn.Linear(feature_dim, slot_dim)
         self.query = nn.Sequential(nn.LayerNorm(slot_dim), nn.Linear(slot_dim, feature_dim))
         self.value = nn.Linear(feature_dim, slot_dim)
         self.update = SlotUpdate(slot_dim, dropout)
 
-    def forward(self, features: Tensor, previous: Previous | None = None) -> tuple[Tensor, Tensor]:
-        """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w."""
+    def forward(
+        self, features: Tensor, previous: Previous | None = None, guide: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w.
+
+        `guide` is what each patch attends to in the backbone, B x N x h x w, of unit length.
+        """
         grid = features.shape[2:]
         points = F.normalize(tokens(features), dim=2)
-        were_apart = None if previous is None else _CARRY_WEIGHT * _were_apart(points, previous)
+        distances: Tensor | float = 0.0  # beside those of the features and of place
+        if previous is not None:
+            distances = distances + _CARRY_WEIGHT * _were_apart(points, previous)
+        if guide is not None:
+            rows = tokens(guide)
+            distances = distances + self.guide_weight * (1 - rows @ rows.mT).clamp(min=0)
         labels = average_linkage(
             points.detach(),
             grid[1],
             self.slot_count,
             self.join_above,
             self.place_weight,
-            were_apart,
+            distances,
         )
         maps = membership(labels, self.slot_count).to(points).unflatten(2, grid)
         slots = self.start(mean_under(maps, features))

@@ -78,7 +78,7 @@ def average_linkage(
     count: int,
     join_above: float = 1.0,
     place_weight: float = PLACE_WEIGHT,
-    extra_distances: Tensor | None = None,
+    extra_distances: Tensor | float = 0.0,
 ) -> Tensor:
     """Clusters unit-length points B x N x C by cosine and place. Returns labels B x N.
 
@@ -87,9 +87,7 @@ def average_linkage(
     """
     grid = coordinates(points.shape[1] // width, width, points.device)
     cosine_distances = (1 - points @ points.mT).clamp(min=0).nan_to_num()
-    distances = cosine_distances + place_weight * torch.cdist(grid, grid)
-    if extra_distances is not None:
-        distances = distances + extra_distances
+    distances = cosine_distances + place_weight * torch.cdist(grid, grid) + extra_distances
     if points.is_cuda:
         return linkage_on_device(points, distances, count, join_above)
     return linkage_on_host(points.cpu(), distances.cpu(), count, join_above).to(points.device)

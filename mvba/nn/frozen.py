@@ -62,6 +62,16 @@ class FrozenBackbone:
         return patches, attention.sqrt().half().float()
 
 
+def as_channels(attention: Tensor) -> Tensor:
+    """B x N x N -> B x N x h x w: each patch holds what it attends to."""
+    return attention.mT.unflatten(2, (math.isqrt(attention.shape[1]), -1))
+
+
+def joined(patches: Tensor, attention: Tensor) -> Tensor:
+    """B x (C + N) x h x w: the inputs of a model that the backbone's attention guides."""
+    return torch.cat([patches, as_channels(attention)], 1)
+
+
 class _AttentionRecorder(TorchFunctionMode):
     """Keeps the queries and keys of the last self-attention that any model computes."""
 

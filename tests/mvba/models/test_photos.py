@@ -149,3 +149,32 @@ def test_scenes_of_another_size_are_resized_and_leave_the_cache_sound(tiny_vit, 
     shutil.rmtree("cache")
     trained(32)
     torch.testing.assert_close(trained(40), alone, rtol=0, atol=0)
+
+
+def test_the_guide_parts_two_objects_whose_features_are_alike():
+    features, _ = planted(1)
+    guide, truth = planted(2)
+    guide = F.normalize(guide, dim=1).mT  # top and bottom
+    attention = ClusteredSlotAttention(16, 8, 2, join_above=1, place_weight=0, guide_weight=1)
+    guided = attention(features, guide=guide)[1].argmax(1)
+    alone = attention(features)[1].argmax(1)
+    assert adjusted_rand_score(truth.mT.ravel(), guided.ravel()) == 1
+    assert adjusted_rand_score(truth.mT.ravel(), alone.ravel()) < 0.2
+
+
+def test_a_guided_model_scores_from_the_cache_what_it_gives_for_images(tiny_vit):
+    settings = {"model.backbone": str(tiny_vit), "data.image_size": 48}
+    guided = settings | {"experimental.guide_weight": 10**5}  # its attention is flat
+    mvba.check_contract(guided, "photos")
+    sizes = {"train_scenes": 4, "val_scenes": 2, "test_scenes": 4, "batch_size": 2}
+    data = SceneDataModule(DataOptions(image_size=48, **sizes))
+    images = data.batch("test", range(4)).images
+    outs = []
+    for own in settings, guided:
+        module = mvba.MVBAModule(own, "photos")
+        trainer = Trainer(max_steps=2, logger=False, enable_checkpointing=False, accelerator="cpu")
+        trainer.fit(module, data)
+        outs += trainer.predict(module, data)
+        torch.testing.assert_close(outs[-1].masks, module(images).masks, atol=1e-3, rtol=0)
+    assert outs[0].features.shape == outs[1].features.shape
+    assert not torch.allclose(outs[0].masks, outs[1].masks, atol=0.1)

@@ -4,6 +4,7 @@ Each linker keeps as many tracks as there are slots. It scores how well each seg
 track, and the Hungarian method pairs them.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ Floats = NDArray[np.floating]
 _COLOUR_SCALE = 0.2  # of the range of a channel
 _NEW_TRACK = 0.6  # a segment that continues no track this well takes a free one
 _MEMORY = 0.7  # the share of a track's colour and velocity that outlasts a frame
+_DOUBT = 0.4  # the score that a track of one frame lacks: it may be a chip off an older object
 
 
 @dataclass
@@ -83,6 +85,7 @@ class MemoryLinker(Linker):
         super().__init__()
         self.velocities: dict[int, Floats] = {}
         self.unseen_for: dict[int, int] = {}
+        self.frames_seen: Counter[int] = Counter()
 
     def score(self, track: int, segment: Segment) -> float:
         last = self.tracks[track]
@@ -95,7 +98,7 @@ class MemoryLinker(Linker):
         reach = len(last.mask) * (0.1 + 0.02 * elapsed)
         nearness = np.exp(-np.linalg.norm(last.centre + shift - segment.centre) / reach)
         colour = _colour_likeness(last.colour, segment.colour)
-        return float(overlap + colour * (0.5 + nearness))
+        return float(overlap + colour * (0.5 + nearness) - _DOUBT / self.frames_seen[track])
 
     def update(self, track: int, segment: Segment | None) -> None:
         last = self.tracks[track]
@@ -112,6 +115,7 @@ class MemoryLinker(Linker):
             segment.colour = _MEMORY * last.colour + (1 - _MEMORY) * segment.colour
         self.tracks[track] = segment
         self.unseen_for[track] = 0
+        self.frames_seen[track] += 1
 
 
 LINKERS = {"memory": MemoryLinker, "overlap": OverlapLinker, "colour": ColourLinker}

@@ -15,6 +15,7 @@ import mvba
 from datamodules import DataOptions
 from datamodules.synthetic.moving import moving_scenes
 from mvba.metrics.video import ClipScores
+from mvba.postprocess.linking import MemoryLinker
 from mvba.report.pictures import like_truth, overview
 from tests.datamodules.readers.writers import save
 from tests.support import read
@@ -82,6 +83,20 @@ def test_a_slot_stays_one_object_through_its_hiding():
         out = mvba.track(ShuffledColours(), frames)
         assert scores_of(out.masks.argmax(1).numpy(), masks)["video_fg_ari"] > 0.97
         assert out.slots.equal(torch.einsum("bkhw,bchw->bkc", out.masks, frames).sign())
+
+
+def test_a_chip_that_is_split_off_for_one_frame_does_not_take_its_objects_track():
+    """The square is cut in two in frame 5, and then moves towards the smaller piece."""
+    linker = MemoryLinker()
+    tracks = []
+    for number, left in enumerate([10] * 6 + [11]):
+        labels = np.zeros((32, 32), int)
+        labels[10:20, left : left + 10] = 1
+        image = np.stack([labels] * 3).astype(float)
+        if number == 5:
+            labels[10:20, 16:20] = 2
+        tracks.append(linker(labels, image, slots=3).index(1))
+    assert tracks == [1] * 7
 
 
 def test_stored_clips_score_as_the_drawn_ones(cli):

@@ -39,18 +39,20 @@ def pair_scores(
     batches = torch.randint(len(a), (steps, _BATCH), generator=torch.Generator().manual_seed(seed))
     scores: dict[str, dict[str, Any]] = {}
     for width, names in by_width.items():
-        x = torch.stack([standardised(features[name].float(), seen) for name in names])
+        x = torch.stack([standardised(features[name].float(), seen) for name in names], 1)
         head = PairProbe(width, rank, seed, layers=len(names))
-        head.fit(
-            (x.index_select(1, a[rows]), x.index_select(1, b[rows]), same[rows].float())
-            for rows in batches
-        )
+        head.fit((_of(x, a[rows]), _of(x, b[rows]), same[rows].float()) for rows in batches)
         parts = zip(*(torch.tensor(side).split(_BATCH) for side in test[:2]), strict=True)
-        logits = torch.cat([head(x[:, first], x[:, second]) for first, second in parts], 1)
+        logits = torch.cat([head(_of(x, first), _of(x, second)) for first, second in parts], 1)
         scores |= {
             name: _score(logits[index].numpy(), test, seed) for index, name in enumerate(names)
         }
     return {name: scores[name] for name in features}
+
+
+def _of(x: Tensor, images: Tensor) -> Tensor:
+    """Features N x L x d -> those of some images, L x B x d."""
+    return x.index_select(0, images).transpose(0, 1)
 
 
 def _score(logits: NDArray[Any], test: Pairs, seed: int) -> dict[str, Any]:

@@ -143,9 +143,7 @@ def _geometry(
     singles = [fit_logistic(x, code[labels], l2, tolerance).weights for code in codes]
     if not joint.weights.any() or not any(weights.any() for weights in singles):
         return None, joint
-    # Centred again in float64, or float32's rounding would count as one more dimension.
-    *singles, both = (w.double() - w.double().mean(0) for w in [*singles, joint.weights])
-    return binding_score(singles, both), joint
+    return binding_score(singles, joint.weights), joint
 
 
 def accuracy_gap(first: Tensor, second: Tensor) -> tuple[float, float, float]:
@@ -196,7 +194,7 @@ def _add_null_band(
     scores = []
     for _ in range(count):
         signs = interaction.random_signs(*train.shape[:2], 1, generator=generator)
-        if geometry := _geometry((fit + signs * residuals).float(), codes, l2, 1e-4)[0]:
+        if geometry := _geometry(fit + signs * residuals, codes, l2, 1e-4)[0]:
             scores.append((geometry.rank_matched, geometry.tail_energy))
     if scores:
         out.null_low, out.tail_null_low = np.min(scores, axis=0).tolist()

@@ -1,10 +1,16 @@
 """Linear probes, fitted to convergence from zero: what is left of a random start looks bound."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_MOST_STEPS = 200
+_MOST_HALVINGS = 30
+_LIKELY_VARIANCE = 0.02  # p (1 - p), of a fitted probe
+_TINY = 1e-12
 
 
 class Linear(NamedTuple):
@@ -32,33 +38,91 @@ def principal_axes(train: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fit_logistic(x: Tensor, labels: Tensor, l2: float, tolerance: float = 1e-7) -> Linear:
-    """Minimises the mean cross-entropy + l2 / 2 · |W|² by L-BFGS. `x` is N x d.
+    """Minimises the mean cross-entropy + l2 / 2 · |W|² by Newton's method. `x` is N x d.
 
-    Each weight is searched in units of its likely curvature, which on principal axes saves
-    most of the iterations.
+    It ends when no gradient is above `tolerance`, in units of its weight's likely curvature.
     """
-    target = F.one_hot(labels).to(x).T.contiguous()  # classes x N
-    x = F.pad(x, (0, 1), value=1)
-    penalty = F.pad(x.new_full((x.shape[1] - 1,), l2), (0, 1))
-    unit = (0.02 * x.square().mean(0) + penalty).rsqrt()
-    x = x * unit
-    penalty = penalty * unit.square()
-    by_column = x.T.contiguous().T  # with few classes, twice as quick in the gradient's product
-    searched = x.new_zeros(len(target), x.shape[1])
-    optimizer = torch.optim.LBFGS(
-        [searched],
-        max_iter=5000,
-        history_size=8,
-        tolerance_grad=tolerance,
-        tolerance_change=tolerance**2 / 10,
-        line_search_fn="strong_wolfe",
-    )
-
-    def loss() -> Tensor:
-        log_p = (searched @ x.T).log_softmax(0)
-        searched.grad = (log_p.exp() - target) @ by_column / len(x) + penalty * searched
-        return (penalty * searched.square()).sum() / 2 - (log_p * target).sum() / len(x)
-
-    optimizer.step(loss)
-    weights = (searched - searched.mean(0)) * unit
+    problem = _Problem(x.double(), labels, l2)
+    weights = problem.x.new_zeros(len(problem.target), problem.x.shape[1])
+    logits = torch.zeros_like(problem.target)
+    for _ in range(_MOST_STEPS):
+        chances = logits.softmax(0)
+        gradient = problem.gradient(weights, chances)
+        if (gradient * problem.unit).abs().max() <= tolerance:
+            break
+        step = problem.newton_step(gradient, chances)
+        logit_step = step @ problem.x.T
+        loss = problem.loss(weights, logits)
+        for _ in range(_MOST_HALVINGS):
+            if problem.loss(weights + step, logits + logit_step) <= loss:
+                break
+            step = step / 2
+            logit_step = logit_step / 2
+        weights = weights + step
+        logits = logits + logit_step
+    weights = (weights - weights.mean(0)).to(x)
     return Linear(weights[:, :-1], weights[:, -1])
+
+
+class _Problem:
+    """The loss and its derivatives. Weights are classes x (d + 1), and the last is the bias.
+
+    The gradient is in float64, so the solution is exact. A step need not be, and takes float32.
+    """
+
+    def __init__(self, x: Tensor, labels: Tensor, l2: float) -> None:
+        self.target = F.one_hot(labels).to(x).T.contiguous()  # classes x N
+        self.x = F.pad(x, (0, 1), value=1)
+        self.penalty = F.pad(x.new_full((x.shape[1],), l2), (0, 1))
+        self.mean_squares = self.x.square().mean(0)
+        self.unit = (_LIKELY_VARIANCE * self.mean_squares + self.penalty).rsqrt()
+        self.columns = self.x.T.float().contiguous()
+
+    def loss(self, weights: Tensor, logits: Tensor) -> Tensor:
+        cross_entropy = -(logits.log_softmax(0) * self.target).sum() / len(self.x)
+        return cross_entropy + (self.penalty * weights.square()).sum() / 2
+
+    def gradient(self, weights: Tensor, chances: Tensor) -> Tensor:
+        return (chances - self.target) @ self.x / len(self.x) + self.penalty * weights
+
+    def newton_step(self, gradient: Tensor, chances: Tensor) -> Tensor:
+        """It is solved roughly at first, and more closely as the gradient shrinks."""
+        variance = (chances * (1 - chances)).mean() + _TINY
+        diagonal = variance * self.mean_squares + self.penalty
+        chances = chances.float()
+        penalty = self.penalty.float()
+
+        def times_hessian(direction: Tensor) -> Tensor:
+            change = chances * (direction @ self.columns)
+            change = change - chances * change.sum(0)
+            return change @ self.columns.T / len(self.x) + penalty * direction
+
+        accuracy = min(0.3, float(gradient.norm()) ** 0.5)
+        step = _conjugate_gradients(times_hessian, -gradient.float(), diagonal.float(), accuracy)
+        return step.double()
+
+
+def _conjugate_gradients(
+    times_matrix: Callable[[Tensor], Tensor], goal: Tensor, diagonal: Tensor, accuracy: float
+) -> Tensor:
+    """Solves A s = goal, until the residual is the share `accuracy` of the goal.
+
+    `diagonal` is near that of A. On principal axes it saves most of the iterations.
+    """
+    solution = torch.zeros_like(goal)
+    residual = goal
+    direction = residual / diagonal
+    error = (residual * direction).sum()
+    small_enough = accuracy**2 * error
+    for _ in range(_MOST_STEPS):
+        change = times_matrix(direction)
+        curvature = (direction * change).sum()
+        if curvature <= 0:  # by rounding
+            break
+        solution = solution + error / curvature * direction
+        residual = residual - error / curvature * change
+        error, last_error = (residual.square() / diagonal).sum(), error
+        if error <= small_enough:
+            break
+        direction = residual / diagonal + error / last_error * direction
+    return solution

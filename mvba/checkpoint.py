@@ -35,9 +35,9 @@ class Restored(NamedTuple):
 def load(path: str | Path, *, allow_imports: bool = False) -> SlotModel:
     """Returns the model of a run folder or a checkpoint, in eval mode on the CPU.
 
-    A run folder gives its `last.ckpt`. "mvba-full" and "mvba-photos" are trained models that come
-    with the package. A model with a class of your own loads only with `allow_imports=True`, since
-    that runs the file which the checkpoint names.
+    A run folder gives its `last.ckpt`. "mvba-full", "mvba-photos" and "mvba-photos-fine" are
+    trained models that come with the package. A model with a class of your own loads only with
+    `allow_imports=True`, since that runs the file which the checkpoint names.
     """
     return restore(checkpoint_file(path), allow_imports).model
 

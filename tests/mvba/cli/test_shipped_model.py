@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from huggingface_hub import try_to_load_from_cache
 from PIL import Image, ImageDraw
 from skimage import data
@@ -14,6 +15,11 @@ from mvba.config.effects import experiment_changes
 from mvba.config.options import Config
 from mvba.config.resolving import resolve
 from tests.support import SMALL_PROBE_FLAGS, read
+
+needs_backbone = pytest.mark.skipif(
+    not try_to_load_from_cache("facebook/dinov2-small", "model.safetensors"),
+    reason="facebook/dinov2-small has not been downloaded",
+)
 
 
 def test_it_is_small_and_is_the_default_run():
@@ -48,15 +54,33 @@ def test_a_folder_of_that_name_comes_first(trained):
     assert mvba.load("mvba-full").image_size == 16
 
 
-def test_the_model_for_photographs_is_small_and_is_its_recipe():
-    path = locate("mvba-photos")
+@pytest.mark.parametrize(
+    ("name", "recipe"), [("mvba-photos", "photos"), ("mvba-photos-fine", "photos_fine")]
+)
+def test_a_model_for_photographs_is_small_and_is_its_recipe(name, recipe):
+    path = locate(name)
     config = stored_config(read_checkpoint(path), path, allow_imports=False)
-    assert path.stat().st_size < 10e6 and not experiment_changes(resolve({}, "photos"), config)
+    assert path.stat().st_size < 10e6 and not experiment_changes(resolve({}, recipe), config)
 
 
+@needs_backbone
+def test_the_fine_model_follows_an_outline_more_closely():
+    """A disc of the cat, pasted on a wall, has a known outline."""
+    rows, columns = np.indices((448, 448))
+    disc = np.hypot(rows - 200, columns - 230) < 90
+    cat, wall = (
+        np.asarray(Image.fromarray(x).resize((448, 448))) for x in (data.chelsea(), data.brick())
+    )
+    image = torch.tensor(np.where(disc, cat.transpose(2, 0, 1), wall) / 255).float()[None]
+    overlaps = []
+    for name in ("mvba-photos", "mvba-photos-fine"):
+        segments = mvba.load(name).decompose(image).masks.argmax(1)
+        overlaps.append(mvba.score_masks(segments, disc[None].astype(int))["mbo"].item())
+    assert 0.8 < overlaps[0] < overlaps[1]
+
+
+@needs_backbone
 def test_it_keeps_a_large_object_whole_and_parts_smaller_ones(cli):
-    if not try_to_load_from_cache("facebook/dinov2-small", "model.safetensors"):
-        pytest.skip("facebook/dinov2-small has not been downloaded")
     for name in ("chelsea", "astronaut"):
         Image.fromarray(getattr(data, name)()).save(f"{name}.png")
     cli("predict", "mvba-photos", "chelsea.png", "astronaut.png", "--out=o").ok()

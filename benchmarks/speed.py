@@ -59,10 +59,15 @@ def operations(given: argparse.Namespace) -> list[Row]:
 
 
 def host(given: argparse.Namespace) -> list[Row]:
-    """Once each scene has been drawn. On a GPU that is done before the first step."""
+    """Once each scene has been drawn or read. On a GPU that is done before the first step."""
     settings = {"trainer.max_steps": 4500, "trainer.checkpoint_every": 10**6}
     settings |= {"trainer.cuda_graph": False}
-    return [{"host ms": gauged("HostClock", settings, skip=500)["ms"]}]
+    few_scenes = {"data.train_scenes": 160, "data.val_scenes": 4, "trainer.max_steps": 1500}
+    runs = {"fast": settings, "photos": settings | few_scenes}
+    return [
+        {"recipe": recipe, "host ms": gauged("HostClock", own, recipe, skip=500)["ms"]}
+        for recipe, own in runs.items()
+    ]
 
 
 def health(given: argparse.Namespace) -> list[Row]:

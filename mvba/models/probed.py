@@ -25,9 +25,11 @@ class ModelStages(Backbone):
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         return dict(self.module.activations(self.module.prepare(inputs)))
 
-    def masks(self, inputs: Tensor) -> Tensor:
-        masks: Tensor = self.module.decompose_batch(inputs).masks
-        return masks
+    def activations_and_masks(self, inputs: Tensor) -> tuple[dict[str, Activation], Tensor]:
+        """The slots as the decoder gets them. Unlike the stages, they are from after restarts."""
+        out = self.module.decompose_batch(inputs)
+        layers = {} if out.slots is None else {"slots": Activation(out.slots, are_slots=True)}
+        return layers, out.masks
 
     def fresh_module(self) -> nn.Module:
         if self.module.rebuild is None:

@@ -64,9 +64,12 @@ class Backbone:
         """Normalised images B x 3 x H x W -> every layer, in order of depth."""
         raise NotImplementedError
 
-    def masks(self, inputs: Tensor) -> Tensor | None:
-        """Of the last layer of slots, B x K x h x w; or labels, B x h x w."""
-        return None
+    def activations_and_masks(self, inputs: Tensor) -> tuple[dict[str, Activation], Tensor | None]:
+        """The masks are those of the last layer of slots, B x K x h x w; or labels, B x h x w.
+
+        Both must come from one pass, since a second may put the objects into other slots.
+        """
+        return self.activations(inputs), None
 
     def to_the_end(self) -> "Backbone":
         """The same model, read up to its last layer, whichever layers were asked for."""
@@ -95,14 +98,15 @@ class Backbone:
 
     def slots_and_masks(self, images: Tensor) -> tuple[str, Tensor, Tensor | None]:
         """The name of the last layer of slots, its slots, and their masks if there are any."""
-        layers = {name: x.patches for name, x in self.run(images).items() if x.are_slots}
+        activations, masks = self._call(self.activations_and_masks, images)
+        layers = {name: x.patches for name, x in activations.items() if x.are_slots}
         require(
             layers,
             f"properties: {self.name} has no layer of slots, B x K x D; return them as `slots`, or "
             "name their layer with layers",
         )
         name, slots = layers.popitem()
-        return name, slots, self._call(self.masks, images)
+        return name, slots, masks
 
     def embed(self, images: Tensor, readout: str) -> dict[str, Tensor]:
         """A float32 vector for each image and layer, on the CPU."""

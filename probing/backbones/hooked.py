@@ -69,8 +69,11 @@ class Hooked(Backbone):
             for name, output in outputs.items()
         }
 
-    def masks(self, inputs: Tensor) -> Tensor | None:
-        return _part(self.module(inputs), "masks")
+    def activations_and_masks(self, inputs: Tensor) -> tuple[dict[str, Activation], Tensor | None]:
+        returned = []  # the first pass gives the activations, and later ones only find their axes
+        with self.module.register_forward_hook(lambda _, __, output: returned.append(output)):
+            activations = self.activations(inputs)
+        return activations, _part(returned[0], "masks")
 
     def _activation(self, name: str, output: Tensor, axes: Axes) -> Activation:
         tokens = as_tokens(output, axes.channels)

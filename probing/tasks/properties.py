@@ -151,7 +151,7 @@ def property_rows(
 def _read(
     subject: Subject, data: SceneDataModule, sizes: Mapping[str, int]
 ) -> dict[str, SlotScenes]:
-    store = subject.store("slots and their masks", data.options.image_size)
+    store = subject.store("slots and masks of one pass", data.options.image_size)
     scenes: dict[str, SlotScenes] = {}
     for split in SPLITS:
         own = data.scenes(split)

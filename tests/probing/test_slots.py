@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import mvba
 import probing
 from datamodules import DataOptions, InputError, SceneDataModule
 from datamodules.vocabulary import COLOURS
@@ -75,6 +76,27 @@ def test_properties_are_read_from_the_slot_that_holds_them():
     shape = result.ranking.query("task == 'properties, shape, by mask'")
     assert shape["backbone"].tolist() == ["bound", "apart"]
     assert len(probing.plot({"planted": result}).axes) == 4
+
+
+def test_a_model_that_draws_its_slots_at_random_is_matched_by_the_masks_of_that_draw():
+    class Redrawn(SlotCode):
+        def forward(self, images):
+            out = super().forward(images)
+            order = torch.randperm(out["slots"].shape[1])
+            return {name: part[:, order] for name, part in out.items()}
+
+    table = probing.probe(Redrawn(), **PROPERTIES, cache=None).properties
+    assert (table.query("property == 'colour' and matching == 'mask'")["score"] > 0.85).all()
+
+
+def test_our_slots_are_those_that_gave_the_masks_also_after_a_restart():
+    model = mvba.MVBAModule({"trainer.init_from": "mvba-full"}).model
+    images = SceneDataModule(DataOptions()).batch("val", range(60)).images
+    backbone = model.as_backbone()
+    _, slots, masks = backbone.slots_and_masks(images)
+    out = model.decompose(images)
+    assert slots.equal(out.slots) and masks.equal(out.masks)
+    assert not torch.allclose(slots, backbone.run(images)["what"].patches, atol=0.01)
 
 
 def test_a_stored_set_gives_the_properties_that_it_states():

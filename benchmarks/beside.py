@@ -35,13 +35,17 @@ def processor_seconds(checkout: Path, cache: Path, *words: str) -> float:
     return user + after.children_system - before.children_system
 
 
-def release_step(checkout: Path, cache: Path) -> float:
+def release_step(checkout: Path, cache: Path, precision: str = "auto") -> float:
     """The difference between a short run and a longer one, so that start and end cancel."""
     run = ["train", "--config=release", "--trainer.threads=1", "--trainer.accelerator=cpu"]
-    run += ["--data.val_scenes=2", "--data.test_scenes=2"]
+    run += ["--data.val_scenes=2", "--data.test_scenes=2", f"--trainer.precision={precision}"]
     short = processor_seconds(checkout, cache, *run, f"--trainer.max_steps={_FEW_STEPS}")
     long = processor_seconds(checkout, cache, *run, f"--trainer.max_steps={_MORE_STEPS}")
     return (long - short) / (_MORE_STEPS - _FEW_STEPS)
+
+
+def release_step_fp32(checkout: Path, cache: Path) -> float:
+    return release_step(checkout, cache, "fp32")
 
 
 def evaluation(checkout: Path, cache: Path) -> float:
@@ -53,7 +57,8 @@ def probe_analysis(checkout: Path, cache: Path) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (release_step, evaluation, probe_analysis)}
+    order = (release_step, release_step_fp32, evaluation, probe_analysis)
+    parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description="Times this checkout beside another.")
     parser.add_argument("other", type=Path, help="the folder of the other checkout")
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
@@ -68,6 +73,7 @@ def main() -> None:
             cache = given.cache.resolve() / side / name
             if not cache.exists():
                 parts[name](checkouts[side], cache)  # fills it
+                cache.mkdir(parents=True, exist_ok=True)  # in case it stored nothing
             times[side].append(parts[name](checkouts[side], cache))
         rows[name] = {side: statistics.median(seconds) for side, seconds in times.items()}
     table = pd.DataFrame(rows).T

@@ -63,7 +63,8 @@ class HostClock(Clock):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         names = "loss error segment_cost blur_cost slots_used alpha_where alpha_what grad_norm"
         losses = dict.fromkeys(names.split(), torch.ones((), device=pl_module.device))
-        pl_module.model.prepare = lambda images: images
+        if not pl_module.model.backbone:  # whose features are cached
+            pl_module.model.prepare = lambda images: images
         pl_module.compute_losses = lambda *_: losses
         pl_module.backward = pl_module.optimizer_zero_grad = lambda *_: None
         pl_module.optimizer_step = lambda *given: given[3]()

@@ -26,6 +26,9 @@ class Gauge(Callback):
         self.out = Path(out)
         self.results = dict[str, Any]()
 
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.logs_each_step = False  # as in a run without callbacks of the user's
+
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self.out.write_text(json.dumps(self.results))
 

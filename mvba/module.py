@@ -81,6 +81,9 @@ class MVBAModule(LightningModule):
         self.features: FeatureStore | None = None
         self.save_hyperparameters({"settings": self._settings()})
         self._total_steps = float(self.config.trainer.max_steps)
+        # `self.log` takes half a millisecond a value, and a GPU's whole step only a few. So
+        # `mvba train` logs only the steps that get a row, unless a user's callback may read others.
+        self.logs_each_step = True
         self._running_means = RunningMeans()
         self._validation_loss = LoopScores(["loss"])
         self._step_of_last_batch: int | None = None
@@ -265,8 +268,12 @@ class MVBAModule(LightningModule):
         stacked = torch.stack([value.detach().float() for value in values.values()])
         over_ranks = dict(zip(values, self.trainer.strategy.reduce(stacked), strict=True))
         every = getattr(self.trainer, "log_every_n_steps", 1) or 1
+        means = self._running_means.add(over_ranks, self.global_step, every)
+        step = self.global_step + 1  # once this one has ended
+        if not (self.logs_each_step or step % every == 0 or step == self.trainer.max_steps):
+            return
         has_bar = self.trainer.progress_bar_callback is not None  # a bar makes the step wait
-        for name, mean in self._running_means.add(over_ranks, self.global_step, every).items():
+        for name, mean in means.items():
             self.log(f"train/{name}", mean, prog_bar=has_bar and name == "loss", batch_size=1)
 
     # Validation, test and prediction.

@@ -104,6 +104,8 @@ class RateMonitor(StepCallback):
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     def on_step(self, trainer: Trainer, step: int) -> None:
+        if not (is_logged(trainer) or trainer.lightning_module.logs_each_step):
+            return
         groups = zip(("lr", "lr_muon"), trainer.optimizers[0].param_groups, strict=False)
         rates = {name: group["lr"] for name, group in groups if group["params"]}
         rates["train/images_per_second"] = self._images / (time.perf_counter() - self._since)

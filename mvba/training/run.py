@@ -183,6 +183,7 @@ class TrainingRun:
         built = Built(self.config, self.model)
         device = self.hardware["accelerator"]
         module = module_for(built, device, self.custom.callbacks, quiet=not self.is_leader)
+        module.logs_each_step = bool(self.custom.callbacks)
         evaluation = Evaluation(module, self.data)
         trainer = self._trainer(logger, evaluation.callbacks)
         logger.clock = lambda: trainer.global_step

@@ -110,14 +110,15 @@ class _Counting(TorchDispatchMode):
 
 
 class Operations(Gauge):
-    """What the last step asks of torch, views aside: forward, backward, clipping and update."""
+    """What a step asks of torch, views aside: forward, backward, clipping and update."""
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
         self.mode = _Counting().__enter__()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
         self.mode.__exit__(None, None, None)
-        self.results["operations"] = self.mode.count
+        if trainer.global_step < trainer.max_steps:  # the last step also writes a row of the logs
+            self.results["operations"] = self.mode.count
 
 
 class Race(Gauge):

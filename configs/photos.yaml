@@ -2,7 +2,7 @@
 model: {backbone: facebook/dinov2-small, slots: 7, iterations: 1, masks: attention}
 data: {image_size: 224, fit: crop}
 optimizer: {muon_factor: 3}
-trainer: {max_steps: 800, validate_every: 200}
+trainer: {max_steps: 800}
 experimental:
   width: 64
   feature_dropout: 0.25

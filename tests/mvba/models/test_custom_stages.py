@@ -177,7 +177,8 @@ def test_a_model_key_is_unused_just_where_it_changes_nothing(recipe, variant):
         total = losses_of(model, inputs, 1 / knobs.cost_ramp, jitter=jitter)["loss"]
         maps = model.bind(model.encoder(inputs)).maps
         masks = model.decompose(images).masks
-        return total.item(), maps.square().sum().item(), masks.double().square().sum().item()
+        tracked = mvba.track(model, images).masks
+        return total.item(), *(x.double().square().sum().item() for x in (maps, masks, tracked))
 
     base = read_settings(recipe) | {"model.variant": variant, "data.image_size": 16}
     config = build(base)

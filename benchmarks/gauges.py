@@ -66,7 +66,7 @@ class HostClock(Clock):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         names = "loss error segment_cost blur_cost slots_used alpha_where alpha_what grad_norm"
         losses = dict.fromkeys(names.split(), torch.ones((), device=pl_module.device))
-        if not pl_module.model.backbone:  # whose features are cached
+        if not pl_module.model.backbone:  # a backbone's features come from the cache
             pl_module.model.prepare = lambda images: images
         pl_module.compute_losses = lambda *_: losses
         pl_module.backward = pl_module.optimizer_zero_grad = lambda *_: None

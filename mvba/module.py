@@ -81,8 +81,8 @@ class MVBAModule(LightningModule):
         self.features: FeatureStore | None = None
         self.save_hyperparameters({"settings": self._settings()})
         self._total_steps = float(self.config.trainer.max_steps)
-        # `self.log` takes half a millisecond a value, and a GPU's whole step only a few. So
-        # `mvba train` logs only the steps that get a row, unless a user's callback may read others.
+        # `self.log` takes half a millisecond for each value, which would hold up a GPU. So
+        # `mvba train` turns this off, unless a user's callback may read the losses of every step.
         self.logs_each_step = True
         self._running_means = RunningMeans()
         self._validation_loss = LoopScores(["loss"])
@@ -270,7 +270,8 @@ class MVBAModule(LightningModule):
         every = getattr(self.trainer, "log_every_n_steps", 1) or 1
         means = self._running_means.add(over_ranks, self.global_step, every)
         step = self.global_step + 1  # once this one has ended
-        if not (self.logs_each_step or step % every == 0 or step == self.trainer.max_steps):
+        gets_row = step % every == 0 or step == self.trainer.max_steps
+        if not (self.logs_each_step or gets_row):
             return
         has_bar = self.trainer.progress_bar_callback is not None  # a bar makes the step wait
         for name, mean in means.items():

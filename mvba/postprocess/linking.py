@@ -18,7 +18,7 @@ Floats = NDArray[np.floating]
 _COLOUR_SCALE = 0.2  # of the range of a channel
 _NEW_TRACK = 0.6  # a segment that continues no track this well takes a free one
 _MEMORY = 0.7  # the share of a track's colour and velocity that outlasts a frame
-_DOUBT = 0.4  # the score that a track of one frame lacks: it may be a chip off an older object
+_YOUNG_TRACK_COST = 0.4  # divided by its age: a young track may be a piece of an older object
 
 
 @dataclass
@@ -98,7 +98,8 @@ class MemoryLinker(Linker):
         reach = len(last.mask) * (0.1 + 0.02 * elapsed)
         nearness = np.exp(-np.linalg.norm(last.centre + shift - segment.centre) / reach)
         colour = _colour_likeness(last.colour, segment.colour)
-        return float(overlap + colour * (0.5 + nearness) - _DOUBT / self.frames_seen[track])
+        cost_of_youth = _YOUNG_TRACK_COST / self.frames_seen[track]
+        return float(overlap + colour * (0.5 + nearness) - cost_of_youth)
 
     def update(self, track: int, segment: Segment | None) -> None:
         last = self.tracks[track]

@@ -41,16 +41,21 @@ def pair_scores(
     for width, names in by_width.items():
         x = torch.stack([standardised(features[name].float(), seen) for name in names], 1)
         head = PairProbe(width, rank, seed, layers=len(names))
-        head.fit((_of(x, a[rows]), _of(x, b[rows]), same[rows].float()) for rows in batches)
+        head.fit(
+            (_features_of(x, a[rows]), _features_of(x, b[rows]), same[rows].float())
+            for rows in batches
+        )
         parts = zip(*(torch.tensor(side).split(_BATCH) for side in test[:2]), strict=True)
-        logits = torch.cat([head(_of(x, first), _of(x, second)) for first, second in parts], 1)
+        logits = torch.cat(
+            [head(_features_of(x, first), _features_of(x, second)) for first, second in parts], 1
+        )
         scores |= {
             name: _score(logits[index].numpy(), test, seed) for index, name in enumerate(names)
         }
     return {name: scores[name] for name in features}
 
 
-def _of(x: Tensor, images: Tensor) -> Tensor:
+def _features_of(x: Tensor, images: Tensor) -> Tensor:
     """Features N x L x d -> those of some images, L x B x d."""
     return x.index_select(0, images).transpose(0, 1)
 

@@ -67,7 +67,7 @@ def fit_logistic(x: Tensor, labels: Tensor, l2: float, tolerance: float = 1e-7) 
 class _Problem:
     """The loss and its derivatives. Weights are classes x (d + 1), and the last is the bias.
 
-    The gradient is in float64, so the solution is exact. A step need not be, and takes float32.
+    The gradient is in float64, so the solution is exact. Steps may be rough, so they use float32.
     """
 
     def __init__(self, x: Tensor, labels: Tensor, l2: float) -> None:
@@ -86,7 +86,7 @@ class _Problem:
         return (chances - self.target) @ self.x / len(self.x) + self.penalty * weights
 
     def newton_step(self, gradient: Tensor, chances: Tensor) -> Tensor:
-        """It is solved roughly at first, and more closely as the gradient shrinks."""
+        """The step is solved roughly at first, and more closely as the gradient shrinks."""
         variance = (chances * (1 - chances)).mean() + _TINY
         diagonal = variance * self.mean_squares + self.penalty
         chances = chances.float()
@@ -117,11 +117,12 @@ def _conjugate_gradients(
     for _ in range(_MOST_STEPS):
         change = times_matrix(direction)
         curvature = (direction * change).sum()
-        if curvature <= 0:  # by rounding
+        if curvature <= 0:  # only rounding can make it so, and then no step helps
             break
         solution = solution + error / curvature * direction
         residual = residual - error / curvature * change
-        error, last_error = (residual.square() / diagonal).sum(), error
+        last_error = error
+        error = (residual.square() / diagonal).sum()
         if error <= small_enough:
             break
         direction = residual / diagonal + error / last_error * direction

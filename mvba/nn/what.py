@@ -42,20 +42,17 @@ class What(nn.Module):
 class _PixelMLP(MLP):
     """An MLP with LayerNorm and dropout, on every pixel of a batch.
 
-    A CPU takes a few pixels at a time, so that the hidden layer stays in its cache.
+    In training, a CPU takes a few pixels at a time, so that the hidden layer stays in its cache.
     """
 
     def __init__(self, feature_dim: int, width: int, dropout: float) -> None:
         super().__init__(feature_dim, width, feature_dim, norm=True, dropout=dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not is_eager_on_cpu(x):
-            return super().forward(x)
         first, norm, _, dropout, last = cast(Iterable[Any], self)
+        if not (dropout.training and dropout.p and is_eager_on_cpu(x)):
+            return super().forward(x)
         pieces = x.flatten(0, -2).split(_PIXELS_AT_ONCE)
-        if not (dropout.training and dropout.p):
-            outputs = [last(norm(first(pixels)).relu_()) for pixels in pieces]
-            return torch.cat(outputs).view_as(x)
         # These are the draws that `nn.Dropout` would make, in a quarter of the memory.
         kept = torch.empty(x.shape[:-1].numel(), first.out_features, dtype=torch.uint8)
         kept.bernoulli_(1 - dropout.p)

@@ -53,17 +53,24 @@ class Where(nn.Module):
             logits = dot_products(query @ self.key.weight, tokens(features))
             logits = logits + query @ self.key.bias[:, None]
         logits = enhance(logits).view(-1, 1, *maps.shape[2:])  # BK x 1 x h x w
-        if self.refine and is_eager_on_cpu(logits):
+        if self.refine and self.training and is_eager_on_cpu(logits):
             logits = torch.cat([self._refined_on_cpu(few) for few in logits.split(_MAPS_AT_ONCE)])
         else:
-            for block in self.refine:
-                logits = logits + 0.1 * block(logits)
+            logits = self._refined(logits)
         logits = logits.view(maps.shape)
         if self.build_on_slots:
             logits = logits + torch.log(maps + 1e-8)
         return logits.softmax(1)
 
+    def _refined(self, logits: Tensor) -> Tensor:
+        for first, norm, relu, last in cast(Iterable[Any], self.refine):
+            # One channel has no layout of its own, and channels-last is the faster one.
+            hidden = first(logits).contiguous(memory_format=torch.channels_last)
+            logits = logits + 0.1 * last(relu(norm(hidden)))
+        return logits
+
     def _refined_on_cpu(self, logits: Tensor) -> Tensor:
+        """The same to rounding. Only training uses it, so stored weights keep their masks."""
         for first, norm, _, last in cast(Iterable[Any], self.refine):
             logits = logits + 0.1 * narrow(last, norm(widen(first, logits)).relu_())
         return logits

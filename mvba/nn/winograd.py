@@ -40,15 +40,18 @@ _A_T = [
 
 
 class WinogradConv2d(nn.Conv2d):
-    """Equals `nn.Conv2d(channels_in, channels_out, 3, padding=1)`, to rounding."""
+    """Equals `nn.Conv2d(channels_in, channels_out, 3, padding=1)`, to rounding.
+
+    In eval mode it is that layer exactly, so that stored weights keep their masks to the pixel.
+    """
 
     def __init__(self, channels_in: int, channels_out: int) -> None:
         super().__init__(channels_in, channels_out, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
         is_whole_tiles = x.shape[2] % _OUT == 0 and x.shape[3] % _OUT == 0
-        # bf16 has too few bits for the transforms.
-        if not (is_eager_on_cpu(x) and is_whole_tiles) or torch.is_autocast_enabled("cpu"):
+        is_precise = not torch.is_autocast_enabled("cpu")  # bf16 is too coarse for the transforms
+        if not (self.training and is_eager_on_cpu(x) and is_whole_tiles and is_precise):
             return super().forward(x)
         kernels = self.weight.permute(2, 3, 1, 0).flatten(0, 1)  # 9 x C_in x C_out
         kernels = torch.tensordot(_both_axes(_G, x), kernels, 1)  # 36 x C_in x C_out
@@ -70,8 +73,7 @@ class _Convolve(torch.autograd.Function):
             output_tiles = _tiles(output, _OUT)
             products = to_output @ (tiles @ kernels).flatten(1)
             torch.add(products.view_as(output_tiles), bias, out=output_tiles)
-            if any(ctx.needs_input_grad):
-                all_tiles.append(tiles)
+            all_tiles.append(tiles)
         ctx.save_for_backward(kernels, *all_tiles)
         return outputs
 

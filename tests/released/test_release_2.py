@@ -46,12 +46,8 @@ def test_a_run_gives_its_masks_and_slots(name):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_gives_its_scores_and_those_of_the_baselines(name, cli):
     cli("evaluate", name, "--data.test_scenes=24", "--data.train_scenes=20", "--out=e").ok()
-    # Where two masks tie, rounding may give a pixel to either. The release does so among CPUs.
-    one_pixel = 2e-3
-    of_segments = ["ari", "fg_ari", "miou", "mbo"]
-    assert_holds_table("e/per_image.csv", f"{name}.csv", of_segments, rtol=1e-3, atol=1e-5)
-    assert_holds_table("e/per_image.csv", f"{name}.csv", rtol=1e-3, atol=one_pixel)
-    assert_holds_table("e/floors.csv", f"{name}_floors.csv", rtol=1e-3, atol=one_pixel / 24)
+    assert_holds_table("e/per_image.csv", f"{name}.csv", rtol=1e-3, atol=1e-5)
+    assert_holds_table("e/floors.csv", f"{name}_floors.csv", rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", RUNS)

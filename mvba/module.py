@@ -32,7 +32,7 @@ from mvba.features import FeatureStore, WithFeatures
 from mvba.losses.teacher import pseudo_labels_from
 from mvba.mask_choice import choose_masks
 from mvba.metrics.image_scores import LoopScores
-from mvba.metrics.running_means import RunningMeans
+from mvba.metrics.running_means import RunningMeans, gets_row, steps_per_row
 from mvba.models.base import SlotModel, StepShare
 from mvba.models.build import build_model
 from mvba.models.decomposition import Decomposition
@@ -267,11 +267,8 @@ class MVBAModule(LightningModule):
         """Logs each value's mean over all ranks, and over the steps since the last logged row."""
         stacked = torch.stack([value.detach().float() for value in values.values()])
         over_ranks = dict(zip(values, self.trainer.strategy.reduce(stacked), strict=True))
-        every = getattr(self.trainer, "log_every_n_steps", 1) or 1
-        means = self._running_means.add(over_ranks, self.global_step, every)
-        step = self.global_step + 1  # once this one has ended
-        gets_row = step % every == 0 or step == self.trainer.max_steps
-        if not (self.logs_each_step or gets_row):
+        means = self._running_means.add(over_ranks, self.global_step, steps_per_row(self.trainer))
+        if not (self.logs_each_step or gets_row(self.trainer, self.global_step + 1)):
             return
         has_bar = self.trainer.progress_bar_callback is not None  # a bar makes the step wait
         for name, mean in means.items():

@@ -9,6 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from mvba.callbacks.ranks import gather
+from mvba.metrics.running_means import gets_row
 from mvba.signals import Diverged
 
 
@@ -18,7 +19,7 @@ def is_due(trainer: Trainer, every: int) -> bool:
 
 def is_logged(trainer: Trainer) -> bool:
     """Whether the step that has just ended gets a row in the logs."""
-    return is_due(trainer, getattr(trainer, "log_every_n_steps", 1) or 1)
+    return gets_row(trainer, trainer.global_step)
 
 
 class StepCallback(Callback):

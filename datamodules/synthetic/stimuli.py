@@ -72,6 +72,12 @@ class Canvas:
     def box(self, objects: int) -> int:
         return int(_BOX[objects] * self.side)
 
+    def require_words(self, task: str) -> None:
+        """A task that describes scenes in text needs named colours, and enough to choose among."""
+        require({*self.colours} <= {*COLOURS}, f"colours: {task} need colours that have names")
+        has_enough = len(self.colours) >= 4 and len(self.shapes) >= 2
+        require(has_enough, f"{task} need 4 colours and 2 shapes")
+
 
 def place(
     draws: Draws, look: Look, corner: tuple[int, int], box: int, sizes: tuple[float, float]

@@ -33,7 +33,6 @@ from probing.options import ProbeOptions
 from probing.plotting.curves import Panel, by_objects
 from probing.result import Row, Units
 from probing.tasks.base import FurtherTask, Logged, Subject
-from probing.tasks.questions import require_named_colours
 
 TEMPLATES = ("{}", "an image of {}", "a drawing with {}")
 _RIDGE = 0.1
@@ -70,7 +69,7 @@ class CaptionTask(FurtherTask):
 
     def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
         super().__init__(canvas, options, scenes)
-        require_named_colours(canvas, "captions")
+        canvas.require_words("captions")
         first_half = canvas.colours[: len(canvas.colours) // 2]
         self._held_out = {Look(colour, canvas.shapes[0]) for colour in first_half}
 

@@ -31,7 +31,7 @@ from probing.plotting.curves import Panel, curve, models, name_layers
 from probing.plotting.panels import literal
 from probing.result import Row
 from probing.tasks.base import FurtherTask, Logged, Subject
-from probing.tasks.questions import chosen_shares, colour_prompt, require_named_colours
+from probing.tasks.questions import chosen_shares, colour_prompt
 
 ANSWERS = ("base", "pointer", "source")
 Recording = dict[str, list[Tensor]]
@@ -50,7 +50,7 @@ class InterchangeTask(FurtherTask):
 
     def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
         super().__init__(canvas, options, scenes)
-        require_named_colours(canvas, "the scenes of interchange")
+        canvas.require_words("the scenes of interchange")
         self.colours = list(canvas.colours)
         self.prompt = colour_prompt(canvas.shapes[0])
 

@@ -19,8 +19,6 @@ from torch import Tensor
 from datamodules.batches import as_floats
 from datamodules.synthetic.stimuli import Canvas, Look, on_grid, render
 from datamodules.utils.draws import Draws
-from datamodules.utils.errors import require
-from datamodules.vocabulary import COLOURS
 from probing.backbones import Backbone
 from probing.backbones.answerers import Answerer, as_answerer
 from probing.features.cache import Features
@@ -44,13 +42,6 @@ def colour_prompt(shape: str) -> str:
     return f"What color is the {shape}?"
 
 
-def require_named_colours(canvas: Canvas, task: str) -> None:
-    require({*canvas.colours} <= {*COLOURS}, f"colours: {task} need colours that have names")
-    require(
-        len(canvas.colours) > 3 and len(canvas.shapes) > 1, f"{task} need 4 colours and 2 shapes"
-    )
-
-
 def chosen_shares(scores: Tensor) -> NDArray[np.floating]:
     """1 for the likeliest answer. Answers that tie share it."""
     is_best = (scores == scores.max()).double().numpy()
@@ -70,7 +61,7 @@ class QuestionTask(FurtherTask):
 
     def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
         super().__init__(canvas, options, scenes)
-        require_named_colours(canvas, "questions")
+        canvas.require_words("questions")
 
     def check(self, backbone: Backbone) -> None:
         as_answerer(backbone, self.table)

@@ -16,5 +16,8 @@ if __name__ == "__main__":
     whole = read_checkpoint(checkpoint_file(given.run))
     kept = {key: value for key, value in whole.items() if key in KEPT}
     kept["config"]["data"] |= dict.fromkeys(("root", "unlabelled", "train", "val", "test"))
+    trainer = kept["config"]["trainer"]
+    if not str(trainer["init_from"]).startswith("mvba-"):  # a shipped model's name is no path
+        trainer["init_from"] = None
     kept["config"]["wandb"] = {}
     write_checkpoint(given.out, kept | {"data": None})

@@ -29,10 +29,11 @@ from mvba.config.reading import checked
 from mvba.config.resolving import resolve
 from mvba.console import progress, warn
 from mvba.features import FeatureStore, WithFeatures
+from mvba.intervals import gets_row, steps_per_row
 from mvba.losses.teacher import pseudo_labels_from
 from mvba.mask_choice import choose_masks
 from mvba.metrics.image_scores import LoopScores
-from mvba.metrics.running_means import RunningMeans, gets_row, steps_per_row
+from mvba.metrics.running_means import RunningMeans
 from mvba.models.base import SlotModel, StepShare
 from mvba.models.build import build_model
 from mvba.models.decomposition import Decomposition

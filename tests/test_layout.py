@@ -15,9 +15,9 @@ LAYERS = {
     "order loading clips scenes pairs stimuli export",
     "probing": "device options result heads backbones intervention features measures plotting "
     "tasks activations pipeline monitor report",
-    "mvba": "import_fallback console signals plugins compat nn metrics losses postprocess models "
-    "config loggers folder launcher hardware report checkpoint batch features optim mask_choice "
-    "module callbacks contract evaluation training study cli __main__",
+    "mvba": "import_fallback console signals intervals plugins compat nn metrics losses "
+    "postprocess models config loggers folder launcher hardware report checkpoint batch features "
+    "optim mask_choice module callbacks contract evaluation training study cli __main__",
 }
 ORDER = [f"{package}.{name}" for package, names in LAYERS.items() for name in names.split()]
 FILES = {

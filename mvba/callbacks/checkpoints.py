@@ -14,8 +14,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from datamodules.utils.errors import InputError, UnreadableScene
 from datamodules.utils.files import write_file
 from mvba.callbacks.ranks import gather, together
-from mvba.callbacks.steps import is_due, is_logged
+from mvba.callbacks.steps import is_logged
 from mvba.checkpoint import Checkpoint, write_checkpoint
+from mvba.intervals import is_due
 from mvba.signals import Stopped, on_stop
 
 _AGREE_EVERY = 10  # steps between the ranks' talks about signals and the clock
@@ -86,13 +87,13 @@ class Checkpointer(Callback):
         self._step = trainer.global_step
         signal = 0
         is_overdue = False
-        if trainer.world_size == 1 or is_last or is_due(trainer, _AGREE_EVERY):
+        if trainer.world_size == 1 or is_last or is_due(trainer, trainer.global_step, _AGREE_EVERY):
             is_overdue = time.monotonic() - self._saved_at > 60 * self.minutes
             signal, is_overdue = max(gather((self._signal, is_overdue)))
 
         names = ["best"] if self._is_best else []
         self._is_best = False
-        if signal or is_overdue or is_last or is_due(trainer, self.every):
+        if signal or is_overdue or is_last or is_due(trainer, trainer.global_step, self.every):
             names.append("last")
         checkpoint = _take_checkpoint(trainer) if names else {}
         if names or is_logged(trainer):

@@ -9,12 +9,8 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from mvba.callbacks.ranks import gather
-from mvba.metrics.running_means import gets_row
+from mvba.intervals import gets_row
 from mvba.signals import Diverged
-
-
-def is_due(trainer: Trainer, every: int) -> bool:
-    return trainer.global_step % every == 0 or trainer.global_step == trainer.max_steps
 
 
 def is_logged(trainer: Trainer) -> bool:

@@ -3,17 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning import Trainer
 from torch import Tensor
-
-
-def steps_per_row(trainer: Trainer) -> int:
-    return getattr(trainer, "log_every_n_steps", 1) or 1
-
-
-def gets_row(trainer: Trainer, step: int) -> bool:
-    """Whether the logs get a row once `step` steps have ended."""
-    return step % steps_per_row(trainer) == 0 or step == trainer.max_steps
 
 
 class RunningMeans:

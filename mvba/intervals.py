@@ -1,0 +1,16 @@
+"""Which steps get a periodic action, such as a checkpoint or a row in the logs."""
+
+from lightning import Trainer
+
+
+def is_due(trainer: Trainer, step: int, every: int) -> bool:
+    """Whether an action is due once `step` steps have ended. The last step always gets it."""
+    return step % every == 0 or step == trainer.max_steps
+
+
+def steps_per_row(trainer: Trainer) -> int:
+    return getattr(trainer, "log_every_n_steps", 1) or 1
+
+
+def gets_row(trainer: Trainer, step: int) -> bool:
+    return is_due(trainer, step, steps_per_row(trainer))

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from mvba.checkpoint import checkpoint_file, read_checkpoint, write_checkpoint
+from mvba.checkpoint import SHIPPED_MODELS, checkpoint_file, read_checkpoint, write_checkpoint
 
 KEPT = ["format_version", "state_dict", "config", "global_step", "epoch", "masks_from"]
 KEPT += ["backbone_digest", "pytorch-lightning_version"]
@@ -17,7 +17,7 @@ if __name__ == "__main__":
     kept = {key: value for key, value in whole.items() if key in KEPT}
     kept["config"]["data"] |= dict.fromkeys(("root", "unlabelled", "train", "val", "test"))
     trainer = kept["config"]["trainer"]
-    if not str(trainer["init_from"]).startswith("mvba-"):  # a shipped model's name is no path
+    if trainer["init_from"] not in SHIPPED_MODELS:  # anything else is a path
         trainer["init_from"] = None
     kept["config"]["wandb"] = {}
     write_checkpoint(given.out, kept | {"data": None})

@@ -19,7 +19,9 @@ from probing.backbones.weights import require_fit
 
 CHECKPOINT_VERSION = 1
 Checkpoint = dict[str, Any]
-_SHIPPED = {f"mvba-{file.stem}": file for file in Path(__file__).with_name("weights").iterdir()}
+SHIPPED_MODELS = {
+    f"mvba-{file.stem}": file for file in Path(__file__).with_name("weights").iterdir()
+}
 
 
 class DamagedCheckpoint(InputError):
@@ -78,7 +80,7 @@ def write_checkpoint(path: Path, content: Checkpoint) -> None:
 def locate(source: str | Path) -> Path:
     """The path itself. If nothing has that name, it is the shipped model that does."""
     path = Path(source).expanduser()
-    return path if path.exists() else _SHIPPED.get(str(source), path)
+    return path if path.exists() else SHIPPED_MODELS.get(str(source), path)
 
 
 def checkpoint_file(source: str | Path) -> Path:

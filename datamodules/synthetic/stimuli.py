@@ -72,7 +72,7 @@ class Canvas:
     def box(self, objects: int) -> int:
         return int(_BOX[objects] * self.side)
 
-    def require_words(self, task: str) -> None:
+    def require_describable(self, task: str) -> None:
         """A task that describes scenes in text needs named colours, and enough to choose among."""
         require({*self.colours} <= {*COLOURS}, f"colours: {task} need colours that have names")
         has_enough = len(self.colours) >= 4 and len(self.shapes) >= 2

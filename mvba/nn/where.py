@@ -70,7 +70,10 @@ class Where(nn.Module):
         return logits
 
     def _refined_on_cpu(self, logits: Tensor) -> Tensor:
-        """The same to rounding. Only training uses it, so stored weights keep their masks."""
+        """Equals `_refined` to rounding, and is faster on a CPU.
+
+        Only training uses it, so that stored weights keep their masks to the pixel.
+        """
         for first, norm, _, last in cast(Iterable[Any], self.refine):
             logits = logits + 0.1 * narrow(last, norm(widen(first, logits)).relu_())
         return logits

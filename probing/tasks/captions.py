@@ -69,7 +69,7 @@ class CaptionTask(FurtherTask):
 
     def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
         super().__init__(canvas, options, scenes)
-        canvas.require_words("captions")
+        canvas.require_describable("captions")
         first_half = canvas.colours[: len(canvas.colours) // 2]
         self._held_out = {Look(colour, canvas.shapes[0]) for colour in first_half}
 

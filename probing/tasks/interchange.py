@@ -50,7 +50,7 @@ class InterchangeTask(FurtherTask):
 
     def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
         super().__init__(canvas, options, scenes)
-        canvas.require_words("the scenes of interchange")
+        canvas.require_describable("the scenes of interchange")
         self.colours = list(canvas.colours)
         self.prompt = colour_prompt(canvas.shapes[0])
 

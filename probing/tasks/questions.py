@@ -61,7 +61,7 @@ class QuestionTask(FurtherTask):
 
     def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
         super().__init__(canvas, options, scenes)
-        canvas.require_words("questions")
+        canvas.require_describable("questions")
 
     def check(self, backbone: Backbone) -> None:
         as_answerer(backbone, self.table)

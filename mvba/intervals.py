@@ -9,8 +9,10 @@ def is_due(trainer: Trainer, step: int, every: int) -> bool:
 
 
 def steps_per_row(trainer: Trainer) -> int:
+    """How many steps one row in the logs covers."""
     return getattr(trainer, "log_every_n_steps", 1) or 1
 
 
 def gets_row(trainer: Trainer, step: int) -> bool:
+    """Whether the logs get a row once `step` steps have ended."""
     return is_due(trainer, step, steps_per_row(trainer))

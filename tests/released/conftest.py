@@ -10,7 +10,9 @@ import pytest
 
 from tests.conftest import Outcome
 
-# These slow the other tests, and are read once a process. tests/conftest.py sets torch's own.
+# MKL and oneDNN read these settings once, so a command needs a new process to use them.
+# They are not set for all tests, because they halve the speed of matrix products.
+# torch's own kernels are chosen for all tests, in tests/conftest.py.
 PORTABLE_KERNELS = {"MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from mvba import hardware
+from mvba.training import hardware
 from mvba.models.options import VARIANTS
 from probing.device import pick_device
 

@@ -11,4 +11,3 @@ study:
     gain: {model.variant: full, experimental.alpha_as: gain}
     wide: {model.variant: baseline, model.slot_dim: 80, experimental.decoder_width: 80}
   contrasts: ["constant:full", "below_one:full", "gain:full", "wide:full"]
-experimental: {retries: 0, colour_noise: 0}  # the decoder's own masks

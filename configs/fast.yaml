@@ -1,1 +1,1 @@
-# The default recipe: nothing differs from the defaults. `mvba train --print_config` shows them.
+# The default model: nothing differs from the defaults. `mvba train --print_config` shows them.

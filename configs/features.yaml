@@ -8,4 +8,4 @@ experimental:
   edge_share: 0
   segment_cost: 0
   blur_cost: 0.02
-  retries: 0
+postprocess: {restarts: 0}

@@ -4,4 +4,3 @@ study:
   seeds: 8
   metric: paper_mse
   contrasts: ["full_fixed:full", "feature:full", "spatial:full"]
-experimental: {retries: 0, colour_noise: 0}  # the decoder's own masks

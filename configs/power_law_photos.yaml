@@ -1,4 +1,5 @@
 # The power law on photographs. Lay it over `photos`. See docs/power_law.md.
+postprocess: edges
 study:
   arms: [full, full_fixed, baseline]
   seeds: 5

@@ -10,4 +10,3 @@ study:
   arms: [full_fixed, full]
   seeds: 5
   metric: paper_mse
-experimental: {retries: 0, colour_noise: 0}  # the decoder's own masks

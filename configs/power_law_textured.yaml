@@ -6,4 +6,3 @@ study:
   arms:
     full_fixed: {config: textured}
     full: {config: textured}
-experimental: {retries: 0, colour_noise: 0}  # the decoder's own masks

@@ -33,31 +33,32 @@ class Clip(NamedTuple):
 def drawn_clips(options: DataOptions, split: Split, count: int) -> list[Clip]:
     options.require_drawn_clips()
 
-    def frames(index: int) -> Iterator[Item]:
-        for scene in moving_scenes(options, split, index):
-            yield Item(Image.fromarray(scene.image), scene.mask)
-
-    return [Clip(str(index), partial(frames, index)) for index in range(count)]
+    return [Clip(str(n), partial(_drawn_frames, options, split, n)) for n in range(count)]
 
 
-def stored_clips(data: StoredData, splits: list[Split]) -> list[Clip]:
-    """The videos of these splits, with masks in which an object keeps its id."""
+def _drawn_frames(options: DataOptions, split: Split, index: int) -> Iterator[Item]:
+    for scene in moving_scenes(options, split, index):
+        yield Item(Image.fromarray(scene.image), scene.mask)
+
+
+def stored_clips(data: StoredData, split: Split) -> list[Clip]:
+    return [
+        Clip(name, partial(map, frames[0][0].read, [index for _, index in frames]))
+        for (_, name), frames in _videos(data.splits[split].members).items()
+    ]
+
+
+def require_video_masks(data: StoredData, split: Split) -> None:
     reader = data.reader
     require(
-        reader.has_masks and reader.ids_last,
+        reader.ids_last,
         f"{reader.root}: video scores need masks in which an object keeps its value from frame to "
         f"frame, as in DAVIS or MOVi; this is read as {reader.description}",
     )
-    members = [member for split in splits for member in data.splits[split].members]
-    videos = _videos([(owner, index) for owner, index in members if owner is reader])
     require(
-        any(len(frames) > 1 for frames in videos.values()),
+        any(len(frames) > 1 for frames in _videos(data.splits[split].members).values()),
         f"{reader.root}: video scores need a folder of frames for each video",
     )
-    return [
-        Clip(name, partial(map, reader.read, [index for _, index in frames]))
-        for (_, name), frames in videos.items()
-    ]
 
 
 def stored_frames(data: StoredData, split: Split) -> StoredScenes:

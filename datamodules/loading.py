@@ -4,14 +4,16 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from datamodules.augment import augmented
 from datamodules.batches import Batch, CachedSplit
+from datamodules.order import Positions
 from datamodules.utils.errors import UnreadableScene
 
 
@@ -27,6 +29,7 @@ class BatchSet(Dataset[Any]):
     batch_size: int
     device: torch.device | None = None
     transform: Callable[[Batch], Any] | None = None
+    augment: Collection[str] = ()  # it acts on training batches alone
 
     def __len__(self) -> int:
         return math.ceil(len(self.split.scenes) / self.batch_size)
@@ -39,6 +42,8 @@ class BatchSet(Dataset[Any]):
             batch = self.split.take(positions, self.device)
         except UnreadableScene as error:
             return error  # a worker that raised it would pass on only a traceback, as text
+        if self.augment and isinstance(positions, Positions):
+            batch = augmented(batch, self.augment, positions.keys)
         return self.transform(batch) if self.transform else batch
 
 

@@ -60,6 +60,8 @@ class DataOptions:
         val_scenes: Number of validation scenes (at most, for stored data).
         test_scenes: Size of the drawn test set. A stored one is always scored whole.
         frames: Train on clips of this many frames, and score whole videos; 1 for loose images.
+        augment: Changes to each training scene, or clip: flip mirrors half of them, and crop
+            enlarges a random square of 70 to 100% of the side.
         batch_size: Scenes in one optimiser step, over all devices. Each frame counts as one.
         eval_batch_size: Scenes that are scored at once; null for as many as fit in about 0.5 GiB.
         workers: Loader processes for each device; null for none on a CPU and up to 8 on a GPU.
@@ -104,6 +106,7 @@ class DataOptions:
     any_colour: bool = False
     eval_batch_size: int | None = None
     frames: int = 1
+    augment: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name in _LISTS:  # from Python, one value may stand for a list of it
@@ -125,6 +128,8 @@ class DataOptions:
         for name in self.extra_scores:
             known = "mbo_class", "miou_all", "properties"
             require(name in known, f"data.extra_scores: {name!r} is not {' or '.join(known)}")
+        for name in self.augment:
+            require(name in ("flip", "crop"), f"data.augment: {name!r} is not flip or crop")
         self.layout = self.layout.strip().lower()
         require(1 <= self.rules <= NEWEST_RULES, f"data.rules must be from 1 to {NEWEST_RULES}")
         require(0.1 <= self.crop <= 1, "data.crop must be from 0.1 to 1")

@@ -18,6 +18,12 @@ from datamodules.utils.errors import require
 STREAM_EPOCH = 8000  # scenes of an endless stream that count as an epoch
 
 
+class Positions(list[int]):
+    """The scenes of a training batch. `keys` has one for each clip, which no other draw shares."""
+
+    keys: list[tuple[int, int]]
+
+
 class RankBatches(DistributedSampler[list[int]]):
     """One rank's batches. Lightning leaves a sampler of this class in place under DDP."""
 
@@ -52,7 +58,10 @@ class Order:
             start = first + part * count // self.parts
             stop = first + (part + 1) * count // self.parts
             clips = [self._scene(place) % (ENDLESS // self.frames) for place in range(start, stop)]
-            yield [clip * self.frames + frame for clip in clips for frame in range(self.frames)]
+            frames = range(self.frames)
+            positions = Positions(clip * self.frames + frame for clip in clips for frame in frames)
+            positions.keys = [(self.seed, place) for place in range(start, stop)]
+            yield positions
 
     def _scene(self, place: int) -> int:
         if self.scenes == ENDLESS:  # each seed reads its own stretch of the stream

@@ -4,20 +4,23 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from datamodules.batches import Batch, CachedSplit, NumberedScenes, collate
-from datamodules.clips import Clip, drawn_clips, stored_clips, stored_frames
+from datamodules.clips import Clip, drawn_clips, require_video_masks, stored_clips, stored_frames
 from datamodules.inspection import survey
 from datamodules.loading import BatchSet, scene_loader
 from datamodules.options import DataOptions
 from datamodules.order import EpochBatches, Order, ScoringBatches, StepBatches, batches_in_order
+from datamodules.readers.images import fit_image
 from datamodules.readers.stored import StoredData, StoredScenes
 from datamodules.readers.table import open_data
 from datamodules.sample import ENDLESS, SPLITS, SceneSet, Split
@@ -51,7 +54,7 @@ class SceneDataModule(LightningDataModule):
         self.seed = seed
         self.workers = self.options.workers or 0
         self._is_inspected = False
-        self._custom_order: Iterable[list[int]] | None = None
+        self._clips: dict[Split, list[Clip]] = {}
         self.stored: StoredData | None = None
         if self.options.root is not None:
             self.stored = open_data(Path(self.options.root).expanduser(), self.options)
@@ -75,11 +78,35 @@ class SceneDataModule(LightningDataModule):
 
     def clips(self, split: Split) -> list[Clip]:
         """With `data.frames`, the whole clip of each validation or test scene, if it has masks."""
-        if self.options.frames == 1:
+        if self.options.frames == 1 or (self.stored and not self.stored.reader.has_masks):
             return []
-        if self.stored is None:
-            return drawn_clips(self.options, split, len(self.scenes(split)))
-        return stored_clips(self.stored, [split]) if self.stored.reader.has_masks else []
+        if self.stored:
+            require_video_masks(self.stored, split)
+        return self._all_clips(split)
+
+    def _all_clips(self, split: Split) -> list[Clip]:
+        if split not in self._clips:
+            if self.stored:
+                self._clips[split] = stored_clips(self.stored, split)
+            else:
+                self._clips[split] = drawn_clips(self.options, split, len(self.scenes(split)))
+        return self._clips[split]
+
+    def first_frames(self, split: Split, positions: Tensor) -> Tensor:
+        """As many frames of these clips as a training clip has, one clip after another.
+
+        They are BT x H x W x 3. A clip that is too short ends in its last frame, repeated.
+        """
+        options = self.options
+        clips = self._all_clips(split)
+        pixels = []
+        for position in positions.tolist():
+            items = list(islice(clips[max(0, position)].frames(), options.frames))
+            items += items[-1:] * (options.frames - len(items))
+            pixels += [
+                fit_image(x.image, options.image_size, options.fit, options.crop) for x in items
+            ]
+        return torch.from_numpy(np.stack(pixels))
 
     def batch(self, split: Split, indices: Iterable[int]) -> Batch:
         return self._splits[split].take(indices)
@@ -106,6 +133,7 @@ class SceneDataModule(LightningDataModule):
             root=None,
             batch_size=self.options.frames,
             eval_batch_size=None,
+            augment=[],
             workers=None,
         )
         return repr((asdict(options), self.stored and self.stored.fingerprint()))
@@ -146,10 +174,8 @@ class SceneDataModule(LightningDataModule):
             self.inspect(is_whole=False)
 
     @property
-    def order(self) -> Iterable[list[int]]:
-        """The positions of each training batch. Set it to train in an order of your own."""
-        if self._custom_order is not None:
-            return self._custom_order
+    def order(self) -> EpochBatches | StepBatches:
+        """The positions of each training batch."""
         trainer = self.trainer
         frames = self.options.frames
         count = self._count("train")
@@ -171,10 +197,6 @@ class SceneDataModule(LightningDataModule):
         if counts_steps and (self.one_epoch or needs_long_epoch):
             return StepBatches(order, trainer)
         return epochs
-
-    @order.setter
-    def order(self, batches: Iterable[list[int]]) -> None:
-        self._custom_order = batches
 
     def train_dataloader(self) -> DataLoader[Batch]:
         return self._trainer_loader("train", self.order, self.workers)
@@ -218,7 +240,13 @@ class SceneDataModule(LightningDataModule):
         gpu = self._gpu()
         stays_on_gpu = self.keeps_on_device and self.fits(split) and not (workers or self.transform)
         device = gpu if stays_on_gpu else None
-        batch_set = BatchSet(self._splits[split], self.options.batch_size, device, self.transform)
+        batch_set = BatchSet(
+            self._splits[split],
+            self.options.batch_size,
+            device,
+            self.transform,
+            self.options.augment,
+        )
         return scene_loader(batch_set, batches, workers, pin_memory=bool(gpu and not device))
 
     def _gpu(self) -> torch.device | None:

@@ -9,19 +9,19 @@ from mvba import import_fallback
 if TYPE_CHECKING:
     from datamodules.utils.errors import InputError
     from mvba.callbacks.metrics import ReconstructionMetrics, SegmentationMetrics
-    from mvba.checkpoint import load
-    from mvba.contract import check_contract
+    from mvba.callbacks.video_metrics import VideoMetrics
     from mvba.evaluation.evaluator import evaluate
     from mvba.evaluation.tracking import track
-    from mvba.evaluation.video_metrics import VideoMetrics
     from mvba.losses.rendering import Rendering
     from mvba.metrics.segmentation import score_masks
     from mvba.models.decomposition import Decomposition
     from mvba.module import MVBAModule
-    from mvba.nn.enhancement import Enhancer
+    from mvba.nn.binding import Enhancer
+    from mvba.training.checkpoint import load
+    from mvba.training.contract import check_contract
     from mvba.training.start import train
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Decomposition",
     "Enhancer",
@@ -42,17 +42,17 @@ __getattr__, __dir__, _ = lazy_loader.attach(
     __name__,
     submod_attrs={
         "callbacks.metrics": ["ReconstructionMetrics", "SegmentationMetrics"],
-        "checkpoint": ["load"],
+        "training.checkpoint": ["load"],
         "config.options": ["InputError"],
-        "contract": ["check_contract"],
+        "training.contract": ["check_contract"],
         "evaluation.evaluator": ["evaluate"],
         "evaluation.tracking": ["track"],
-        "evaluation.video_metrics": ["VideoMetrics"],
+        "callbacks.video_metrics": ["VideoMetrics"],
         "losses.rendering": ["Rendering"],
         "metrics.segmentation": ["score_masks"],
         "models.decomposition": ["Decomposition"],
         "module": ["MVBAModule"],
-        "nn.enhancement": ["Enhancer"],
+        "nn.binding": ["Enhancer"],
         "training.start": ["train"],
     },
 )

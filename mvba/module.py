@@ -15,36 +15,41 @@ from torch import Tensor
 
 from datamodules.batches import Batch as SceneBatch
 from datamodules.batches import as_floats
+from datamodules.order import EpochBatches, StepBatches
 from datamodules.sample import Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import require
-from mvba import checkpoint as checkpoints
-from mvba import compat
-from mvba.batch import Batch, as_batch
-from mvba.config.effects import unused_keys
+from mvba.callbacks.intervals import gets_row, steps_per_row
+from mvba.callbacks.loop_scores import LoopScores
+from mvba.callbacks.mask_choice import choose_masks
+from mvba.config.effects import acting_settings
 from mvba.config.files import Files, read_settings
 from mvba.config.options import Config, settings_of
 from mvba.config.reading import checked
 from mvba.config.resolving import resolve
-from mvba.console import progress, warn
-from mvba.features import FeatureStore, WithFeatures
-from mvba.intervals import gets_row, steps_per_row
-from mvba.losses.teacher import pseudo_labels_from
-from mvba.mask_choice import choose_masks
-from mvba.metrics.image_scores import LoopScores
 from mvba.metrics.running_means import RunningMeans
-from mvba.models.base import SlotModel, StepShare
+from mvba.migrate import upgrade_checkpoint
+from mvba.models.base import Inputs, SlotModel, rows_of
 from mvba.models.build import build_model
 from mvba.models.decomposition import Decomposition
-from mvba.nn.layers import full_precision, resize
+from mvba.models.feature_store import FeatureStore, WithInputs, in_float32
+from mvba.models.own_optimizer import counted_in_batches, own_optimizer
+from mvba.nn.layers import full_precision
+from mvba.nn.weights import seed_all, seeded
 from mvba.optim import Optimizer, clip_gradients, schedule
+from mvba.postprocess.refined import BeforeAndAfter
+from mvba.report.console import progress, warn
+from mvba.training import checkpoint as checkpoints
+from mvba.training.batch import Batch, as_batch
 from probing.backbones import Backbone
 from probing.device import exact_float32
 
+Loss = Callable[[Inputs, Tensor, Tensor], dict[str, Tensor]]
+
 _MODULE_KEYS = (
-    *("seed", "model.", "optimizer.", "experimental."),
-    *("data.image_size", "data.frames", "trainer.compile"),
+    *("seed", "model.", "optimizer.", "postprocess"),
+    *("data.image_size", "data.frames", "trainer.compile", "trainer.val_loss"),
 )
 _SPLITS_BY_STAGE: dict[str, list[Split]] = {"fit": ["train", "val"], "validate": ["val"]}
 
@@ -57,6 +62,14 @@ class Built(NamedTuple):
 
     config: Config
     model: SlotModel
+
+
+class StepShare(NamedTuple):
+    """One pass's share of an optimiser step, which devices and accumulation may divide."""
+
+    step: int
+    part: int = 0  # the number of this pass, over all devices
+    parts: int = 1
 
 
 class MVBAModule(LightningModule):
@@ -85,8 +98,9 @@ class MVBAModule(LightningModule):
         # `self.log` takes half a millisecond for each value, which would hold up a GPU. So
         # `mvba train` turns this off, unless a user's callback may read the losses of every step.
         self.logs_each_step = True
+        self.logs_test_loss = True  # an evaluation has no use for it
         self._running_means = RunningMeans()
-        self._validation_loss = LoopScores(["loss"])
+        self._validation_loss = LoopScores()
         self._step_of_last_batch: int | None = None
 
     @classmethod
@@ -138,6 +152,8 @@ class MVBAModule(LightningModule):
         if self.model.backbone:
             self.features = FeatureStore(self.model, data, self.trainer.strategy.root_device)
             splits = _SPLITS_BY_STAGE.get(stage, ["test"])
+            if data.options.augment:  # then a training scene is a new image each time
+                splits = [split for split in splits if split != "train"]
             with progress(self.trainer.is_global_zero) as report:
                 self.features.fill(splits, self.global_rank, self.trainer.world_size, report)
             self.trainer.strategy.barrier()
@@ -155,25 +171,23 @@ class MVBAModule(LightningModule):
         def moved(x: Tensor) -> Tensor:
             return x.to(device, non_blocking=device.type == "cuda")
 
-        inputs = pseudo_labels = None
-        if isinstance(batch, WithFeatures):
-            if batch.inputs is not None and not self.model.takes_attention:
-                inputs = moved(batch.inputs).float()
-            if batch.pseudo_labels is not None:
-                pseudo_labels = moved(batch.pseudo_labels)
-            batch = batch.scenes
+        inputs = None
+        if isinstance(batch, WithInputs):
+            batch, cached = batch
+            inputs = cached and in_float32({name: moved(x) for name, x in cached.items()})
+
         if isinstance(batch, SceneBatch):
-            images = as_floats(moved(batch.pixels))
-            return Batch(images, batch.masks, batch.position, inputs, pseudo_labels)
+            return Batch(as_floats(moved(batch.pixels)), batch.masks, batch.position, inputs)
+
         batch = as_batch(batch)
         return batch._replace(images=batch.images.to(device, torch.float32))
 
-    def inputs_of(self, batch: Batch) -> Tensor:
+    def inputs_of(self, batch: Batch) -> Inputs:
         """The model's inputs, from the cache or else computed as the cache's are."""
         if batch.inputs is not None:
             return batch.inputs
         with full_precision(batch.images):
-            return self.model.prepare(batch.images)
+            return self.model.inputs_from(batch.images)
 
     # Training.
 
@@ -191,7 +205,7 @@ class MVBAModule(LightningModule):
         passes = self.trainer.accumulate_grad_batches
         part = self.global_rank * passes + batch_idx % passes
         parts = self.trainer.world_size * passes
-        share = StepShare(self.global_step, len(batch.images), part, parts)
+        share = StepShare(self.global_step, part, parts)
         losses = self.compute_losses(self.loss_arguments(batch, share))
         self._log_training(losses)
         self._step_of_last_batch = self.global_step
@@ -209,27 +223,38 @@ class MVBAModule(LightningModule):
 
     def loss_arguments(self, batch: Batch, share: StepShare) -> dict[str, Tensor]:
         """Gathers all that the model's loss depends on, and seeds the noise of this pass."""
+        # The draws are made for the whole step, so that a scene's do not depend on its device.
         self.reseed("pixels", share.step)
-        arguments = self.model.step_inputs(share)
+        count = len(batch.images)
+        draws = torch.rand(share.parts * count, self.model.draws_per_image, device=self.device)
         self.reseed("noise", share.step, share.part)
-        if batch.inputs is None and self.model.backbone and self.model.has_teacher:
-            images = resize(batch.images, [self.model.image_size] * 2)
-            with full_precision(images):
-                inputs, attention = self.model.backbone.with_attention(images)
-            pseudo_labels = pseudo_labels_from(attention, self.model.input_size)
-            batch = batch._replace(inputs=inputs, pseudo_labels=pseudo_labels)
-        if batch.pseudo_labels is not None:
-            arguments["pseudo_labels"] = batch.pseudo_labels
-        return {"inputs": self.model.target_of(self.inputs_of(batch)), **arguments}
+        return {
+            **self.inputs_of(batch),
+            "step": torch.full((), share.step, device=self.device),
+            "draws": draws.split(count)[share.part],
+        }
 
     def compute_losses(self, arguments: dict[str, Tensor]) -> dict[str, Tensor]:
-        return self._training_losses(**arguments)
+        return losses_of(self._loss, arguments)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._follow_schedule()
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return Optimizer(self, self.config.optimizer)
+    def configure_optimizers(self) -> Any:
+        own = own_optimizer(self.model) if self.config.optimizer.name == "auto" else None
+        if own is None:
+            return Optimizer(self, self.config.optimizer)
+
+        schedulers = own.schedulers
+        data = self._scene_data() if self._trainer else None
+        if data and isinstance(order := data.order, StepBatches):
+            passes = self.trainer.accumulate_grad_batches
+            steps_per_epoch = len(EpochBatches(order.order)) // passes
+            interval = int(self.trainer.val_check_interval or 1)
+            schedulers = [
+                counted_in_batches(x, passes, steps_per_epoch, interval) for x in schedulers
+            ]
+        return [own.optimizer], schedulers
 
     def configure_gradient_clipping(
         self,
@@ -245,15 +270,11 @@ class MVBAModule(LightningModule):
             self.clip_gradients(optimizer, limit, gradient_clip_algorithm)
 
     def reseed(self, *key: object) -> None:
-        seed = stable_hash(self.config.seed, *key)
-        torch.default_generator.manual_seed(seed)
-        if self.device.type != "cpu":
-            getattr(torch, self.device.type).manual_seed(seed)
+        seed_all(stable_hash(self.config.seed, *key), self.device)
 
     @cached_property
-    def _training_losses(self) -> Callable[..., dict[str, Tensor]]:
-        function = self.model.training_losses
-        return torch.compile(function) if self.config.trainer.compile else function
+    def _loss(self) -> Loss:
+        return torch.compile(self.model.loss) if self.config.trainer.compile else self.model.loss
 
     def _follow_schedule(self) -> None:
         """A scheduler, or an optimiser of another kind, means that someone else sets the rate."""
@@ -284,17 +305,50 @@ class MVBAModule(LightningModule):
 
     def validation_step(
         self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0
-    ) -> dict[str, Tensor | None]:
-        """Returns the parts of a `Decomposition` and the model's `inputs`, for callbacks."""
+    ) -> dict[str, Any]:
+        """Returns the parts of a `Decomposition`, for callbacks.
+
+        `inputs` is what the model rebuilds. `raw` is the result without post-processing, if any
+        was applied.
+        """
         batch = as_batch(batch)
-        batch = batch._replace(inputs=self.inputs_of(batch))
-        assert batch.inputs is not None
-        out = self.decompose_batch(batch)
-        target = self.model.target_of(batch.inputs)
-        loss = self.model.validation_loss(out, batch.images, target)
-        if loss is not None:
-            self._validation_loss.add(self, {"loss": loss}, batch.position, dataloader_idx)
-        return {**vars(out), "inputs": target}
+        inputs = self.inputs_of(batch)
+        batch = batch._replace(inputs=inputs)
+        raw, out = self.before_and_after(batch)
+        if self.model.has_loss and (self.logs_test_loss or not self.trainer.testing):
+            self._validation_loss.add(self._losses_of(batch, out), batch.position, dataloader_idx)
+        return {**vars(out), "inputs": inputs["image"], "raw": None if raw is out else raw}
+
+    def _losses_of(self, batch: Batch, out: Decomposition) -> dict[str, Tensor]:
+        """The loss of each validation or test scene."""
+        inputs = self.inputs_of(batch)
+        is_rebuilt = out.reconstruction is not None or out.features is not None
+        if self.config.trainer.val_loss == "error" and is_rebuilt:
+            target = (
+                inputs["image"] if self.model.backbone else self.model.standardise(batch.images)
+            )
+            return {"loss": (self.model.rebuilt_inputs(out) - target).square().mean((1, 2, 3))}
+
+        frames = self.model.clip_frames
+        data = self._scene_data()
+        if frames > 1:
+            self._require_clips(batch)
+        if frames > 1 and data:  # a scene is only the first frame of its clip
+            pixels = data.first_frames("test" if self.trainer.testing else "val", batch.position)
+            inputs = self.inputs_of(Batch(as_floats(pixels.to(self.device)), None, batch.position))
+
+        count = len(inputs["image"])
+        batch_size = (data.options if data else self.config.data).batch_size
+        size = frames * max(1, batch_size // frames)
+        losses = []
+        with self.model.inference(), exact_float32(), seeded(0, "validation", self.device):
+            for first in range(0, count, size):
+                some_inputs = rows_of(inputs, slice(first, first + size))
+                rows = len(some_inputs["image"])
+                draws = torch.rand(self.model.draws_per_image).to(self.device).expand(rows, -1)
+                step = torch.full((), self.global_step, device=self.device)
+                losses.append(self.model.loss(some_inputs, step, draws)["loss"].expand(rows))
+        return {"loss": torch.cat(losses)[:: count // len(batch.images)]}
 
     def on_validation_epoch_end(self) -> None:
         self._validation_loss.finish(self)
@@ -302,9 +356,7 @@ class MVBAModule(LightningModule):
     def on_test_epoch_start(self) -> None:
         self._validation_loss.reset()
 
-    def test_step(
-        self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0
-    ) -> dict[str, Tensor | None]:
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, Any]:
         return self.validation_step(batch, batch_idx, dataloader_idx)
 
     def on_test_epoch_end(self) -> None:
@@ -316,9 +368,12 @@ class MVBAModule(LightningModule):
         return self.decompose_batch(as_batch(batch))
 
     def decompose_batch(self, batch: Batch) -> Decomposition:
+        return self.before_and_after(batch, with_raw=False).refined
+
+    def before_and_after(self, batch: Batch, with_raw: bool = True) -> BeforeAndAfter:
         """What the model makes of a batch, in float32 under any precision."""
         with exact_float32():
-            return self.model.decompose_batch(batch.images, batch.inputs)
+            return self.model.before_and_after(batch.images, batch.inputs, with_raw)
 
     # Checkpoints.
 
@@ -344,12 +399,13 @@ class MVBAModule(LightningModule):
         checkpoint |= origin | {"code": checkpoint.get("code", {}) | origin.get("code", {})}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        upgrade_checkpoint(checkpoint)
         origin = checkpoints.origin_of(self.model)
         checkpoints.check_origin(origin, checkpoint, quiet=self.global_rank > 0)
         checkpoints.load_mask_choice(self.model, checkpoint)
         if self._trainer is None or self.trainer.state.fn != "fit":
             return
-        self._running_means.load_state_dict(compat.running_means_of(checkpoint))
+        self._running_means.load_state_dict(checkpoint["running_means"])
         if "loops" not in checkpoint:
             passes = self.trainer.accumulate_grad_batches
             checkpoint["loops"] = checkpoints.loop_progress(checkpoint["global_step"], passes)
@@ -361,16 +417,20 @@ class MVBAModule(LightningModule):
 
     def _settings(self) -> dict[str, Any]:
         """Each resolved value that acts on this module."""
-        unused = unused_keys(self.config)
-        return {
-            key: value
-            for key, value in settings_of(self.config).items()
-            if key.startswith(_MODULE_KEYS) and key not in unused
-        }
+        settings = acting_settings(self.config)
+        return {key: value for key, value in settings.items() if key.startswith(_MODULE_KEYS)}
 
     def _scene_data(self) -> SceneDataModule | None:
         data = getattr(self.trainer, "datamodule", None)
         return data if isinstance(data, SceneDataModule) else None
+
+
+def losses_of(loss: Loss, arguments: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Calls a model's loss with what `loss_arguments` gathered."""
+    inputs = dict(arguments)
+    step = inputs.pop("step")
+    draws = inputs.pop("draws")
+    return loss(inputs, step, draws)
 
 
 def _build(settings: Mapping[str, Any], files: Files) -> Built:

@@ -1,5 +1,6 @@
-"""The optimiser and its schedule: Adam, with Muon for weight matrices if the config asks."""
+"""The optimiser and its schedule: Adam or AdamW, with Muon for weight matrices if the config asks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +15,16 @@ from mvba.config.options import OptimizerOptions
 Rate = float | Tensor
 _SMALLEST_MATRIX = 16
 _MUON_MOMENTUM = 0.9
+_ADAMW_DECAY = 0.01  # as in torch
 
 
 def schedule(step: int, max_steps: float, options: OptimizerOptions) -> float:
-    """The learning rate's factor for the update after `step` others: up, level, and down to 0."""
+    """The learning rate's factor for the update after `step` others: up, and then down to 0."""
     factor = min((step + 1) / max(options.warmup_steps, 1), 1.0)
-    if options.decay:
+    if options.schedule == "cosine":
+        share_done = (step - options.warmup_steps) / max(max_steps - options.warmup_steps, 1)
+        factor *= (1 + math.cos(math.pi * min(max(share_done, 0.0), 1.0))) / 2
+    elif options.decay:
         factor *= min(max((1 - step / max_steps) / options.decay, 0.0), 1.0)
     if options.half_life:
         factor *= 0.5 ** (step / options.half_life)
@@ -101,12 +106,15 @@ class Optimizer(torch.optim.Optimizer):
             if not p.requires_grad:
                 continue
             is_matrix = p.ndim in (2, 4) and min(len(p), p[0].numel()) >= _SMALLEST_MATRIX
-            if is_matrix and options.name == "muon":
+            if is_matrix and options.name in ("auto", "muon"):
                 for_muon.append(p)
             else:
                 for_adam.append(p)
         super().__init__([{"params": for_adam}, {"params": for_muon}], {"lr": 0.0})
         self.options = options
+        usual_decay = _ADAMW_DECAY if options.name == "adamw" else 0.0
+        given_decay = None if options.name == "adam" else options.weight_decay
+        self.weight_decay = usual_decay if given_decay is None else given_decay
         self._stacks: dict[object, StackedMatrices] = {}
         self.scale_rates(1.0)
 
@@ -129,6 +137,8 @@ class Optimizer(torch.optim.Optimizer):
         for number, (group, lr) in enumerate(zip(self.param_groups, rates, strict=True)):
             rule = self._muon if number == 1 else self._adam
             if params := [p for p in group["params"] if p.grad is not None]:
+                if self.weight_decay:
+                    torch._foreach_mul_(params, 1 - lr * self.weight_decay)
                 rule(params, [p.grad for p in params], lr)
 
     def _state(self, name: str, params: list[Tensor]) -> list[Tensor]:

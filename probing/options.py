@@ -70,6 +70,7 @@ class ProbeOptions:
         question_trials: Images for each number of objects; each is asked four questions.
         interchange_trials: Pairs of scenes whose activations are swapped.
         cache: Folder of cached features; auto is $MVBA_CACHE or ~/.cache/mvba; null for none.
+        cache_key: A module of your own is cached only under this name; change it with your code.
         device: Where the backbone runs.
     """
 
@@ -106,6 +107,7 @@ class ProbeOptions:
     question_objects: list[int] = field(default_factory=lambda: [2, 4, 6, 8])
     question_trials: int = 16
     interchange_trials: int = 16
+    cache_key: str | None = None
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(ProbeOptions).items():

@@ -1,7 +1,7 @@
 """An opened data set: its splits as scenes of one size, and its fingerprint."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -75,14 +75,6 @@ class StoredData:
     @property
     def reader(self) -> Reader:
         return self.splits["train"].reader
-
-    layout = reader  # its earlier name
-
-    def check(self, splits: Iterable[Split] = SPLITS) -> None:
-        """Read every scene once, and name the first bad file."""
-        for scenes in (self.splits[split] for split in splits):
-            for index in range(len(scenes)):
-                scenes[index]
 
     @property
     def found(self) -> Findings:

@@ -1,23 +1,22 @@
 """Writes checkpoints whole: by step, by time, on a better validation loss and on a signal."""
 
-import io
 import math
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from datamodules.utils.errors import InputError, UnreadableScene
+from datamodules.utils.errors import UnreadableScene
 from datamodules.utils.files import write_file
+from mvba.callbacks.intervals import is_due
 from mvba.callbacks.ranks import gather, together
 from mvba.callbacks.steps import is_logged
-from mvba.checkpoint import Checkpoint, write_checkpoint
-from mvba.intervals import is_due
-from mvba.signals import Stopped, on_stop
+from mvba.models.own_optimizer import require_plain
+from mvba.training.checkpoint import Checkpoint, write_checkpoint
+from mvba.training.signals import Stopped, on_stop
 
 _AGREE_EVERY = 10  # steps between the ranks' talks about signals and the clock
 
@@ -108,7 +107,7 @@ class Checkpointer(Callback):
             return
         self.flush()
         for name, state in checkpoint.get("callbacks", {}).items():
-            _require_plain(name, state)
+            require_plain(f"trainer.callbacks: the state_dict of {name}", state)
         for name in names:
             path = self.folder / f"{name}.ckpt"
             if name == "last" and path.exists():
@@ -140,15 +139,3 @@ def _take_checkpoint(trainer: Trainer) -> Checkpoint:
     finally:
         trainer.strategy.checkpoint_io = usual
     return in_memory.checkpoint
-
-
-def _require_plain(name: str, state: object) -> None:
-    """Checkpoints are never unpickled, so one with other objects in it could not be resumed."""
-    buffer = io.BytesIO()
-    try:
-        torch.save(state, buffer)
-        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
-    except Exception as error:  # pickling fails in many ways
-        raise InputError(
-            f"trainer.callbacks: the state_dict of {name} must hold only tensors and plain values"
-        ) from error

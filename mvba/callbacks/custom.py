@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from mvba.checkpoint import check_origin
-from mvba.plugins import ComponentSpec
+from mvba.models.plugins import ComponentSpec
+from mvba.training.checkpoint import check_origin
 
 
 class CustomCallbacks(Callback):

@@ -4,8 +4,9 @@ They work for any module whose validation and test steps return a `Decomposition
 with `reconstruction` (B x 3 x H x W in [0, 1]) or `masks` (B x K x H x W).
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
 
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
@@ -13,42 +14,56 @@ from torch import Tensor
 from datamodules.sample import Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import require
-from mvba.batch import Batch, as_batch
-from mvba.metrics.conjunctions import CONJUNCTION_KEYS, conjunction_scores
-from mvba.metrics.image_scores import LoopScores
-from mvba.metrics.reconstruction import RECONSTRUCTION_KEYS, reconstruction_scores, slot_mse
-from mvba.metrics.segmentation import (
-    PROTOCOL_KEYS,
-    SEGMENTATION_KEYS,
-    protocol_scores,
-    segmentation_scores,
-    segments_at_size,
-)
-from mvba.models.decomposition import Decomposition
+from mvba.callbacks.loop_scores import LoopScores
+from mvba.metrics import RAW
+from mvba.metrics.conjunctions import conjunction_scores
+from mvba.metrics.reconstruction import reconstruction_scores, slot_mse
+from mvba.metrics.segmentation import protocol_scores, segmentation_scores, segments_at_size
+from mvba.models.custom_outputs import as_decomposition
+from mvba.models.decomposition import Decomposition, map_parts
+from mvba.training.batch import Batch, as_batch
 
-Parts = Mapping[str, Tensor]
+Scores = dict[str, Tensor]
 
 
-def parts_of(outputs: Any) -> Parts:
-    """The tensors that a validation or test step returned."""
-    outputs = vars(outputs) if isinstance(outputs, Decomposition) else outputs
+class Step(NamedTuple):
+    """What a validation or test step returned, with a row for each image or frame."""
+
+    out: Decomposition
+    raw: Decomposition | None = None  # without post-processing, if any was applied
+    inputs: Tensor | None = None  # what the model rebuilds
+    has_time: bool = False  # whether it had an axis of time, so that slots follow objects
+
+
+def read_step(outputs: Any, batch: Batch) -> Step:
+    parts = vars(outputs) if isinstance(outputs, Decomposition) else outputs
     require(
-        isinstance(outputs, Mapping) and {"reconstruction", "masks"} & outputs.keys(),
+        isinstance(parts, Mapping) and {"reconstruction", "masks"} & parts.keys(),
         "the metric callbacks need validation_step and test_step to return a mapping with "
         "`reconstruction` or `masks`",
     )
-    return {name: part for name, part in outputs.items() if part is not None}
+    names = [field.name for field in fields(Decomposition) if field.name in parts]
+    out = replace(as_decomposition(parts), **{name: parts[name] for name in names})
+
+    first = out.reconstruction if out.masks is None else out.masks
+    assert first is not None
+    has_time = batch.frames > 1 and len(first) * batch.frames == len(batch.images)
+    if has_time:
+        out = map_parts(out, lambda part: part.flatten(0, 1))
+    raw = parts.get("raw")
+    return Step(out, raw if isinstance(raw, Decomposition) else None, parts.get("inputs"), has_time)
 
 
 class Scoring(Callback):
     """Logs each score's mean over all ranks, as val/NAME or test/NAME."""
 
     is_logged = True
+    nan_skips = False
 
-    def __init__(self, keys: Sequence[str], nan_skips: bool) -> None:
-        self.loop_scores = LoopScores(keys, nan_skips)
+    def __init__(self) -> None:
+        self.loop_scores = LoopScores(self.nan_skips)
 
-    def scores(self, out: Parts, batch: Batch) -> dict[str, Tensor]:
+    def scores(self, step: Step, batch: Batch) -> Scores:
         raise NotImplementedError
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -67,11 +82,15 @@ class Scoring(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         batch = as_batch(batch)
-        out = parts_of(outputs)
+        step = read_step(outputs, batch)
         if batch.images.is_mps:  # it has no float64
             batch = batch._replace(images=batch.images.cpu())
-            out = {name: part.cpu() for name, part in out.items()}
-        self.loop_scores.add(pl_module, self.scores(out, batch), batch.position, dataloader_idx)
+            step = step._replace(
+                out=map_parts(step.out, Tensor.cpu),
+                raw=step.raw and map_parts(step.raw, Tensor.cpu),
+                inputs=None if step.inputs is None else step.inputs.cpu(),
+            )
+        self.loop_scores.add(self.scores(step, batch), batch.position, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loop_scores.finish(pl_module, self.is_logged)
@@ -81,52 +100,89 @@ class Scoring(Callback):
     on_test_batch_end = on_validation_batch_end
 
 
+def _with_raw_reconstruction(step: Step, score: Callable[[Decomposition, Any], Scores]) -> Scores:
+    """Scores the result, and the raw one too. `score` takes either, and the rows to score.
+
+    Post-processing leaves most images' reconstructions as they were, so those are scored once.
+    """
+    scores = score(step.out, slice(None))
+    if step.raw is None or not scores:
+        return scores
+
+    rebuilt = "features" if step.out.reconstruction is None else "reconstruction"
+    differs = (getattr(step.raw, rebuilt) != getattr(step.out, rebuilt)).flatten(1).any(1)
+    rows = differs.nonzero()[:, 0].tolist()
+    raw_scores = {name: values.clone() for name, values in scores.items()}
+    if rows:
+        for name, values in score(step.raw, rows).items():
+            raw_scores[name][rows] = values
+    return scores | {RAW + name: values for name, values in raw_scores.items()}
+
+
 class ReconstructionMetrics(Scoring):
     """Logs mse, psnr, ssim and l1; their paper_* forms; and slot_mse or feature_mse."""
 
-    def __init__(self) -> None:
-        super().__init__([*RECONSTRUCTION_KEYS, "slot_mse", "feature_mse"], nan_skips=False)
+    def scores(self, step: Step, batch: Batch) -> Scores:
+        def score(out: Decomposition, rows: Any) -> Scores:
+            images = batch.images[rows]
+            scores: Scores = {}
+            if out.reconstruction is not None:
+                scores |= reconstruction_scores(out.reconstruction[rows], images)
+            if out.slot_images is not None and out.masks is not None:
+                # Refined masks have seen the answer, so the decoder's are taken.
+                masks = out.masks if out.painted_masks is None else out.painted_masks
+                scores["slot_mse"] = slot_mse(out.slot_images[rows], masks[rows], images)
+            if out.features is not None and step.inputs is not None:
+                error = out.features[rows] - step.inputs[rows]
+                scores["feature_mse"] = error.double().square().mean((1, 2, 3))
+            return scores
 
-    def scores(self, out: Parts, batch: Batch) -> dict[str, Tensor]:
-        values: dict[str, Tensor] = {}
-        if "reconstruction" in out:
-            values |= reconstruction_scores(out["reconstruction"], batch.images)
-        if "slot_images" in out and "masks" in out:
-            masks = out.get("painted_masks", out["masks"])  # refined ones have seen the answer
-            values["slot_mse"] = slot_mse(out["slot_images"], masks, batch.images)
-        if "features" in out and "inputs" in out:
-            error = out["features"] - out["inputs"]
-            values["feature_mse"] = error.double().square().mean((1, 2, 3))
-        return values
+        return _with_raw_reconstruction(step, score)
 
 
 class SegmentationMetrics(Scoring):
     """Logs ari, fg_ari, miou, mbo, count_accuracy, conjunction_error and miss_rate.
 
-    It needs true masks.
+    It needs true masks. The scores of a further `masks_NAME` end in `_NAME`.
     """
 
-    def __init__(self) -> None:
-        super().__init__([*SEGMENTATION_KEYS, *CONJUNCTION_KEYS, *PROTOCOL_KEYS], nan_skips=True)
+    nan_skips = True
 
-    def scores(self, out: Parts, batch: Batch) -> dict[str, Tensor]:
+    def scores(self, step: Step, batch: Batch) -> Scores:
         if batch.masks is None:
             return {}
-        values: dict[str, Tensor] = {}
+
         truth = batch.masks.cpu()
-        size = tuple(batch.images.shape[2:])
-        if "masks" in out:
-            masks = out.get("labels", out["masks"])
-            require(
-                masks.ndim == 4 or (masks.ndim == 3 and not masks.is_floating_point()),
-                f"masks must be B x K x h x w, or labels B x h x w, not {tuple(masks.shape)}",
-            )
-            segments = segments_at_size(masks, truth)
-            values |= segmentation_scores(segments, truth)
-            if self.data and (keys := self.data.options.extra_scores):
-                classes = self.data.classes(self.split, batch.position)
-                values |= protocol_scores(segments, truth, classes, keys)
-        if "reconstruction" in out and truth.shape[1:] == size:
-            rebuilt = out["reconstruction"].float().cpu()
-            values |= conjunction_scores(rebuilt, batch.images.cpu(), truth)
-        return values
+        scores: Scores = {}
+        if step.out.masks is not None:
+            scores |= self._of_masks(step.out.segments, truth, batch.position)
+        if step.raw is not None:
+            raw_scores = self._of_masks(step.raw.segments, truth, batch.position)
+            scores |= {RAW + key: values for key, values in raw_scores.items()}
+        for name, masks in step.out.further_masks.items():
+            further_scores = segmentation_scores(_segments(masks, truth), truth)
+            scores |= {f"{key}_{name}": values for key, values in further_scores.items()}
+
+        def conjunctions(out: Decomposition, rows: Any) -> Scores:
+            if out.reconstruction is None or truth.shape[1:] != batch.images.shape[2:]:
+                return {}
+            rebuilt = out.reconstruction[rows].float().cpu()
+            return conjunction_scores(rebuilt, batch.images[rows].cpu(), truth[rows])
+
+        return scores | _with_raw_reconstruction(step, conjunctions)
+
+    def _of_masks(self, masks: Tensor, truth: Tensor, position: Tensor) -> Scores:
+        segments = _segments(masks, truth)
+        scores = segmentation_scores(segments, truth)
+        if self.data and (keys := self.data.options.extra_scores):
+            classes = self.data.classes(self.split, position)
+            scores |= protocol_scores(segments, truth, classes, keys)
+        return scores
+
+
+def _segments(masks: Tensor, truth: Tensor) -> Tensor:
+    require(
+        masks.ndim == 4 or (masks.ndim == 3 and not masks.is_floating_point()),
+        f"masks must be B x K x h x w, or labels B x h x w, not {tuple(masks.shape)}",
+    )
+    return segments_at_size(masks, truth)

@@ -5,9 +5,10 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from PIL.Image import Image
 
-from mvba.batch import as_batch
-from mvba.callbacks.metrics import parts_of
+from mvba.callbacks.metrics import read_step
+from mvba.models.decomposition import map_parts
 from mvba.report.pictures import contact_sheet, overlays, picture_arrays, scene_rows
+from mvba.training.batch import as_batch
 
 _SHOWN = 6
 
@@ -30,8 +31,9 @@ class ScenePanels(Callback):
     ) -> None:
         room = _SHOWN - len(self._rows)
         if trainer.is_global_zero and room:
-            images, truth, *_ = as_batch(batch)
-            out = {name: part[:room] for name, part in parts_of(outputs).items()}
+            batch = as_batch(batch)
+            images, truth, *_ = batch
+            out = map_parts(read_step(outputs, batch).out, lambda part: part[:room])
             truth = None if truth is None else truth[:room]
             arrays = picture_arrays(images[:room], out, truth)
             self._rows += scene_rows(arrays)

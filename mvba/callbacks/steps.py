@@ -8,9 +8,10 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from mvba.callbacks.intervals import gets_row
 from mvba.callbacks.ranks import gather
-from mvba.intervals import gets_row
-from mvba.signals import Diverged
+from mvba.optim import Optimizer
+from mvba.training.signals import Diverged
 
 
 def is_logged(trainer: Trainer) -> bool:
@@ -103,7 +104,11 @@ class RateMonitor(StepCallback):
     def on_step(self, trainer: Trainer, step: int) -> None:
         if not (is_logged(trainer) or trainer.lightning_module.logs_each_step):
             return
-        groups = zip(("lr", "lr_muon"), trainer.optimizers[0].param_groups, strict=False)
+        optimizer = trainer.optimizers[0]
+        names = ["lr", *(f"lr_group{n}" for n in range(2, len(optimizer.param_groups) + 1))]
+        if isinstance(optimizer, Optimizer):
+            names = ["lr", "lr_muon"]
+        groups = zip(names, optimizer.param_groups, strict=False)
         rates = {name: group["lr"] for name, group in groups if group["params"]}
         rates["train/images_per_second"] = self._images / (time.perf_counter() - self._since)
         for name, rate in rates.items():

@@ -6,12 +6,14 @@ from datamodules.utils.errors import require
 from datamodules.utils.tables import column_key
 from mvba.cli.arguments import Parser, listed, path, wandb_options
 from mvba.config.options import Config, Settings
-from mvba.folder import check_out, locked
 from mvba.loggers.wandb_run import WandbRun, new_run_id
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from mvba.study.options import Plan, in_paper_order, planned_pairs
+from mvba.postprocess.options import NAMES
+from mvba.study.ablation import in_paper_order
+from mvba.study.options import Plan, planned_pairs
+from mvba.training.folder import check_out, locked
 
-_WRITTEN = ["comparisons.csv", "summary.csv", "seeds.csv", "cost.csv"]
+_WRITTEN = ["comparisons.csv", "summary.csv", "seeds.csv", "cost.csv", "baselines.csv"]
 
 
 def _keys(text: str) -> list[str]:
@@ -30,6 +32,9 @@ def _parse(argv: list[str]) -> tuple[Namespace, Settings]:
     add("--table", type=_keys, metavar="NAMES", help="the metrics of the table for a paper")
     add("--contrasts", type=listed, metavar="A:B,...", help="the planned comparisons")
     add("--margin", type=float, default=5.0, help="a difference too small to matter, in %% (5)")
+    about = "compare the scores with this post-processing, which all inputs must have had "
+    about += "(default: the raw scores)"
+    add("--postprocess", type=str.lower, choices=NAMES, help=about)
     about = "what the columns of CSV files mean"
     add("--columns", type=_keys, default=[], metavar="THEIRS=OURS,...", help=about)
     for side in ("lower", "higher"):
@@ -62,12 +67,14 @@ def main(argv: list[str]) -> None:
     from mvba.study.arms import name_arms
     from mvba.study.results import save_comparison
     from mvba.study.scores import map_columns, read_inputs, require_same_images
+    from mvba.study.terms import put_on_same_terms
 
     inputs = read_inputs(given.inputs, {*metrics, *mapping})
     require(
         len(inputs) > 1,
         "compare needs two or more run folders or CSV files, or a CSV file with an `arm` column",
     )
+    terms = put_on_same_terms(inputs, given.postprocess)
     map_columns(inputs, mapping, given.metric)
     require_same_images(inputs)
     name_arms(inputs)
@@ -75,7 +82,7 @@ def main(argv: list[str]) -> None:
     require(len(arms) > 1, f"{given.inputs[0]}: it has only the arm {arms[0]}")
     contrasts = planned_pairs(given.contrasts, arms)
     plan = Plan(arms, contrasts, given.metric, given.margin, lower_is_better, table=given.table)
-    analysis = analyse(inputs, plan)
+    analysis = analyse(inputs, plan, terms)
     require(
         len(analysis.comparisons),
         f"{' and '.join(arms[:2])} have no metric in common, on images or on two seeds they share",

@@ -5,8 +5,8 @@ from mvba.cli.arguments import Parser, path
 from mvba.config.files import read_settings
 from mvba.config.options import Config
 from mvba.config.reading import build
-from mvba.console import say
-from mvba.folder import check_out, locked
+from mvba.report.console import say
+from mvba.training.folder import check_out, locked
 
 
 def main(argv: list[str]) -> None:

@@ -2,15 +2,17 @@
 
 from datamodules.utils.errors import require
 from mvba.cli.arguments import Parser, listed, path, wandb_options
-from mvba.config.options import Config
+from mvba.config.options import Config, config_from
 from mvba.config.shifts import SHIFTS
-from mvba.console import say
-from mvba.folder import read_evaluation_meta
-from mvba.loggers.wandb_run import WandbRun, new_run_id
+from mvba.loggers.wandb_run import WandbRun, new_run_id, wandb_config
+from mvba.report.console import say
+from mvba.training.folder import read_evaluation_meta
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("evaluate", __doc__, Config, prefix=("data.", "model.", "seed", "wandb."))
+    parser = Parser(
+        "evaluate", __doc__, Config, prefix=("data.", "model.", "postprocess", "seed", "wandb.")
+    )
     parser.add_model_source()
     parser.add_argument("--out", type=path, metavar="DIR", help="default: inside the run folder")
     parser.add_argument("--alpha", type=float, help="score with this α in place of the model's own")
@@ -19,16 +21,14 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--video", action="store_true", help="track objects through whole clips")
     given, settings = parser.parse(argv)
     require(given.alpha is None or 0 < given.alpha <= 3, "--alpha must be above 0 and at most 3")
-    if given.video:
-        require(given.out, "--video needs --out")
-        require(not given.shifts and given.alpha is None, "--video takes no --shifts or --alpha")
+    require(not (given.video and given.shifts), "--video takes no --shifts")
 
     import pandas as pd
 
+    from mvba.evaluation.clips import as_clips
     from mvba.evaluation.evaluator import Evaluator
     from mvba.evaluation.shifts import main_drops
     from mvba.evaluation.sources import open_model
-    from mvba.evaluation.video import evaluate_clips
     from mvba.evaluation.wandb_media import log_evaluation
 
     for_model = {key: value for key, value in settings.items() if not key.startswith("wandb.")}
@@ -36,18 +36,22 @@ def main(argv: list[str]) -> None:
         given.model, for_model, given.config, given.weights, given.weights_key, given.allow_imports
     )
     if given.video:
-        summary = evaluate_clips(opened, settings, given.out, given.device, given.slots)
-        wandb_run = WandbRun(wandb_options(settings), given.out, new_run_id(), settings, "evaluate")
-        wandb_run.summarise(summary)
-        wandb_run.finish()
-        return
-    evaluator = Evaluator(opened, given.device, given.slots, given.alpha)
+        opened.settings |= as_clips(opened)
+
+    arguments = {}
+    if given.alpha is not None:
+        require(
+            getattr(opened.model, "has_alpha", False), f"--alpha: {opened.model.title} has no α"
+        )
+        arguments["alpha"] = given.alpha
+
+    evaluator = Evaluator(opened, given.device, given.slots, arguments)
     out = evaluator.evaluate(given.out, given.shifts)
     if given.shifts:
         drops = main_drops(pd.read_csv(out / "shifts.csv"))
         say(f"The drop under each shift, from {out / 'shifts.csv'}:")
         say(drops.to_string(index=False, na_rep="", float_format="{:+.4f}".format))
-    config = read_evaluation_meta(out)["config"]
+    config = wandb_config(config_from(read_evaluation_meta(out)["config"]))
     wandb_run = WandbRun(wandb_options(settings), out, new_run_id(), config, "evaluate")
     log_evaluation(wandb_run, out)
     wandb_run.finish()

@@ -5,12 +5,13 @@ from dataclasses import replace
 from datamodules.options import DataOptions
 from mvba.cli.arguments import Parser, path
 from mvba.config.options import Config
-from mvba.console import say
-from mvba.folder import check_out
+from mvba.config.resolving import resolve
+from mvba.report.console import say
+from mvba.training.folder import check_out
 
 
 def main(argv: list[str]) -> None:
-    keys = ("model.", "seed", "data.image_size", "data.fit", "data.crop")
+    keys = ("model.", "postprocess", "seed", "data.image_size", "data.fit", "data.crop")
     parser = Parser("predict", __doc__, Config, prefix=keys)
     parser.add_model_source()
     parser.add_argument("images", type=path, nargs="+", metavar="IMAGE|FOLDER")
@@ -23,7 +24,7 @@ def main(argv: list[str]) -> None:
     from datamodules.clips import clip_at
     from mvba.evaluation.prediction import find_images, predict
     from mvba.evaluation.sources import open_model
-    from mvba.evaluation.video import predict_clips
+    from mvba.evaluation.tracking import predict_clips
     from probing.device import pick_device
 
     clips = [clip_at(source) for source in given.images] if given.video else []
@@ -36,6 +37,7 @@ def main(argv: list[str]) -> None:
     # A model that was trained on stored images gets these framed as they were. Others get it whole.
     trained_on = opened.config.data if opened.config.data.root else DataOptions()
     data = replace(trained_on, **{key.removeprefix("data."): x for key, x in framing.items()})
+    model.use_postprocess(resolve(opened.settings, start=opened.config).postprocess)
     model.to(pick_device(given.device, "--device"))
     if given.video:
         predict_clips(model, clips, given.out, data.fit, data.crop)

@@ -10,8 +10,8 @@ from mvba.cli.arguments import Parser, path
 from mvba.config.files import read_settings
 from mvba.config.options import WandbOptions
 from mvba.config.reading import build
-from mvba.console import progress, say
-from mvba.folder import RunFolder, check_out, locked
+from mvba.report.console import progress, say
+from mvba.training.folder import RunFolder, check_out, locked
 from probing.options import ProbeOptions
 
 if TYPE_CHECKING:
@@ -64,10 +64,10 @@ def main(argv: list[str]) -> None:
     if given.out:
         check_out(given.out, [given.labels, given.pairs], ["layers.csv", "pairs.csv", "angles.csv"])
 
-    from mvba.hardware import tuned_process
     from mvba.loggers.run_logger import RunLogger
     from mvba.loggers.wandb_run import WandbRun, new_run_id
     from mvba.report.probe import save_probe
+    from mvba.training.hardware import tuned_process
     from probing.activations import probe_activations
     from probing.monitor import log_result
     from probing.pipeline import probe_all
@@ -116,21 +116,24 @@ def _open(
 ) -> "Backbone":
     from torch import nn
 
-    from mvba.checkpoint import load, locate
+    from mvba.models.plugins import ComponentSpec, is_class_path
     from mvba.nn.weights import seeded
-    from mvba.plugins import ComponentSpec, is_class_path
+    from mvba.training.checkpoint import load, locate
     from probing.backbones import open_backbone
 
     place = locate(name)
     source: str | nn.Module = name
+    is_all_ours = False
     if place.is_file() or (place / "run.json").exists():
         require(weights is None, f"weights: {name} brings its own")
-        source = load(place, allow_imports=allow_imports)
+        source = model = load(place, allow_imports=allow_imports)
+        is_all_ours = not model.custom_components
     elif not place.exists() and is_class_path(name):
         with seeded(config.seed, "model"):
             source = ComponentSpec("--backbone", name, nn.Module).build()
     backbone = open_backbone(source, config.layers, weights, weights_key, to_answer)
     backbone.name = name
+    backbone.is_named |= is_all_ours
     if weights:
         backbone.name += f" + {weights.name}"
     if weights_key:

@@ -11,21 +11,24 @@ import pandas as pd
 
 from datamodules.utils.errors import InputError, require
 from mvba.cli.arguments import Parser, path
-from mvba.config.files import read_configs, read_settings
+from mvba.config.files import read_configs
+from mvba.config.options import settings_of
 from mvba.config.reading import build, with_absolute_paths
-from mvba.config.resolving import refuse
-from mvba.console import say
-from mvba.folder import locked
+from mvba.config.resolving import refuse_unused
 from mvba.loggers.wandb_run import WandbRun
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from mvba.signals import Stopped
-from mvba.study.checks import try_custom_classes, unused_in_study
-from mvba.study.design import Cell, arm_overrides, expand
+from mvba.report.console import say
+from mvba.study.checks import check_arms, refuse_overridden, try_models
+from mvba.study.design import Cell, expand
 from mvba.study.folder import StudyFolder
 from mvba.study.launch import run_cells, wandb_group
 from mvba.study.options import Plan, StudyConfig
 from mvba.study.published import PaperResults, read_published, save_beside
+from mvba.study.rescoring import evaluation_for, shifts_for
 from mvba.study.scores import read_scores, require_same_images
+from mvba.study.terms import as_scored
+from mvba.training.folder import locked
+from mvba.training.signals import Stopped
 
 _PATIENCE = 600  # seconds; array jobs that start together take turns at the folder
 
@@ -59,32 +62,20 @@ def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig, list[C
         folder.exists() or not (given.status or given.report_only),
         f"{given.out}: no study is there",
     )
-    layers = read_configs(given.config, StudyConfig)
-    if folder.exists() and not layers:
-        layers = read_configs(folder.config_file, StudyConfig)
+    files = read_configs(given.config, StudyConfig)
+    stored = folder.config() if folder.exists() else None
+    first_layer = settings_of(stored) if stored and not files else folder.kept_settings()
     overrides |= {} if given.seeds is None else {"study.seeds": given.seeds}
-    values = [folder.kept_settings(), *(settings for _, settings in layers), overrides]
-    config: StudyConfig = build(*values, kind=StudyConfig)
+    layers = [first_layer, *(file.settings for file in files), overrides]
+    config: StudyConfig = build(*layers, kind=StudyConfig)
     with_absolute_paths(config)
-    arms = arm_overrides(config).values()
-    for key in overrides:
-        is_void = key in config.study.axes or all(key in arm for arm in arms)
-        require(not is_void, f"--{key} would have no effect: every arm sets it (see --study.arms)")
+
     cells, plan = expand(config)
-    unused = list(unused_in_study(config, cells, plan, overrides, layers))
-    if unused:
-        # An earlier release let these run, and such a study must still open.
-        refuse([text for text in unused if text not in _unused_as_stored(folder)])
-        plan.notes = [f"{text}." for text in unused]
+    refuse_overridden(config, overrides)
+    arms = {cell.arm: cell.config for cell in cells}
+    refuse_unused(list(arms.values()), overrides, files, start=stored)
+    check_arms(config, cells, plan, begun=folder.info()["cells"])
     return given, folder, config, cells, plan
-
-
-def _unused_as_stored(folder: StudyFolder) -> list[str]:
-    if not folder.exists():
-        return []
-    settings = read_settings(folder.config_file, StudyConfig)
-    config = build(folder.kept_settings(), settings, kind=StudyConfig)
-    return list(unused_in_study(config, *expand(config), settings, []))
 
 
 def main(argv: list[str]) -> int:
@@ -100,7 +91,7 @@ def main(argv: list[str]) -> int:
     require(chosen, f"--cell: the study has no cell {given.cell}; --dry_run lists them")
     published = read_published(given.published) if given.published else None
     if not given.report_only:
-        try_custom_classes([cell for cell in chosen if not folder.run(cell).exists()])
+        try_models([cell for cell in chosen if not folder.run(cell).exists()])
     with locked(folder.path, _PATIENCE):
         folder.require_unchanged(cells)
         folder.write(config, cells, plan)
@@ -143,33 +134,29 @@ def _report(
     from mvba.evaluation.wandb_media import log_comparison
     from mvba.study.analysis import analyse
     from mvba.study.results import save_comparison  # matplotlib and scipy are slow to import
-    from mvba.study.shifts import by_arm, scored_shifts
+    from mvba.study.shifts import by_arm
 
     numbers = set(status.loc[status["status"] == "finished", "cell"])
     finished = [cell for cell in cells if cell.number in numbers]
     metrics = LOWER_IS_BETTER | HIGHER_IS_BETTER
-    inputs = [replace(read_scores(folder.run(c).path, metrics), arm=c.arm) for c in finished]
+    inputs = [
+        replace(read_scores(evaluation_for(folder.run(cell), cell.config), metrics), arm=cell.arm)
+        for cell in finished
+    ]
     runs = [(cell.arm, folder.run(cell).path) for cell in cells]
     beside = published and save_beside(folder.path, published, inputs, runs)
     if not inputs:
         return
     for arm in plan.arms:
         require_same_images([scores for scores in inputs if scores.arm == arm])
-    analysis = analyse(inputs, plan)
+    analysis = analyse(inputs, plan, as_scored(inputs))
     info = folder.info()
     if info["replanned"]:
         analysis.notes.append("The metric, contrasts or margin changed after the first results.")
     if left_out := len(info["cells"]) - len(cells):
         analysis.notes.append(f"{left_out} cells of earlier plans are not in this one.")
-    if config.study.shifts:
-        device = config.trainer.accelerator
-        tables = [
-            (
-                cell.arm,
-                scored_shifts(folder.run(cell), config.study.shifts, cell.config.data, device),
-            )
-            for cell in finished
-        ]
+    if shifts := config.study.shifts:
+        tables = [(c.arm, shifts_for(folder.run(c), c.config, shifts)) for c in finished]
         analysis.shifts = by_arm(tables)
     save_comparison(folder.path, analysis, status, beside)
     wandb = replace(config.wandb, group=wandb_group(folder, config.wandb.group), name="comparison")

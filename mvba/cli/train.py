@@ -6,8 +6,8 @@ from contextlib import redirect_stdout
 from mvba.cli.arguments import Parser, path
 from mvba.config.options import Config
 from mvba.config.reading import to_yaml
-from mvba.console import say
-from mvba.signals import Stopped
+from mvba.report.console import say
+from mvba.training.signals import Stopped
 from mvba.training.start import fork_run, request, start
 
 

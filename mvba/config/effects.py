@@ -1,24 +1,41 @@
 """Which options act in a given config, and so which changes make another experiment."""
 
 from datamodules.options import STORED_ONLY, DataOptions
-from mvba.config.options import Config, settings_of
-from mvba.models.build import unused_model_keys
+from mvba.config.options import ARCHITECTURE, ARGUMENTS, Config, Settings, settings_of
+from mvba.models.build import is_ours
 
 _DRAWN_ONLY = (
     *("kind", "min_objects", "max_objects", "shapes", "colours", "any_colour", "same_colour"),
     *("overlap", "seed", "held_out", "draw_held_out", "train_scenes", "test_scenes"),
 )
-_TRAINER_KEYS_OF_AN_EXPERIMENT = ("trainer.max_steps", "trainer.init_from", "trainer.callbacks")
+_TRAINER_KEYS_OF_AN_EXPERIMENT = ("max_steps", "init_from", "callbacks", "val_loss")
 # Stored data may move, since its content is checked by a fingerprint.
 _FREE_DATA_KEYS = ("data.workers", "data.eval_batch_size", "data.root")
 
 
 def unused_keys(config: Config) -> dict[str, str]:
-    """Each key whose value makes no difference to this run, and why."""
-    unused = unused_model_keys(config)
-    if config.optimizer.name != "muon":
-        unused["optimizer.muon_factor"] = f"optimizer.name is {config.optimizer.name}"
-    return unused | {f"data.{name}": why for name, why in _unused_in_data(config.data).items()}
+    """Each key of the data and the optimiser that makes no difference to this run, and why."""
+    unused = {f"data.{name}": why for name, why in _unused_in_data(config.data).items()}
+    optimizer = config.optimizer
+    if optimizer.name in ("adam", "adamw"):
+        unused["optimizer.muon_factor"] = f"optimizer.name is {optimizer.name}"
+    if optimizer.name == "adam":
+        unused["optimizer.weight_decay"] = "optimizer.name is adam, and not adamw"
+    if optimizer.schedule == "cosine":
+        unused["optimizer.decay"] = "optimizer.schedule is cosine"
+    if not is_ours(config.model):
+        unused["model.slots"] = "a class of your own gets only model.architecture.init_args"
+    return unused
+
+
+def acting_settings(config: Config) -> Settings:
+    """The settings that are true of this run: no key that its model or its data would ignore."""
+    unused = unused_keys(config)
+    return {
+        key: value
+        for key, value in settings_of(config).items()
+        if key not in unused and not (key.startswith("model.") and value in (None, {}))
+    }
 
 
 def _unused_in_data(data: DataOptions) -> dict[str, str]:
@@ -37,19 +54,33 @@ def _unused_in_data(data: DataOptions) -> dict[str, str]:
 
 def _alters_experiment(key: str) -> bool:
     if key.startswith("trainer."):
-        return key in _TRAINER_KEYS_OF_AN_EXPERIMENT
+        return key.removeprefix("trainer.") in _TRAINER_KEYS_OF_AN_EXPERIMENT
     return not key.startswith("wandb.") and key not in _FREE_DATA_KEYS
 
 
 def experiment_changes(old: Config, new: Config) -> dict[str, str]:
     """Each key whose change makes `new` another experiment, with a phrase that says so."""
-    before = settings_of(old)
-    after = settings_of(new)
+    before = with_arguments(settings_of(old))
+    after = with_arguments(settings_of(new))
     ignored = unused_keys(old).keys() & unused_keys(new).keys()
     if old.data.unlabelled and new.data.unlabelled:
         ignored.add("data.unlabelled")  # these folders may move too
-    changed = [key for key in before if before[key] != after[key] and key not in ignored]
-    changed = list(filter(_alters_experiment, changed))
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    changed = [key for key in changed if _alters_experiment(key) and key not in ignored]
+    if ARCHITECTURE in changed:  # then all its arguments differ too
+        changed = [key for key in changed if not key.startswith(ARGUMENTS)]
     if (old.data.root is None) != (new.data.root is None):
         changed.append("data.root")
-    return {key: f"{key} was {before[key]!r} and is now {after[key]!r}" for key in changed}
+    return {key: f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed}
+
+
+def training_changes(old: Config, new: Config) -> dict[str, str]:
+    """The same, but for post-processing, which a finished run can be scored with or without."""
+    changes = experiment_changes(old, new).items()
+    return {key: phrase for key, phrase in changes if not key.startswith("postprocess.")}
+
+
+def with_arguments(settings: Settings) -> Settings:
+    """Gives each argument of the model a key of its own."""
+    others = {key: value for key, value in settings.items() if key != ARGUMENTS}
+    return others | {f"{ARGUMENTS}.{name}": x for name, x in settings.get(ARGUMENTS, {}).items()}

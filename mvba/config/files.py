@@ -1,6 +1,6 @@
 """Finds and reads config files. One file may build on others, which it names under `extends`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,8 +8,10 @@ import yaml
 
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_text
-from mvba.config.options import Config, Settings, merged
+from mvba.config.options import ARCHITECTURE, ARGUMENTS, Config, Settings, flatten, merged
 from mvba.config.reading import checked, key_types
+from mvba.migrate import with_current_keys
+from mvba.models.build import argument_names
 
 Files = str | Path | Sequence[str | Path]
 """Shipped configs by name, or YAML files. Later ones win."""
@@ -27,7 +29,9 @@ class ConfigFile(NamedTuple):
     settings: Settings  # its own, without those of the files that it extends
 
 
-def read_configs(names: Files, kind: type = Config) -> list[ConfigFile]:
+def read_configs(
+    names: Files, kind: type = Config, upgrade: Callable[[Settings], Settings] = with_current_keys
+) -> list[ConfigFile]:
     """Reads these configs, each after those that it extends."""
     files: list[ConfigFile] = []
 
@@ -39,11 +43,24 @@ def read_configs(names: Files, kind: type = Config) -> list[ConfigFile]:
             add(_find(parent, path), (*children, path.resolve()))
         if "study.arms" not in key_types(kind):  # the `study` section is for `mvba study` alone
             values = {k: v for k, v in values.items() if str(k).lower().split(".")[0] != "study"}
-        files.append(ConfigFile(path, checked(values, f"{path}: ", kind)))
+        settings = checked(upgrade(dict(flatten(values))), f"{path}: ", kind)
+        files.append(ConfigFile(path, settings))
 
     for name in [names] if isinstance(names, str | Path) else names:
         add(_find(str(name)), ())
+    _drop_foreign_arguments(files)
     return files
+
+
+def _drop_foreign_arguments(files: list[ConfigFile]) -> None:
+    """A shipped config, such as `video`, may be laid over a model that lacks its arguments."""
+    architecture = None
+    for path, settings in files:
+        architecture = settings.get(ARCHITECTURE, architecture)
+        is_laid_over = architecture and ARCHITECTURE not in settings
+        if path.parent == SHIPPED and is_laid_over and ARGUMENTS in settings:
+            known = argument_names(str(architecture))
+            settings[ARGUMENTS] = {key: x for key, x in settings[ARGUMENTS].items() if key in known}
 
 
 def read_settings(names: Files, kind: type = Config) -> Settings:

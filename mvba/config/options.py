@@ -6,16 +6,16 @@ from typing import Any, Literal, TypeVar, get_type_hints
 
 from datamodules.options import DataOptions
 from datamodules.utils.errors import InputError, require
-from mvba.compat import with_older_values
-from mvba.models.build import check_options
-from mvba.models.mvba_recipe import Recipe
-from mvba.models.options import ModelOptions
+from mvba.migrate import as_stored
+from mvba.models.build import check_architecture
+from mvba.models.options import DEFAULT_ARCHITECTURE, ModelOptions
+from mvba.postprocess.options import PostprocessOptions, named
 
 T = TypeVar("T")
 Settings = dict[str, Any]
 """Dotted keys and checked values: one layer of a config."""
-_ARCHITECTURE = "model.architecture.class_path"
-_ARGUMENTS = "model.architecture.init_args"
+ARCHITECTURE = "model.architecture.class_path"
+ARGUMENTS = "model.architecture.init_args"
 
 
 @dataclass
@@ -23,21 +23,27 @@ class OptimizerOptions:
     """The optimiser and its schedule.
 
     Args:
-        name: muon uses Muon for weight matrices and Adam for the rest.
+        name: muon uses Muon for weight matrices and Adam for the rest. auto takes the model's own
+            `configure_optimizers` if it has one, and else muon.
         lr: Adam's peak learning rate.
         muon_factor: Muon's learning rate, as a multiple of lr.
         beta2: Adam's second beta.
+        weight_decay: Decoupled weight decay, for adamw and muon; null for 0.01 under adamw, else 0.
         warmup_steps: Steps over which the rate rises from 0.
-        decay: The last share of the run, over which the rate falls to 0; 0 for a level rate.
+        schedule: After the warm-up, linear stays level and then falls in a line. cosine falls
+            along half a cosine, over all the remaining steps.
+        decay: The last share of the run, over which a linear schedule falls to 0; 0 for none.
         clip: Largest gradient norm; 0 for no limit.
         half_life: Steps over which the rate halves, all through the run; 0 for never.
     """
 
-    name: Literal["muon", "adam"] = "muon"
+    name: Literal["auto", "muon", "adam", "adamw"] = "auto"
     lr: float = 4e-3
     muon_factor: float = 5.0
     beta2: float = 0.99
+    weight_decay: float | None = None
     warmup_steps: int = 50
+    schedule: Literal["linear", "cosine"] = "linear"
     decay: float = 0.6
     clip: float = 1.0
     half_life: int = 0
@@ -49,6 +55,7 @@ class OptimizerOptions:
             require(getattr(self, name) >= 0, f"optimizer.{name} cannot be negative")
         require(0 <= self.beta2 < 1, "optimizer.beta2 must be at least 0 and below 1")
         require(0 <= self.decay <= 1, "optimizer.decay must be from 0 to 1")
+        require(0 <= (self.weight_decay or 0) <= 10, "optimizer.weight_decay must be from 0 to 10")
 
 
 @dataclass
@@ -62,6 +69,8 @@ class TrainerOptions:
         checkpoint_every: Steps between checkpoints.
         checkpoint_minutes: Also save when this long has passed since the last checkpoint.
         validate_every: Steps between validations.
+        val_loss: val/loss is the model's training loss on the validation scenes, or else only the
+            squared error of what it rebuilds.
         log_every: Steps between rows of metrics.csv.
         probe_every: Steps between measurements of binding in each stage; 0 for none.
         accelerator: auto takes CUDA, else MPS, else the CPU.
@@ -82,6 +91,7 @@ class TrainerOptions:
     checkpoint_every: int = 250
     checkpoint_minutes: float = 10.0
     validate_every: int = 500
+    val_loss: Literal["training", "error"] = "training"
     log_every: int = 25
     probe_every: int = 0
     accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
@@ -114,6 +124,8 @@ class WandbOptions:
         entity: User or team.
         group: Group of runs.
         name: Name of the run; the run folder's unless WANDB_NAME is set.
+        arm: What runs are grouped by, in W&B's config; null for the name of the model. A study
+            sets it.
         tags: Tags of the run.
         artifacts: Upload the last and best checkpoints when training ends.
     """
@@ -123,6 +135,7 @@ class WandbOptions:
     entity: str | None = None
     group: str | None = None
     name: str | None = None
+    arm: str | None = None
     tags: list[str] = field(default_factory=list)
     artifacts: bool = False
 
@@ -140,8 +153,8 @@ class Config:
     data: DataOptions = field(default_factory=DataOptions)
     optimizer: OptimizerOptions = field(default_factory=OptimizerOptions)
     trainer: TrainerOptions = field(default_factory=TrainerOptions)
+    postprocess: PostprocessOptions = field(default_factory=PostprocessOptions)
     wandb: WandbOptions = field(default_factory=WandbOptions)
-    experimental: Recipe = field(default_factory=Recipe)
 
     def __post_init__(self) -> None:
         parts = self.trainer.processes * self.trainer.accumulate
@@ -151,7 +164,7 @@ class Config:
             f"data.batch_size ({self.data.batch_size}) must be a multiple of trainer.devices x "
             f"num_nodes x accumulate ({parts})",
         )
-        check_options(self)
+        check_architecture(self.model)
 
 
 def from_dict(kind: type[T], values: Mapping[str, Any]) -> T:
@@ -167,19 +180,26 @@ def from_dict(kind: type[T], values: Mapping[str, Any]) -> T:
 
 def config_from(stored: Mapping[str, Any]) -> Config:
     """Reads the config that a checkpoint or an evaluation holds."""
-    return from_dict(Config, nested(with_older_values(dict(flatten(stored)))))
+    return from_dict(Config, nested(as_stored(dict(flatten(stored)))))
 
 
 def merged(*layers: Settings) -> Settings:
-    """Later layers win. An architecture's arguments add up, until a layer names another one."""
+    """Later layers win. A class's arguments add up, until a layer names another class."""
     settings: Settings = {}
     for layer in layers:
-        architecture = settings.get(_ARCHITECTURE)
-        is_same = layer.get(_ARCHITECTURE, architecture) == architecture
-        inherited = settings.get(_ARGUMENTS, {}) if is_same else {}
-        settings |= layer
-        if _ARGUMENTS in settings:
-            settings[_ARGUMENTS] = inherited | layer.get(_ARGUMENTS, {})
+        if "postprocess" in layer:
+            settings |= named(layer["postprocess"], settings)
+
+        for key in (key for key in layer if key.endswith(".class_path")):
+            usual = DEFAULT_ARCHITECTURE if key == ARCHITECTURE else None
+            if layer[key] != settings.get(key, usual):
+                settings.pop(key.replace(".class_path", ".init_args"), None)
+
+        for key, value in layer.items():
+            if key.endswith(".init_args"):
+                settings[key] = settings.get(key, {}) | value
+            elif key != "postprocess":
+                settings[key] = value
     return settings
 
 

@@ -15,10 +15,30 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from datamodules.utils.errors import InputError, require
-from mvba.config.options import Config, Settings, flatten, from_dict, merged, nested, settings_of
-from mvba.plugins import class_path_of
+from mvba.config.options import (
+    ARCHITECTURE,
+    ARGUMENTS,
+    Config,
+    Settings,
+    flatten,
+    from_dict,
+    merged,
+    nested,
+    settings_of,
+)
+from mvba.models.build import table_name
+from mvba.models.plugins import class_path_of
+from mvba.postprocess.options import NAMES
 
 _CALLBACKS = "trainer.callbacks"
+
+# Any other `experimental.NAME` is the argument NAME of the model's constructor.
+_EXPERIMENTAL_KEYS = {
+    "attention": "model.attention.class_path",
+    "retries": "postprocess.restarts",
+    "colour_noise": "postprocess.colour_noise",
+    "smoothing": "postprocess.smoothing",
+}
 _TYPE_NAMES: dict[Any, str] = {
     int: "a whole number",
     float: "a number",
@@ -73,20 +93,31 @@ def checked(
             key, argument = _split_key(spelled, types)
             if key == _CALLBACKS and key in types:
                 _add_callbacks(settings.setdefault(key, []), argument, value, source)
-            elif value is None and any(known.startswith(f"{key}.") for known in types):
-                continue  # a section with nothing under it
+            elif value is None and _is_section(key, types):
+                continue  # it has nothing under it
+            elif key == "postprocess" and _is_section(key, types):
+                settings[key] = str(value).strip().lower()
+                problem = f"{value!r} is not one of {', '.join(NAMES)}"
+                require(settings[key] in NAMES, f"{source}postprocess: {problem}")
             else:
                 require_known(spelled, source, kind)
                 if argument:
                     value = settings.get(key, {}) | {argument: _from_shorthand(Any, value)}
                 settings[key] = _converted(kind, key, value, source)
+
+    if ARCHITECTURE in settings:
+        settings[ARCHITECTURE] = table_name(settings[ARCHITECTURE]) or settings[ARCHITECTURE]
     return settings
+
+
+def _is_section(key: str, types: Mapping[str, Any]) -> bool:
+    return key == "experimental" or any(known.startswith(f"{key}.") for known in types)
 
 
 def require_known(spelled: str, source: str = "", kind: type = Config) -> None:
     types = key_types(kind)
     key, _ = _split_key(spelled, types)
-    if key in types:
+    if key in types or (key == "postprocess" and _is_section(key, types)):
         return
     same_end = [name for name in types if name.split(".")[-1] == key.split(".")[-1]]
     close = same_end or difflib.get_close_matches(key, list(types), 1)
@@ -103,6 +134,9 @@ def _split_key(spelled: str, types: Mapping[str, Any]) -> tuple[str, str | None]
     owner, has_arguments, argument = spelled.partition(".init_args")
     owner = owner.strip().lower().replace("-", "_")
     argument = argument.removeprefix(".")
+    section, _, name = owner.partition(".")
+    if section == "experimental" and name and ARGUMENTS in types:
+        return (_EXPERIMENTAL_KEYS[name], None) if name in _EXPERIMENTAL_KEYS else (ARGUMENTS, name)
     if owner.rstrip("+").removesuffix(".class_path") == _CALLBACKS:
         return _CALLBACKS, argument if has_arguments else None
     if has_arguments:

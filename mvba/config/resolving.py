@@ -1,86 +1,81 @@
-"""From config files and options to a run's config. An option that cannot act is refused."""
+"""From config files and options to a run's whole config. An option that is lost is refused."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from datamodules.utils.errors import InputError
-from mvba.compat import KEYS_WITH_NEW_DEFAULTS
 from mvba.config.effects import unused_keys
 from mvba.config.files import SHIPPED, ConfigFile, Files, read_configs
-from mvba.config.options import Config, Settings, settings_of
+from mvba.config.options import Config, Settings, merged, settings_of
 from mvba.config.reading import build, with_absolute_paths
-from mvba.console import note
-from mvba.models.options import VARIANTS
+from mvba.models.build import completed, is_ours, model_name, usual_postprocess
+from mvba.report.console import note
+
+C = TypeVar("C", bound=Config)
 
 # Scripts pass these for drawn and stored data alike, so they get a note and not a refusal.
 _SIZE_KEYS = ("data.train_scenes", "data.test_scenes")
 
 
 def resolve(
-    given: Settings, files: Files = (), start: Config | None = None, stored: Config | None = None
+    given: Settings, files: Files = (), start: Config | None = None, kept: Settings | None = None
 ) -> Config:
     """Lays the files, and then the options `given`, over `start` or the defaults.
 
-    What a `stored` run already has is never refused, or that run could not go on.
+    `kept` takes the place of the defaults that have changed since a stored run began.
     """
     configs = read_configs(files)
-    kept = {key: settings_of(stored)[key] for key in KEYS_WITH_NEW_DEFAULTS} if stored else {}
-    layers = [settings_of(start or Config()), kept, *(file.settings for file in configs), given]
-    config = with_absolute_paths(build(*layers))
-    refuse(unused_options([config], given, configs, start, stored))
+    first_layers = [settings_of(start) if start else {}, kept or {}]
+    layers = [*first_layers, *(file.settings for file in configs), given]
+    usual = usual_postprocess(complete(build(*layers)).model)
+    config = complete(build(usual, *layers))
+    refuse_unused([config], given, configs, start)
     return config
 
 
-def unused_options(
+def complete(config: C) -> C:
+    """Writes out what the config leaves to the model, and the full paths of its data."""
+    optimizer = config.optimizer
+    if optimizer.name == "auto" and is_ours(config.model):
+        optimizer = replace(optimizer, name="muon")
+    config = replace(config, model=completed(config.model), optimizer=optimizer)
+    with_absolute_paths(config)
+    return config
+
+
+def refuse_unused(
     configs: Sequence[Config],
     given: Settings,
     files: Sequence[ConfigFile] = (),
     start: Config | None = None,
-    stored: Config | None = None,
-) -> list[str]:
-    """Returns a complaint for each option that was set, and that acts in none of the `configs`.
+) -> None:
+    """Refuses an option that acts in none of the `configs`.
 
-    A file is a recipe that variants and data sets share, so it may hold more than one run needs.
-    The classes that it names must act. Its other keys get a note if they act in no variant.
+    Several models and data sets may share a file, so a key of the user's files gets only a note,
+    unless it names a class.
     """
-    values = settings_of(start or Config())
-    in_files: Settings = {}
-    for path, settings in files:
-        if path.parent != SHIPPED:
-            in_files |= {key: value for key, value in settings.items() if value != values.get(key)}
-        values |= settings
+    defaults = settings_of(start or Config())
+    before = defaults | merged(*(file.settings for file in files))
+    own_files = merged(*(file.settings for file in files if file.path.parent != SHIPPED))
+    in_files = {key: value for key, value in own_files.items() if value != defaults.get(key)}
     demanded = {key: value for key, value in in_files.items() if key.endswith(".class_path")}
-    demanded |= {key: value for key, value in given.items() if value != values.get(key)}
+    demanded |= {key: value for key, value in given.items() if value != before.get(key)}
 
-    unused = _unused_in_all(configs)
-    unused_in_every_variant = _unused_in_all(_every_variant(configs)) if in_files else {}
-    already_stored = settings_of(stored) if stored else {}
-    final = settings_of(configs[0])
-    complaints = []
+    unused_in_each = [unused_in(config) for config in configs]
     for key, value in (in_files | demanded).items():
-        if key not in unused or value is None or already_stored.get(key) == value:
+        if value is None or not all(key in unused for unused in unused_in_each):
             continue
-        complaint = f"{key.removesuffix('.class_path')} would have no effect: {unused[key]}"
+        complaint = f"{key.removesuffix('.class_path')} would have no effect: "
+        complaint += unused_in_each[0][key]
         if key in demanded and key not in _SIZE_KEYS:
-            complaints.append(complaint)
-        elif (key in demanded or key in unused_in_every_variant) and final[key] == value:
+            raise InputError(complaint)
+        if key not in given or key in demanded:
             note(complaint)
-    return complaints
 
 
-def _every_variant(configs: Sequence[Config]) -> list[Config]:
-    return [
-        replace(config, model=replace(config.model, variant=variant))
-        for config in configs
-        for variant in VARIANTS
-    ]
-
-
-def _unused_in_all(configs: Sequence[Config]) -> dict[str, str]:
-    first, *others = map(unused_keys, configs)
-    return {key: why for key, why in first.items() if all(key in other for other in others)}
-
-
-def refuse(complaints: Sequence[str]) -> None:
-    if complaints:
-        raise InputError(complaints[0])
+def unused_in(config: Config) -> dict[str, str]:
+    """A key of the model is unused if its constructor lacks it, so that `complete` cleared it."""
+    reason = f"the model {model_name(config.model)} does not take it"
+    cleared = [key for key, value in settings_of(config.model).items() if value in (None, {})]
+    return {f"model.{key}": reason for key in cleared} | unused_keys(config)

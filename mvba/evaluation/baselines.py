@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -16,17 +17,19 @@ from datamodules.sample import Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import InputError
 from datamodules.utils.files import read_json, write_json
-from mvba.features import FeatureStore
+from mvba.metrics import RAW
 from mvba.metrics.conjunctions import conjunction_scores
 from mvba.metrics.reconstruction import reconstruction_scores
 from mvba.metrics.segmentation import protocol_scores, segmentation_scores, segments_at_size
 from mvba.models.base import SlotModel
-from mvba.models.baselines import Baseline, refined
+from mvba.models.baselines import Baseline
 from mvba.models.build import build_baselines
-from mvba.postprocess.refinement import Refinement
+from mvba.models.feature_store import FeatureStore
+from mvba.postprocess.options import PostprocessOptions
+from mvba.postprocess.refinement import fit_masks
+from probing.backbones.digests import source_digest
 from probing.features.cache import cache_folder
 
-_VERSION = 1  # of the baselines and the scores; raise it when either changes, to empty the cache
 _MEAN_IMAGE_SCENES = 8000
 _TUNING_SCENES = 40
 
@@ -34,22 +37,24 @@ _TUNING_SCENES = 40
 class Tuned(NamedTuple):
     setting: str  # for the report
     method: Baseline
+    is_fitted: bool = False  # whether its masks get the model's post-processing
 
 
 class BaselineScorer:
     """Tunes baselines on the validation scenes of `data`, and scores them on its test scenes.
 
     Args:
-        features: The cache of the backbone, for the baselines that need one.
-        refinement: The mask refinement that the baselines may take, if it helps them.
+        device: Where a backbone runs.
+        postprocess: The model's. A baseline takes it if that helps it.
     """
 
     def __init__(
-        self, data: SceneDataModule, features: FeatureStore | None, refinement: Refinement
+        self, data: SceneDataModule, device: torch.device | str, postprocess: PostprocessOptions
     ) -> None:
         self.data = data
-        self.features = features
-        self.refinement = refinement
+        self.device = device
+        self.postprocess = replace(postprocess, restarts=0, relink=False)
+        self._features: FeatureStore | None = None
 
     @cached_property
     def test_set_hash(self) -> str:
@@ -62,19 +67,21 @@ class BaselineScorer:
         return list(self.data.in_order("val", limit=_TUNING_SCENES))
 
     def score_all(self, model: SlotModel) -> tuple[pd.DataFrame, dict[str, str]]:
-        """Returns the mean scores of each baseline that suits `model`, and each one's setting."""
+        """Returns the mean scores of each baseline that suits `model`, and each one's setting.
+
+        The scores are there twice: as tuned, and under `raw_` without any post-processing.
+        """
         means = {}
         settings = {}
         if not model.backbone and len(self.data.scenes("train")):
             # A fingerprint of stored files can miss an edit, so there the mean itself is the key.
             source = self._mean_image.numpy().tobytes() if self.data.stored else None
-            means["mean image"] = self._cached(["mean image", source], self._score_mean_image)
+            scores = self._cached(["mean image", source], self._score_mean_image)
+            means["mean image"] = scores | {RAW + key: mean for key, mean in scores.items()}
         if self.data.batch("test", [0]).masks is None:
             return pd.DataFrame(means), {}
         for name, method in build_baselines(model, self.data.options.image_size).items():
-            key = [name, method.slot_count, method.image_size, self._tuning_hash]
-            if method.can_be_refined:
-                key.append(self.refinement)
+            key = [name, method.slot_count, method.image_size, self._tuning_hash, self.postprocess]
             if method.backbone:
                 key.append(method.backbone.backbone.identity())
             result = self._cached(key, partial(self._tune_and_score, method))
@@ -83,16 +90,18 @@ class BaselineScorer:
         return pd.DataFrame({name: pd.Series(row) for name, row in means.items()}), settings
 
     def tune(self, method: Baseline) -> Tuned:
-        """Chooses the method's setting, and then whether to refine its masks."""
+        """Chooses the method's setting, and then whether to fit its masks to the pixels."""
         sample = None
         if method.backbone and self._tuning_batches:
             sample = torch.cat([self._inputs(method, batch) for batch in self._tuning_batches])
+
         best = self._best([Tuned(*candidate) for candidate in method.candidates(sample).items()])
-        with_refinement = refined(best.method, self.refinement)
-        if with_refinement is None:
+        if not self.postprocess.fits_masks:
             return best
+
         setting = ", ".join(filter(None, [best.setting, "fitted to the pixels"]))
-        return self._best([Tuned(setting, with_refinement), best])
+        fitted = Tuned(setting, best.method, is_fitted=True)
+        return self._best([best, fitted] if method.follows_pixels else [fitted, best])
 
     def _best(self, candidates: list[Tuned]) -> Tuned:
         """The one with the highest FG-ARI + mBO. Without true masks to tune on, the first."""
@@ -101,32 +110,41 @@ class BaselineScorer:
             return candidates[0]
 
         def merit(candidate: Tuned) -> float:
-            means = _means(self._scores(candidate.method, "val", batches))
+            means = _means(self._scores(candidate, "val", batches))
             return means["fg_ari"] + means["mbo"]
 
         return max(candidates, key=merit)
 
     def _tune_and_score(self, method: Baseline) -> dict[str, Any]:
-        setting, tuned = self.tune(method)
+        tuned = self.tune(method)
         means = _means(self._scores(tuned, "test", self.data.in_order("test")))
-        return {"setting": setting, "means": means}
+        return {"setting": tuned.setting, "means": means}
 
     def _scores(
-        self, method: Baseline, split: Split, batches: Iterable[Batch]
+        self, tuned: Tuned, split: Split, batches: Iterable[Batch]
     ) -> Iterator[dict[str, Tensor]]:
-        extra_keys = self.data.options.extra_scores
         for batch in batches:
-            assert batch.masks is not None
-            masks = method.segment_and_refine(batch.images, self._inputs(method, batch))
-            segments = segments_at_size(masks, batch.masks)
-            classes = self.data.classes(split, batch.position) if extra_keys else []
-            extra = protocol_scores(segments, batch.masks, classes, extra_keys)
-            yield segmentation_scores(segments, batch.masks) | extra
+            masks = tuned.method.segment(self._inputs(tuned.method, batch))
+            raw_scores = scores = self._scores_of(masks, split, batch)
+            if tuned.is_fitted:
+                fitted = fit_masks(masks, batch.images, self.postprocess)
+                scores = self._scores_of(fitted, split, batch)
+            yield scores | {RAW + key: values for key, values in raw_scores.items()}
+
+    def _scores_of(self, masks: Tensor, split: Split, batch: Batch) -> dict[str, Tensor]:
+        assert batch.masks is not None
+        extra_keys = self.data.options.extra_scores
+        segments = segments_at_size(masks, batch.masks)
+        classes = self.data.classes(split, batch.position) if extra_keys else []
+        extra = protocol_scores(segments, batch.masks, classes, extra_keys)
+        return segmentation_scores(segments, batch.masks) | extra
 
     def _inputs(self, method: Baseline, batch: Batch) -> Tensor:
-        if method.backbone and self.features:
-            return self.features.inputs_for(method, batch.pixels)
-        return method.prepare(batch.images)
+        if not method.backbone:
+            return method.prepare(batch.images)
+
+        self._features = self._features or FeatureStore(method, self.data, self.device)
+        return self._features.inputs_for(batch.pixels)[method.reads]
 
     @cached_property
     def _mean_image(self) -> Tensor:
@@ -154,7 +172,8 @@ class BaselineScorer:
 
         A cache that cannot be read or written only costs time.
         """
-        identity = repr([_VERSION, self.data.identity(), self.test_set_hash, *key])
+        code = source_digest("mvba/**/*.py", "datamodules/**/*.py")
+        identity = repr([code, self.data.identity(), self.test_set_hash, *key])
         name = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:32]
         file = cache_folder() / "baselines" / f"{name}.json"
         with ExitStack() as stack:

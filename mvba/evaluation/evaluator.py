@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -18,24 +18,24 @@ from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_json
 from datamodules.utils.tables import write_table
-from mvba.config.effects import experiment_changes, unused_keys
+from mvba.config.effects import experiment_changes
 from mvba.config.files import Files
 from mvba.config.options import Config, Settings
 from mvba.config.reading import checked
 from mvba.config.resolving import resolve
 from mvba.config.shifts import shifted
-from mvba.console import say
 from mvba.evaluation.baselines import BaselineScorer, scenes_hash
+from mvba.evaluation.clips import as_clips
 from mvba.evaluation.scoring import Evaluation
 from mvba.evaluation.shifts import COLUMNS, drop_rows
 from mvba.evaluation.sources import ModelSource, OpenedModel, open_model
-from mvba.features import FeatureStore
-from mvba.folder import RunFolder, locked, read_evaluation_meta
-from mvba.hardware import tuned_process
 from mvba.models.base import SlotModel
 from mvba.models.baselines import Baseline
-from mvba.models.build import refinement_of
 from mvba.module import Built, MVBAModule
+from mvba.postprocess.options import PostprocessOptions
+from mvba.report.console import say
+from mvba.training.folder import RunFolder, locked, read_evaluation_meta
+from mvba.training.hardware import tuned_process
 from probing.device import evaluating, pick_device
 
 
@@ -49,19 +49,23 @@ def evaluate(
     shifts: Sequence[str] | str = (),
     device: str = "auto",
     allow_imports: bool = False,
+    video: bool = False,
 ) -> Path:
     """Scores a model beside the baselines, as `mvba evaluate` does. Returns the folder it wrote.
 
         mvba.evaluate(net, {"data.test_scenes": 200}, config="textured", out="runs/mine")
 
     `model` is an nn.Module, whatever `mvba.load` takes, a baseline's name, or a class as
-    "mine.py:Net". A module is left as it was. The folder has summary.json, per_image.csv and
-    report.html. Bad input raises `InputError`.
+    "mine.py:Net". A module is left as it was. With `video`, objects are tracked through whole
+    clips. The folder has summary.json, per_image.csv and report.html. Bad input raises
+    `InputError`.
     """
     given = checked(settings or {})
     slots = given.pop("model.slots", None)
     weights_file = None if weights is None else Path(weights).expanduser()
     opened = open_model(model, given, config, weights_file, allow_imports=allow_imports)
+    if video:
+        opened.settings |= as_clips(opened)
     folder = None if out is None else Path(out).expanduser()
     if folder is None and opened.run is None:
         folder = RunFolder.fresh("evaluation").path
@@ -70,27 +74,27 @@ def evaluate(
 
 
 class Evaluator:
-    """Scores one opened model. `slots` and `alpha` take the place of the model's own."""
+    """Scores one opened model.
+
+    `slots` takes the place of the model's own number, and `arguments` of its constructor's.
+    """
 
     def __init__(
         self,
         opened: OpenedModel,
         device: str = "auto",
         slots: int | None = None,
-        alpha: float | None = None,
+        arguments: Settings | None = None,
     ) -> None:
         self.opened = opened
         self.device = pick_device(device, "--device")
         self.slots = slots
-        self.alpha = alpha
-        if alpha is not None:
-            reason = unused_keys(opened.config).get("experimental.alpha")
-            require(reason is None, f"--alpha: this model has no α, since {reason}")
+        self.arguments = arguments or {}
 
     def evaluate(self, out: Path | None, shifts: Sequence[str] = ()) -> Path:
         """Returns the folder that it wrote."""
         self._shifts(shifts)  # a shift that does not apply is refused before any work
-        out = self._evaluate(self.opened.data_settings, self.slots, out)
+        out = self._evaluate(self.opened.settings, self.slots, out)
         if shifts:
             self.score_shifts(shifts, out)
         return out
@@ -101,15 +105,15 @@ class Evaluator:
         More objects get as many more slots, if the model allows that and no number is given.
         """
         model = self.opened.model
-        most_objects = self._config(self.opened.data_settings).data.max_objects
+        most_objects = self._config(self.opened.settings).data.max_objects
         rows = []
         for name, changes in self._shifts(names).items():
             slots = self.slots or model.slot_count
-            if self.slots is None and model.rebuild:
+            if self.slots is None and model.takes_slots:
                 slots += changes.get("data.max_objects", most_objects) - most_objects
             say(f"Shift: {name}, with {slots} slots")
             with redirect_stdout(StringIO()):
-                settings = self.opened.data_settings | changes
+                settings = self.opened.settings | changes
                 folder = self._evaluate(settings, slots, base / "shifts" / name)
             before = read_json(base / "summary.json")
             after = read_json(folder / "summary.json")
@@ -119,12 +123,12 @@ class Evaluator:
     def _shifts(self, names: Sequence[str]) -> dict[str, Settings]:
         if not names:
             return {}
-        return shifted(names, self._config(self.opened.data_settings).data, "--shifts")
+        return shifted(names, self._config(self.opened.settings).data, "--shifts")
 
-    def _config(self, data_settings: Settings) -> Config:
+    def _config(self, settings: Settings) -> Config:
         trained = self.opened.config
-        config = resolve(data_settings, start=trained)
-        if config.data.root != trained.data.root and "data.rules" not in data_settings:
+        config = resolve(settings, start=trained)
+        if config.data.root != trained.data.root and "data.rules" not in settings:
             config.data.rules = self._rules_for(config.data)
         return config
 
@@ -137,21 +141,23 @@ class Evaluator:
                     return options.rules
         return DataOptions.rules
 
-    def _evaluate(self, data_settings: Settings, slots: int | None, out: Path | None) -> Path:
+    def _evaluate(self, settings: Settings, slots: int | None, out: Path | None) -> Path:
         opened = self.opened
         require(
-            opened.checkpoint.get("data", True) or data_settings,
+            opened.checkpoint.get("data", True)
+            or any(key.startswith("data.") for key in opened.asked),
             f"{opened.file} does not say where its data is, so name that with --data.root",
         )
-        config = self._config(data_settings)
+        config = self._config(settings)
         model = self._changed_model(config, slots)
         data = SceneDataModule(config.data)
         say(f"Data: {data.describe()}")
         data.inspect(["test"], is_whole=False)
         out, to_lock = self._destination(out, config, data)
         with locked(to_lock), tuned_process(), _left_as_it_was(opened.model):
+            model.use_postprocess(config.postprocess)
             if isinstance(model, Baseline) and not config.model.architecture.init_args:
-                model = self._tuned(model, config, data)
+                model = self._tuned(model, data)
             evaluation = Evaluation(MVBAModule(Built(config, model)), data)
             trainer = Trainer(
                 accelerator=self.device,
@@ -167,29 +173,27 @@ class Evaluator:
         return out
 
     def _changed_model(self, config: Config, slots: int | None) -> SlotModel:
-        """The model with the number of slots and the α that were asked for. It updates `config`."""
+        """The model with the slots and the arguments that were asked for. It updates `config`."""
         model = self.opened.model
         if slots not in (None, model.slot_count):
             model = model.with_slots(slots)
             config.model.slots = slots
-        if self.alpha is not None:
-            assert model.rebuild is not None
-            config.experimental = replace(config.experimental, alpha=self.alpha)
-            changed = model.rebuild(recipe=config.experimental)
+
+        if self.arguments:
+            architecture = config.model.architecture
+            architecture.init_args = architecture.init_args | self.arguments
+            changed = model.blueprint.changed(architecture=architecture).build()
             changed.load_state_dict(model.state_dict())
             changed.masks_from = model.masks_from
             model = changed
         return model
 
-    def _tuned(self, method: Baseline, config: Config, data: SceneDataModule) -> Baseline:
+    def _tuned(self, method: Baseline, data: SceneDataModule) -> Baseline:
         """A baseline gets the setting that it has beside a model, in any report."""
-        features = None
-        if method.backbone:
-            features = FeatureStore(method, data, self.device)
-        setting, tuned = BaselineScorer(data, features, refinement_of(config)).tune(method)
-        if setting:
-            say(f"Chosen on validation scenes: {setting}")
-        return tuned
+        tuned = BaselineScorer(data, self.device, PostprocessOptions()).tune(method)
+        if tuned.setting:
+            say(f"Chosen on validation scenes: {tuned.setting}")
+        return tuned.method
 
     def _is_runs_own(self, config: Config, data: SceneDataModule) -> bool:
         """Whether this scores a run's last checkpoint, unchanged, on that run's own test set."""
@@ -227,10 +231,9 @@ class Evaluator:
     def _folder_name(self, config: Config, data: SceneDataModule) -> str:
         assert self.opened.file is not None
         content = scenes_hash(data.in_order("test")) if data.stored else ""
-        mark = stable_hash(asdict(config.data), content) % 16**6
+        mark = stable_hash(asdict(config.data), config.postprocess, content) % 16**6
         name = f"evaluation-{self.opened.file.stem}-{mark:06x}"
-        if self.alpha is not None:
-            name += f"-alpha{self.alpha}"
+        name += "".join(f"-{key}{value}" for key, value in self.arguments.items())
         if self.slots is not None:
             name += f"-slots{self.slots}"
         return name
@@ -238,10 +241,12 @@ class Evaluator:
 
 @contextmanager
 def _left_as_it_was(model: SlotModel) -> Iterator[None]:
-    """The model may hold a module of the caller's, whose mode and device must come back."""
+    """The model may hold a module of the caller's, which must come back as it was."""
     device = model.mean.device
+    postprocess = model.postprocess
     try:
         with evaluating(model):
             yield
     finally:
         model.to(device)
+        model.postprocess = postprocess

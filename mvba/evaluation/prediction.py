@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 
 from datamodules.batches import as_floats
 from datamodules.discovery.files import is_image, list_files, unread_pictures
 from datamodules.discovery.names import brief
 from datamodules.readers.images import NEARLY_BLACK, crop_box, fit_image, read_frames, read_image
-from datamodules.sample import IGNORE
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import write_file
 from datamodules.utils.tables import write_table
-from mvba.console import note, warn
 from mvba.models.base import SlotModel
 from mvba.models.decomposition import Decomposition
+from mvba.postprocess.enlarging import segments_in
+from mvba.postprocess.options import in_words
+from mvba.report.console import note, warn
 from mvba.report.evaluation import write_prediction_report
 from mvba.report.pictures import Arrays, overlay, picture_arrays, png, segment_image
 from probing.device import exact_float32
@@ -76,7 +76,7 @@ def predict(
             result = model.decompose(pixels)
         if not result.masks.isfinite().all():
             raise InputError(f"{path}: the model's output is not finite")
-        arrays = picture_arrays(pixels, vars(result))
+        arrays = picture_arrays(pixels, result)
         _write_result(out, name, image, crop_box(*image.size, fit, crop), result, arrays)
         listed[name] = str(path)
         if len(shown) < _IN_REPORT:
@@ -86,7 +86,8 @@ def predict(
             f"{brief(dark)} is nearly black; was it saved with too small a range, such as 12 bits?"
         )
     write_table(out / "files.csv", pd.DataFrame({"name": listed.keys(), "image": listed.values()}))
-    write_prediction_report(out, shown, len(listed))
+    steps = model.postprocess.steps(is_video=False)
+    write_prediction_report(out, shown, len(listed), in_words(steps))
 
 
 def _earlier_results(out: Path, images: dict[Path, str]) -> dict[str, str]:
@@ -151,27 +152,3 @@ def _write_result(
     buffer = io.BytesIO()
     np.savez_compressed(buffer, **kept)
     write_file(out / f"{name}_slots.npz", buffer.getvalue())
-
-
-def segments_in(
-    result: Decomposition, image: Image.Image, box: tuple[int, int, int, int]
-) -> NDArray[np.integer]:
-    """The labels of an image of which the model saw `box`. The rest is IGNORE."""
-    left, top, right, bottom = box
-    segments = np.full((image.height, image.width), IGNORE)
-    segments[top:bottom, left:right] = _segments_at(result, (right - left, bottom - top))
-    return segments
-
-
-def _segments_at(result: Decomposition, size: tuple[int, int]) -> NDArray[np.integer]:
-    """The first image's labels at this width and height. Masks are enlarged one at a time."""
-    if result.labels is not None:
-        labels = Image.fromarray(result.labels[0].int().numpy())
-        return np.asarray(labels.resize(size, Image.Resampling.NEAREST))
-    highest = np.zeros(size[::-1], np.float32)
-    segments = np.zeros(size[::-1], np.int32)
-    for label, mask in enumerate(result.masks[0].numpy()):
-        enlarged = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.BILINEAR))
-        segments[enlarged > highest] = label
-        np.maximum(highest, enlarged, out=highest)
-    return segments

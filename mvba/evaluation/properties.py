@@ -3,9 +3,9 @@
 import pandas as pd
 
 from datamodules.scenes import SceneDataModule
-from mvba.console import progress
 from mvba.metrics import PROPERTY_KEYS
 from mvba.models.base import SlotModel
+from mvba.report.console import progress
 from probing.options import ProbeOptions
 
 

@@ -1,7 +1,6 @@
 """Tests a model, and writes the evaluation folder."""
 
 import io
-import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,25 +8,40 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from lightning import Callback, Trainer
+from torch import Tensor
 
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import InputError, first_line, require
 from datamodules.utils.files import write_file, write_json
-from mvba.callbacks.alphas import AlphaHistograms
-from mvba.callbacks.metrics import ReconstructionMetrics, SegmentationMetrics
-from mvba.checkpoint import Checkpoint, origin_of
-from mvba.console import say
+from datamodules.utils.tables import write_table
+from mvba.callbacks.metrics import ReconstructionMetrics, Scoring, SegmentationMetrics, Step
+from mvba.callbacks.slot_values import SlotValues
+from mvba.callbacks.video_metrics import VideoMetrics
 from mvba.evaluation.baselines import BaselineScorer
 from mvba.evaluation.properties import property_accuracies
-from mvba.evaluation.video_metrics import VideoMetrics
-from mvba.folder import EVALUATION_VERSION, RunFolder
-from mvba.models.build import model_name, refinement_of
+from mvba.metrics import RAW
+from mvba.models.build import model_name
 from mvba.module import MVBAModule
-from mvba.report.evaluation import against_baselines, write_evaluation_report
-from mvba.report.pictures import picture_arrays
+from mvba.postprocess.options import in_words
+from mvba.report.console import say
+from mvba.report.evaluation import against_baselines, with_raw, write_evaluation_report
+from mvba.report.pictures import ALL_VALUES, picture_arrays
+from mvba.training.batch import Batch
+from mvba.training.checkpoint import Checkpoint, origin_of
+from mvba.training.folder import EVALUATION_VERSION, RunFolder
 
 _SHOWN = 3  # scenes in each group of the report
 _LAST_COLUMNS = ("slot_mse", "feature_mse")
+
+
+class _Finiteness(Scoring):
+    """A NaN would pass for a mask, since `argmax` takes it."""
+
+    is_logged = False
+
+    def scores(self, step: Step, batch: Batch) -> dict[str, Tensor]:
+        parts = [step.out.masks, step.out.reconstruction, step.out.features]
+        return {"sum": sum(part.flatten(1).sum(1) for part in parts if part is not None)}  # type: ignore[dict-item]
 
 
 class Evaluation:
@@ -36,33 +50,35 @@ class Evaluation:
     def __init__(self, module: MVBAModule, data: SceneDataModule) -> None:
         self.module = module
         self.data = data
+        self.is_video = data.options.frames > 1
+        module.logs_test_loss = False
         self._video = VideoMetrics()
         self._metrics = [ReconstructionMetrics(), SegmentationMetrics()]
-        if data.options.frames > 1:
+        if self.is_video:
             self._metrics.append(self._video)
-        self._alphas = AlphaHistograms(module.model.alpha_streams, module.model.slot_count)
-        self.callbacks: list[Callback] = [*self._metrics]
-        if module.model.alpha_streams:
-            self.callbacks.append(self._alphas)
+        self._slot_values = SlotValues()
+        self._finiteness = _Finiteness()
+        self.callbacks: list[Callback] = [*self._metrics, self._slot_values, self._finiteness]
 
     def test(self, trainer: Trainer, source: object) -> None:
-        results = trainer.test(self.module, self.data, verbose=False)
-        loss = results[0].get("test/loss", 0.0) if results else 0.0
-        require(math.isfinite(loss), f"{source}: the model's output is not finite")
+        trainer.test(self.module, self.data, verbose=False)
+        is_finite = np.isfinite(self._finiteness.loop_scores.table).all(axis=None)
+        require(is_finite, f"{source}: the model's output is not finite")
         self.module.to(trainer.strategy.root_device)
+
         table = pd.concat([callback.loop_scores.table for callback in self._metrics], axis=1)
-        self.table = table[sorted(table, key=lambda name: name in _LAST_COLUMNS)]
+        in_order = sorted(table, key=lambda name: (name.startswith(RAW), name in _LAST_COLUMNS))
+        self.table = table[in_order].rename_axis("index")
 
     def write(self, checkpoint: Checkpoint, source: Path | None, out: Path) -> None:
         """`checkpoint` is empty for a model that did not come from one of ours."""
-        module = self.module
-        scorer = BaselineScorer(self.data, module.features, refinement_of(module.config))
+        model = self.module.model
         if "properties" in self.data.options.extra_scores:
-            self.table = self.table.join(property_accuracies(module.model, self.data))
-        baselines, baseline_settings = scorer.score_all(module.model)
-        baselines = baselines.join(self._video.baseline_means(), how="outer")
-        summary = pd.DataFrame({"model": self.table.mean()}).rename_axis("metric")
-        summary = summary.join(baselines).dropna(axis=1, how="all") if len(summary) else summary
+            self.table = self.table.join(property_accuracies(model, self.data))
+
+        scorer = BaselineScorer(self.data, self.module.device, model.postprocess)
+        baselines, baseline_settings = scorer.score_all(model)
+        summary, raw_summary = self._summaries(baselines)
         examples = _choose_examples(self.table)
         meta = self._meta(checkpoint, source) | {
             "test_set_hash": scorer.test_set_hash,
@@ -79,29 +95,63 @@ class Evaluation:
             (out / "meta.json").unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"{out}: cannot write there ({first_line(error)})") from error
-        write_file(out / "per_image.csv", self.table.to_csv())
+        write_table(out / "per_image.csv", self._named(self.table).reset_index())
         write_json(out / "summary.json", self.table.mean().to_dict())
         write_file(out / "floors.csv", summary.to_csv())
+        if meta["postprocess"]:
+            write_file(out / "floors_raw.csv", raw_summary.to_csv())
         write_file(out / "history.csv", pd.DataFrame(history).to_csv(index=False))
         write_file(out / "examples.npz", arrays.getvalue())
-        if self.data.stored:
-            write_json(out / "images.json", dict(enumerate(self.data.names("test"))))
-        write_evaluation_report(out, meta)
+        if len(self._video.loop_scores.table):
+            write_table(out / "per_clip.csv", self._per_clip())
+        write_evaluation_report(out, meta, self._video.strips)
         write_json(out / "meta.json", meta)
-
-        if len(summary):
-            say(summary.to_string(na_rep="", float_format="{:.4f}".format, index_names=False))
-        else:
-            say("No score applies: the model rebuilds nothing, and the images have no true masks.")
-        for sentence, _ in against_baselines(summary):
-            say(sentence)
+        _print_scores(summary, raw_summary, meta["postprocess"])
         say(f"Report: {out / 'report.html'}")
+
+    def _summaries(self, baselines: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The model's means beside the baselines', with any post-processing and without it."""
+        linkers = self._video.baselines.items()
+        by_linker = {f"frames linked by {name}": scores.table.mean() for name, scores in linkers}
+        means = pd.DataFrame({"model": self.table.mean()}).rename_axis("metric")
+        means = means.join(baselines).join(pd.DataFrame(by_linker))
+        if len(means):
+            means = means.dropna(axis=1, how="all")
+
+        raw_names = [name for name in means.index if name.startswith(RAW)]
+        summary = means.drop(raw_names)
+        raw_summary = summary.copy()  # a score that has no raw form is the same without
+        for name in raw_names:
+            raw_summary.loc[name.removeprefix(RAW)] = means.loc[name]
+        return summary, raw_summary
+
+    def _named(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Gives each row the name of its stored image or video."""
+        if not self.data.stored:
+            return table
+
+        clips = self.data.clips("test")
+        names = [clip.name for clip in clips] or self.data.names("test")
+        return table.assign(file=[names[index] for index in table.index])[["file", *table]]
+
+    def _per_clip(self) -> pd.DataFrame:
+        """The video scores of each clip, under the model's own way of linking and each other."""
+        video = self._video
+        names = [clip.name for clip in self.data.clips("test")]
+        by_method = {video.method: video.loop_scores, **video.baselines}
+        table = pd.concat({method: scores.table for method, scores in by_method.items()})
+        table = table.rename_axis(["linked_by", "clip"]).reset_index()
+        table = table.sort_values("clip", kind="stable")
+        table.insert(0, "clip", [names[index] for index in table.pop("clip")])
+        return table
 
     def _meta(self, checkpoint: Checkpoint, source: Path | None) -> dict[str, Any]:
         model = self.module.model
         config = asdict(self.module.config)
         findings = self.data.stored and self.data.stored.found
         skipped = self.table.isna().sum()
+        is_tracked = len(self._video.loop_scores.table) > 0
+        follows_objects = is_tracked and (model.carries_slots or model.takes_clips)
         return {
             "format_version": EVALUATION_VERSION,
             "model": model_name(self.module.config.model),
@@ -111,6 +161,8 @@ class Evaluation:
             "images": len(self.table),
             "skipped": {key: int(count) for key, count in skipped.items() if count},
             "masks_from": model.masks_from,
+            "postprocess": model.postprocess.steps(is_video=follows_objects),
+            "tracking": self._video.method if is_tracked else None,
             "checkpoint": source.name if source else None,
             "step": checkpoint.get("global_step", 0),
             "stopped_early": checkpoint.get("stopped_early", False),
@@ -122,13 +174,30 @@ class Evaluation:
         }
 
     def _arrays(self, indices: list[int]) -> dict[str, Any]:
-        """What a report shows of these scenes, and the α of all slots in use."""
+        """What a report shows of these scenes, and the values of all slots in use."""
         module = self.module
         batch = module.transfer_batch_to_device(self.data.batch("test", indices), module.device, 0)
-        arrays = picture_arrays(batch.images, vars(module.decompose_batch(batch)), batch.masks)
-        for stream in self._alphas.streams:
-            arrays[f"all_alpha_{stream}"] = self._alphas.values(stream)
+        raw, out = module.before_and_after(batch)
+        arrays = picture_arrays(batch.images, out, batch.masks)
+        if raw is not out:
+            raw_arrays = picture_arrays(batch.images, raw)
+            shown = raw_arrays.keys() & {"segments", "reconstruction"}
+            arrays |= {RAW + name: raw_arrays[name] for name in sorted(shown)}
+        for name, values in self._slot_values.values().items():
+            arrays[ALL_VALUES + name] = values
         return {"index": np.array(indices), **arrays}
+
+
+def _print_scores(summary: pd.DataFrame, raw_summary: pd.DataFrame, steps: list[str]) -> None:
+    if not len(summary):
+        say("No score applies: the model rebuilds nothing, and the images have no true masks.")
+        return
+
+    shown = with_raw(summary, raw_summary) if steps else summary
+    say(shown.to_string(na_rep="", float_format="{:.4f}".format, index_names=False))
+    say(f"Post-processing: {in_words(steps)}")
+    for sentence, _ in against_baselines(summary, raw_summary if steps else None):
+        say(sentence)
 
 
 def _training_of(checkpoint: Checkpoint, source: Path | None) -> dict[str, Any]:

@@ -8,16 +8,17 @@ from torch import nn
 
 from datamodules.options import DataOptions
 from datamodules.utils.errors import require
-from mvba.checkpoint import Checkpoint, checkpoint_file, locate, restore
 from mvba.config.files import Files, read_settings
-from mvba.config.options import Config, Settings, from_dict
+from mvba.config.options import Config, Settings, from_dict, merged
+from mvba.config.reading import checked
 from mvba.config.resolving import resolve
-from mvba.console import note
-from mvba.folder import RunFolder
 from mvba.models.base import SlotModel
 from mvba.models.build import build_model, table_name, wrap
+from mvba.models.plugins import class_path_of, is_class_path
 from mvba.module import MVBAModule
-from mvba.plugins import class_path_of, is_class_path
+from mvba.report.console import note
+from mvba.training.checkpoint import Checkpoint, checkpoint_file, locate, restore
+from mvba.training.folder import RunFolder
 from probing.backbones.weights import Weights, load_strictly
 
 ModelSource = str | Path | nn.Module
@@ -28,7 +29,10 @@ ModelSource = str | Path | nn.Module
 class OpenedModel:
     model: SlotModel
     config: Config  # as it was trained, or as the user's options describe it
-    data_settings: Settings = field(default_factory=dict)  # what is still to be laid over that
+    settings: Settings = field(
+        default_factory=dict
+    )  # of data and post-processing, to lay over that
+    asked: Settings = field(default_factory=dict)  # all that the options and their files set
     checkpoint: Checkpoint = field(default_factory=dict)  # empty, unless it came from one of ours
     file: Path | None = None  # the checkpoint, or the file of weights
     run: RunFolder | None = None  # the run that the checkpoint lies in
@@ -44,16 +48,8 @@ def open_model(
 ) -> OpenedModel:
     """A class runs only if `source` names it, or if `allow_imports` is set."""
     require(weights or not weights_key, "--weights_key needs --weights")
-    if isinstance(source, nn.Module):
-        opened = _from_module(copy.deepcopy(source) if weights else source, settings, configs)
-    elif names_a_class(str(source)):
-        config = resolve({"model.architecture.class_path": str(source), **settings}, configs)
-        opened = OpenedModel(build_model(config).eval(), config)
-        if weights is None and list(opened.model.parameters()):
-            note(f"{source} has no --weights, so it has those that its constructor gives it")
-    else:
-        require(weights is None, f"--weights: {source} brings its own")
-        return _from_checkpoint(Path(source), settings, configs, allow_imports)
+    opened = _open(source, settings, configs, weights, allow_imports)
+    opened.asked = merged(read_settings(configs), settings)
     if weights is not None:
         network = getattr(opened.model, "net", opened.model)
         file = Weights(weights, weights_key)
@@ -62,6 +58,27 @@ def open_model(
             note(text)
         opened.file = weights
     return opened
+
+
+def _open(
+    source: ModelSource,
+    settings: Settings,
+    configs: Files,
+    weights: Path | None,
+    allow_imports: bool,
+) -> OpenedModel:
+    if isinstance(source, nn.Module):
+        return _from_module(copy.deepcopy(source) if weights else source, settings, configs)
+
+    if not names_a_class(str(source)):
+        require(weights is None, f"--weights: {source} brings its own")
+        return _from_checkpoint(Path(source), settings, configs, allow_imports)
+
+    config = resolve(checked({"model.architecture": str(source)}) | settings, configs)
+    model = build_model(config).eval()
+    if weights is None and list(model.parameters()):
+        note(f"{source} has no --weights, so it has those that its constructor gives it")
+    return OpenedModel(model, config)
 
 
 def names_a_class(source: str) -> bool:
@@ -75,30 +92,38 @@ def _from_module(module: nn.Module, settings: Settings, configs: Files) -> Opene
         architecture = {"model.architecture.class_path": class_path_of(type(model))}
         config = resolve(settings | architecture, configs)
         return OpenedModel(wrap(model, config), config)
-    config = (
-        module.config if isinstance(module, MVBAModule) else from_dict(Config, model.built_from)
-    )
-    return OpenedModel(model, config, _data_settings(settings, configs))
+    if isinstance(module, MVBAModule):
+        config = module.config
+    else:
+        config = from_dict(Config, model.blueprint.sections())
+    return OpenedModel(model, config, _test_settings(settings, configs))
 
 
 def _from_checkpoint(
     source: Path, settings: Settings, configs: Files, allow_imports: bool
 ) -> OpenedModel:
-    data_settings = _data_settings(settings, configs)
+    test_settings = _test_settings(settings, configs)
     file = checkpoint_file(source)
     model, config, checkpoint = restore(file, allow_imports)
     if checkpoint.get("data"):
         config.data = from_dict(DataOptions, checkpoint["data"])
     run = RunFolder(file.absolute().parent.parent if source.is_file() else source)
     return OpenedModel(
-        model, config, data_settings, checkpoint, file, run if run.exists() else None
+        model,
+        config,
+        test_settings,
+        checkpoint=checkpoint,
+        file=file,
+        run=run if run.exists() else None,
     )
 
 
-def _data_settings(settings: Settings, configs: Files) -> Settings:
-    """A trained model keeps its own settings, so it takes only the data from a config."""
+def _test_settings(settings: Settings, configs: Files) -> Settings:
+    """A trained model keeps its own settings. Only its data and its post-processing can change."""
     for key in settings:
-        require(key.startswith("data."), f"{key} would have no effect: the model brings its own")
+        is_free = key.startswith(("data.", "postprocess"))
+        require(is_free, f"{key} would have no effect: the model brings its own")
+
     in_files = read_settings(configs)
     if ignored := [key for key in in_files if not key.startswith("data.")]:
         note(f"the model keeps its own settings, so --config does not set {', '.join(ignored[:5])}")

@@ -1,44 +1,35 @@
-"""Follows objects through a clip with any image model."""
+"""`mvba.track`, and `mvba predict --video`."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from operator import itemgetter
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from PIL import Image
+from torch import nn
 
-from datamodules.batches import as_floats
 from datamodules.clips import Clip
 from datamodules.readers.base import Item
-from datamodules.readers.images import crop_box, fit_image
-from datamodules.sample import IGNORE
 from datamodules.utils.errors import require
-from mvba.evaluation.prediction import segments_in
+from datamodules.utils.files import write_file
 from mvba.evaluation.sources import ModelSource, open_model
-from mvba.metrics.video import ClipScores
 from mvba.models.base import SlotModel, checked_images
-from mvba.models.decomposition import Decomposition, concatenated, map_parts
-from mvba.models.video import CarriedSlots
+from mvba.models.decomposition import Decomposition, concatenated
 from mvba.module import MVBAModule
-from mvba.postprocess.linking import LINKERS, Linker
-from probing.device import exact_float32
+from mvba.postprocess.tracked import Labels, Tracked, Way, methods_of, tracked_frames
+from mvba.report.animation import write_gif
+from mvba.report.console import say
+from mvba.report.pictures import overlay, png, segment_image
 
-Labels = NDArray[np.integer]
-_CARRIED = "carried"
-_FRAMES_AT_ONCE = 8
-_WITHOUT_SLOTS = ("reconstruction", "features", "labels")  # the parts that have no axis of slots
+_ANIMATION_SIZE = 640, 640
 
 
 def track(model: ModelSource, frames: Any, method: str | None = None) -> Decomposition:
     """Splits frames, T x 3 x H x W in [0, 1], so that slot k stays one object throughout.
 
-    `model` is whatever `evaluate` takes. Under the method `carried`, each frame's slots start from
-    those of the frame before. Under `memory`, and the baselines `overlap` and `colour`, each frame
-    is split alone. The default is `carried` if the model can do that, and otherwise `memory`.
+    `model` is whatever `evaluate` takes. Under the method `carried`, the model follows the objects
+    itself. Under `memory`, and the baselines `overlap` and `colour`, the segments of each frame are
+    linked to those before. The default is `carried` if the model can do that, and else `memory`.
     """
     frames = checked_images(frames)
     # A module of the user's does not say what size it takes, so it gets that of the frames.
@@ -46,87 +37,30 @@ def track(model: ModelSource, frames: Any, method: str | None = None) -> Decompo
     settings = {"data.image_size": max(frames.shape[2:])} if is_custom else {}
     opened = open_model(model, settings).model
     methods = methods_of(opened)
-    method = method or methods[0]
-    require(method in methods, f"method: {opened.title} has {', '.join(methods)}, not {method!r}")
-    return concatenated(Tracker(opened, [method])(frames)[method])
+    way = Way(method or methods[0])
+    require(
+        way.method in methods, f"method: {opened.title} has {', '.join(methods)}, not {method!r}"
+    )
+    return concatenated(Tracked(opened, [way])(frames)[way])
 
 
-def methods_of(model: SlotModel) -> list[str]:
-    """The ways in which a model can follow objects. Its own comes first, and baselines follow."""
-    return [_CARRIED, *LINKERS] if model.carries_slots else list(LINKERS)
+def predict_clips(model: SlotModel, clips: list[Clip], out: Path, fit: str, crop: float) -> None:
+    """Writes each clip's label maps and animation into a folder that no other result has."""
+    for clip in clips:
+        names = itertools.chain([clip.name], (f"{clip.name}-{n}" for n in itertools.count(2)))
+        folder = next(out / name for name in names if not (out / name).exists())
+        frames = tracked_frames(model, clip, fit, crop, [Way(methods_of(model)[0])])
+        first = list(itertools.islice(frames, 1))  # so that a bad file leaves no folder
+        require(first, f"clip {clip.name}: it has no frames")
+        folder.mkdir(parents=True)
+        write_gif(folder / "overlay.gif", _saved(itertools.chain(first, frames), folder))
+        say(f"Tracked {clip.name}: {folder / 'overlay.gif'}")
 
 
-class Tracker:
-    """Follows one clip by several methods at once. Each call takes its next few frames.
-
-    Carried slots are linked by `memory` too. A slot whose object is hidden starts anew elsewhere,
-    and it is the linker that keeps the object's track free until it returns.
-    """
-
-    def __init__(self, model: SlotModel, methods: list[str]) -> None:
-        self.model = model
-        self.carried_slots = CarriedSlots(model)
-        self.linkers = {x: LINKERS["memory" if x == _CARRIED else x]() for x in methods}
-
-    def __call__(self, frames: Tensor) -> dict[str, list[Decomposition]]:
-        model = self.model
-        with exact_float32():
-            inputs = None
-            if _CARRIED in self.linkers:  # so that a backbone runs once for all methods
-                with model.inference():
-                    inputs = torch.cat([model.prepare(x.to(model.mean)) for x in frames.split(1)])
-            is_split_alone = self.linkers.keys() - {_CARRIED}
-            alone = model.decompose_batch(frames, inputs) if is_split_alone else None
-            tracked = {}
-            for method, linker in self.linkers.items():
-                out = alone if method != _CARRIED else self.carried_slots(frames, inputs)
-                assert out is not None
-                require(out.masks.isfinite().all(), f"the output of {model.title} is not finite")
-                tracked[method] = list(_linked(out, frames, linker))
-        return tracked
-
-
-def tracked_frames(
-    model: SlotModel, clip: Clip, fit: str, crop: float, methods: list[str]
-) -> Iterator[tuple[Item, dict[str, Labels]]]:
-    """Each frame, with its labels under each method at its own size. Unseen parts are IGNORE."""
-    tracker = Tracker(model, methods)
-    remaining = clip.frames()
-    while items := list(itertools.islice(remaining, _FRAMES_AT_ONCE)):
-        pixels = np.stack([fit_image(item.image, model.image_size, fit, crop) for item in items])
-        tracked = tracker(as_floats(torch.from_numpy(pixels)))
-        for number, item in enumerate(items):
-            box = crop_box(*item.image.size, fit, crop)
-            yield item, {x: segments_in(tracked[x][number], item.image, box) for x in methods}
-
-
-def clip_scores(
-    frames: Iterable[tuple[Item, dict[str, Labels]]],
-) -> dict[str, dict[str, float]]:
-    """The scores of each method. A frame without a mask is tracked through, and not scored."""
-    scores: dict[str, ClipScores] = {}
-    for item, labels in frames:
-        for method, segments in labels.items():
-            own = scores.setdefault(method, ClipScores())
-            if item.ids is not None:
-                own.add(segments.clip(0), np.where(segments < 0, IGNORE, item.ids))
-    return {method: own.compute() for method, own in scores.items()}
-
-
-def _linked(out: Decomposition, frames: Tensor, linker: Linker) -> Iterator[Decomposition]:
-    """Each frame of `out`, with its slots in the order of the linker's tracks."""
-    for number, image in enumerate(frames):
-        frame = map_parts(out, itemgetter(slice(number, number + 1)))
-        labels = frame.masks[0].max(0).indices.cpu().numpy()
-        order = linker(labels, image.float().cpu().numpy(), frame.masks.shape[1])
-        yield _reordered(frame, order)
-
-
-def _reordered(frame: Decomposition, order: list[int]) -> Decomposition:
-    parts = {}
-    for name, part in vars(frame).items():
-        if part is not None and name not in _WITHOUT_SLOTS:
-            empty = part.new_zeros(1, max(0, len(order) - part.shape[1]), *part.shape[2:])
-            parts[name] = torch.cat([part, empty], 1)[:, order]
-    labels = None if frame.labels is None else parts["masks"].argmax(1)
-    return replace(frame, labels=labels, **parts)
+def _saved(frames: Iterator[tuple[Item, dict[Way, Labels]]], folder: Path) -> Iterator[Image.Image]:
+    for number, (item, labels) in enumerate(frames):
+        (segments,) = labels.values()
+        write_file(folder / f"{number:05}_segments.png", png(segment_image(segments)))
+        picture = overlay(item.image, segments)
+        picture.thumbnail(_ANIMATION_SIZE)
+        yield picture

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mvba.folder import read_evaluation_meta
+from datamodules.utils.files import read_json
 from mvba.loggers.wandb_run import WandbRun
 from mvba.report.pictures import overlays, picture
+from mvba.training.folder import read_evaluation_meta
 
 
 def log_evaluation(run: WandbRun, folder: Path) -> None:
@@ -31,7 +32,8 @@ def log_evaluation(run: WandbRun, folder: Path) -> None:
     run.log_table("test/scores", summary, meta["step"])
     run.log_made("test/worst_scenes", worst, meta["step"])
     run.log_page("test/report", folder / "report.html", meta["step"])
-    run.summarise({f"test/{row.metric}": row.model for row in summary.itertuples()})
+    means = read_json(folder / "summary.json")
+    run.summarise({f"test/{name}": mean for name, mean in means.items()})
     if (folder / "shifts.csv").exists():
         run.log_table("test/shifts", pd.read_csv(folder / "shifts.csv"), meta["step"])
 

@@ -63,9 +63,9 @@ class RunLogger(Logger):
             self.wandb_run.log_made(key, make, step or 0)
 
     def log_histogram(self, key: str, values: Any, step: int) -> None:
-        """The bins cover all of α's range, since W&B finds none for values that are alike."""
+        """The bins are ours, since W&B finds none for values that are nearly alike."""
         if self.wandb_run:
-            counts = np.histogram(np.clip(values, 0, 3), 60, (0, 3))
+            counts = np.histogram(np.asarray(values, np.float64), 60)
             self.wandb_run.log_made(key, lambda wandb: wandb.Histogram(np_histogram=counts), step)
 
     def log_table(self, key: str, dataframe: Any, step: int | None = None) -> None:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.utils.errors import first_line
-from mvba.config.options import WandbOptions
-from mvba.console import warn
+from mvba.config.effects import acting_settings
+from mvba.config.options import Config, WandbOptions, nested
+from mvba.models.build import model_name
+from mvba.report.console import warn
 
 _STEP = "trainer/global_step"
 _CONNECT_SECONDS = 20
@@ -25,6 +27,11 @@ def random_id() -> str:
 
 def new_run_id() -> str:
     return os.environ.get("WANDB_RUN_ID") or random_id()
+
+
+def wandb_config(config: Config) -> dict[str, Any]:
+    """What W&B lists of a run: the keys that act on it, and the `arm` to group runs by."""
+    return nested(acting_settings(config)) | {"arm": config.wandb.arm or model_name(config.model)}
 
 
 class WandbRun:

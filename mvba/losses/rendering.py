@@ -23,11 +23,11 @@ class Rendering:
     maps: Tensor  # B x K x h x w, likewise
     sampled_masks: Tensor  # B x K x P
     weights: Tensor  # B x P
-    _paint_all: Callable[[], Decoded]  # decodes every pixel; the name is part of the signature
+    decode_all: Callable[[], Decoded]  # decodes every pixel
 
     @cached_property
     def _all_pixels(self) -> Decoded:
-        return self._paint_all()
+        return self.decode_all()
 
     @property
     def masks(self) -> Tensor:

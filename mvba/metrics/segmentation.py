@@ -15,7 +15,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from datamodules.utils.errors import require
-from mvba.metrics import VISIBLE_AREA
+from mvba.metrics import SEGMENTATION_KEYS, VISIBLE_AREA
 from mvba.nn.layers import resize_labels
 
 
@@ -29,7 +29,6 @@ class Scores(NamedTuple):
     count_accuracy: float = np.nan
 
 
-SEGMENTATION_KEYS = Scores._fields
 PROTOCOL_KEYS = ("mbo_class", "miou_all")
 Table = NDArray[np.float64]
 """The pixels that each true label (a row; the background first) shares with each segment."""

@@ -1,7 +1,7 @@
 """The contract between a model and the rest of the suite.
 
 A user's model is any nn.Module that takes images and returns masks. `custom.py` wraps it in a
-`SlotModel`. Our own models subclass `SlotModel` directly. They write `infer`, and override
+`SlotModel`. Our own models subclass `SlotModel` directly. They write `forward`, and override
 whichever of the other methods they do differently.
 """
 
@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,52 +17,52 @@ from torch import Tensor, nn
 from datamodules.utils.errors import InputError, require
 from mvba.losses.reconstruction import slots_used
 from mvba.models.decomposition import MAX_SLOTS, Decomposition, concatenated, map_parts, resized
+from mvba.models.plugins import ComponentSpec
 from mvba.models.probed import ModelStages
-from mvba.nn.carrying import Previous
-from mvba.nn.frozen import FrozenBackbone, joined
+from mvba.nn.frozen import FrozenBackbone
 from mvba.nn.layers import full_precision, resize
 from mvba.nn.weights import load_with_other_slots
-from mvba.plugins import ComponentSpec
-from mvba.postprocess.refinement import Refinement
+from mvba.postprocess.options import PostprocessOptions
+from mvba.postprocess.refined import BeforeAndAfter, Refined, with_chosen_masks
 from probing.backbones.base import Activation, Backbone
 from probing.device import evaluating
+
+T = TypeVar("T")
+
+Inputs = dict[str, Tensor]
+"""All that a model needs of a batch, with a row for each image.
+
+"image" is what the model encodes and rebuilds: B x C x h x w pixels, or a backbone's patches.
+"""
 
 # Slots x pixels that are decoded at once outside training. Each takes under 1 kB while it lasts.
 _SLOT_PIXELS_AT_ONCE = 2**19
 
 
-class StepShare(NamedTuple):
-    """One pass's share of an optimiser step, which devices and accumulation may divide."""
-
-    step: int
-    images: int  # in this pass
-    part: int  # the number of this pass, over all devices
-    parts: int
-
-
 class SlotModel(nn.Module):
-    """A model that splits images into slots.
-
-    It works on its own `inputs`: standardised pixels at `image_size`, or the patch features of a
-    frozen backbone. `decompose` is the way in for users, and takes images of any size.
-    """
+    """A model that splits images into slots. `decompose` is the way in for users."""
 
     mean: Tensor
     std: Tensor
 
-    title = "the model"  # for messages
-    has_teacher = False  # whether training needs pseudo-labels from the backbone's attention
-    takes_attention = False  # whether its inputs are the backbone's attention, not its features
-    is_guided = False  # whether its inputs are both, one after the other
-    alpha_streams: tuple[str, ...] = ()  # the NAMEs of the `alpha_NAME` parts that it gives
+    # What a model may say of itself.
+    clip_frames = 1  # above 1, its loss takes clips of so many frames, one after another
+    carries_slots = False  # whether its `forward` takes a frame of a video, and a state
+    takes_clips = False  # whether it splits a whole video at once, with `forward_clip`
+    can_restart = False  # whether it has `restart`
+    has_attention = True  # whether it gives maps that `model.masks` can take as its masks
+    has_loss = True
+    has_own_optimizers = False
+    draws_per_image = 0  # the uniform random numbers that its loss needs
     slot_layers: tuple[str, ...] = ()  # the children that may hold weights for each slot
-    carries_slots = False  # whether it follows a video with `infer_after`
-    clip_frames = 1  # the frames of a training batch that it carries its slots through
+
+    # What the suite sets, alike for every model.
+    title = "the model"  # for messages
+    postprocess = PostprocessOptions()
     masks_from = "decoder"  # or "attention"
     chooses_masks = False  # whether each validation sets `masks_from`
-    refinement = Refinement()
     chunk_size: int | None = None  # images at once outside training; None for a memory budget
-    rebuild: Callable[..., "SlotModel"] | None = None  # takes `slots`, `seed` or `recipe`
+    blueprint: Any = None  # a `build.Blueprint`, which can build this model again
 
     def __init__(
         self,
@@ -77,47 +77,45 @@ class SlotModel(nn.Module):
         self.slot_count = slots
         self.backbone = backbone
         self.input_size = backbone.grid_size if backbone else image_size
-        self.built_from: dict[str, Any] = {}  # the sections of the config
+        self.input_channels = backbone.channels if backbone else 3
         self.custom_components: dict[str, ComponentSpec] = {}  # the user's, by attribute name
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1), persistent=False)
 
     # What a model writes.
 
-    def infer(self, inputs: Tensor) -> Decomposition:
-        """Splits prepared inputs. The masks may have any size."""
+    def inputs_from(self, images: Tensor) -> Inputs:
+        """Does the work that no training changes. The suite may cache all of it, by its names."""
+        return {"image": self.prepare(images)}
+
+    def forward(self, inputs: Inputs, state: Any = None) -> Decomposition:
+        """Splits a batch. The masks may have any size. `state` is that of the frame before."""
         raise NotImplementedError
 
-    def infer_after(
-        self, inputs: Tensor, previous: Previous | None
-    ) -> tuple[Decomposition, Previous]:
-        """Splits one frame, and starts from what it returned for the frame before."""
-        raise NotImplementedError
+    def loss(self, inputs: Inputs, step: Tensor, draws: Tensor) -> dict[str, Tensor]:
+        """Returns the `loss` to minimise, and any other scalars to log.
+
+        `step` counts the optimiser's updates so far. `draws` is B x `draws_per_image`, and does
+        not depend on how many devices share the step.
+        """
+        out = self(inputs)
+        error = (self.rebuilt_inputs(out) - inputs["image"]).square().mean()
+        return {"loss": error, "error": error, "slots_used": slots_used(out.masks.flatten(2))}
 
     def render(self, out: Decomposition) -> Decomposition:
         """Decodes the `slots` of a decomposition again."""
         raise InputError(f"{self.title} has no decoder that takes edited slots")
 
-    def step_inputs(self, share: StepShare) -> dict[str, Tensor]:
-        """Further arguments of `training_losses`: whatever depends on the step's number."""
-        return {}
+    def activations(self, inputs: Inputs) -> dict[str, Activation]:
+        """The layers that `probing` measures, in order of depth."""
+        slots = self(inputs).slots
+        if slots is None:
+            raise InputError(f"{self.title} has no layers to probe")
+        return {"slots": Activation(slots, are_slots=True)}
 
-    def training_losses(self, inputs: Tensor, **step_inputs: Tensor) -> dict[str, Tensor]:
-        """Returns the `loss` to minimise, and any other scalars to log."""
-        out = self.infer(inputs)
-        if out.reconstruction is None:
-            error = (out.features - inputs).square().mean()  # type: ignore[operator]
-        else:
-            error = (self.standardise(out.reconstruction) - inputs).square().mean()
-        return {"loss": error, "error": error, "slots_used": slots_used(out.masks.flatten(2))}
-
-    def validation_loss(self, out: Decomposition, images: Tensor, inputs: Tensor) -> Tensor | None:
-        """Each image's squared error in the units of the inputs, if anything is rebuilt."""
-        if out.reconstruction is not None:
-            return ((out.reconstruction - images) / self.std).square().mean((1, 2, 3))
-        if out.features is not None:
-            return (out.features - inputs).square().mean((1, 2, 3))
-        return None
+    def own_optimizers(self) -> Any:
+        """With `has_own_optimizers`, it returns what Lightning's `configure_optimizers` does."""
+        raise NotImplementedError
 
     def check_trainable(self) -> None:
         """Refuses a model that training could not change."""
@@ -126,38 +124,35 @@ class SlotModel(nn.Module):
             f"{self.title} has no weights to train; score it with `mvba evaluate`",
         )
 
-    def activations(self, inputs: Tensor) -> dict[str, Activation]:
-        """The layers that `probing` measures, in order of depth."""
-        slots = self.infer(inputs).slots
-        if slots is None:
-            raise InputError(f"{self.title} has no layers to probe")
-        return {"slots": Activation(slots, are_slots=True)}
-
     # What every model gets.
 
-    def forward(self, images: Tensor) -> Decomposition:
-        return self.infer(self.prepare(images))
+    def use_postprocess(self, options: PostprocessOptions) -> None:
+        require(
+            self.can_restart or not options.restarts,
+            f"postprocess.restarts: {self.title} has no way to start a slot anew",
+        )
+        self.postprocess = options
+
+    def at_image_size(self, images: Tensor) -> Tensor:
+        return resize(images, (self.image_size, self.image_size))
 
     def prepare(self, images: Tensor) -> Tensor:
-        """Turns images in [0, 1], of any size, into the model's inputs."""
-        images = resize(images, (self.image_size, self.image_size))
-        if self.backbone is None:
-            return self.standardise(images)
-        if self.is_guided:
-            return joined(*self.backbone.with_attention(images))
-        return self.backbone(images)
-
-    def target_of(self, inputs: Tensor) -> Tensor:
-        """The part of the inputs that the model encodes and rebuilds."""
-        if self.backbone and self.is_guided:
-            return inputs[:, : self.backbone.channels]
-        return inputs
+        """Turns images in [0, 1], of any size, into standardised pixels or a backbone's patches."""
+        images = self.at_image_size(images)
+        return self.backbone(images) if self.backbone else self.standardise(images)
 
     def standardise(self, colours: Tensor) -> Tensor:
         return (colours - self.mean) / self.std
 
-    def to_colours(self, inputs: Tensor) -> Tensor:
-        return inputs * self.std + self.mean
+    def to_colours(self, pixels: Tensor) -> Tensor:
+        return pixels * self.std + self.mean
+
+    def rebuilt_inputs(self, out: Decomposition) -> Tensor:
+        """The reconstruction, in the units of `inputs["image"]`."""
+        if out.reconstruction is not None:
+            return self.standardise(out.reconstruction)
+        assert out.features is not None
+        return out.features
 
     def decompose(self, images: Tensor, slots: int | None = None) -> Decomposition:
         """Splits float images, B x 3 x H x W in [0, 1], into `slots` slots or the model's own.
@@ -166,27 +161,26 @@ class SlotModel(nn.Module):
         """
         images = checked_images(images)
         model = self if slots is None else self.with_slots(slots)
-        return model.decompose_batch(images)
+        return model.before_and_after(images, with_raw=False).refined
 
-    def decompose_batch(self, images: Tensor, inputs: Tensor | None = None) -> Decomposition:
-        """Does the work of `decompose`, for a caller that may have the inputs already."""
+    def before_and_after(
+        self, images: Tensor, inputs: Inputs | None = None, with_raw: bool = True
+    ) -> BeforeAndAfter:
+        """Does the work of `decompose`, and also returns the result without post-processing."""
+        refined_model = Refined(self, self.postprocess)
+        keeps_raw = with_raw and bool(self.postprocess.steps(is_video=False))
 
-        def decompose_rows(rows: slice) -> Decomposition:
+        def split_rows(rows: slice) -> BeforeAndAfter:
             some_images = images[rows].to(self.mean)
-            some_inputs = self.prepare(some_images) if inputs is None else inputs[rows]
-            out = self.infer_and_refine(some_images, some_inputs)
-            return map_parts(out, lambda part: part.to(images.device))
+            some_inputs = self.inputs_from(some_images) if inputs is None else rows_of(inputs, rows)
+            raw, refined = refined_model(some_images, some_inputs)
+            refined = _moved(refined, images.device)
+            return BeforeAndAfter(_moved(raw, images.device) if keeps_raw else refined, refined)
 
-        return self._in_chunks(decompose_rows, len(images))
-
-    def infer_and_refine(self, images: Tensor, inputs: Tensor) -> Decomposition:
-        return self.refine(self.infer(inputs), images)
-
-    def refine(self, out: Decomposition, images: Tensor) -> Decomposition:
-        """Brings what was inferred to the size of the images, and fits its masks to them."""
-        out = resized(out, images.shape[2:])
-        masks = self.refinement(self._chosen_masks(out), images, out.slot_images)
-        return out if masks is out.masks else replace(out, masks=masks, painted_masks=out.masks)
+        pieces = self._in_chunks(split_rows, len(images))
+        refined = concatenated([piece.refined for piece in pieces])
+        raw = concatenated([piece.raw for piece in pieces]) if keeps_raw else refined
+        return BeforeAndAfter(raw, refined)
 
     def decode(self, out: Decomposition) -> Decomposition:
         """Decodes a decomposition's `slots` again, such as after `dataclasses.replace`.
@@ -196,16 +190,17 @@ class SlotModel(nn.Module):
 
         def render_rows(rows: slice) -> Decomposition:
             piece = map_parts(out, lambda part: part[rows].to(self.mean))
-            piece = resized(self.render(piece), out.masks.shape[2:])
-            return map_parts(piece, lambda part: part.to(out.masks.device))
+            piece = replace(self.render(piece), painted_masks=None)
+            return _moved(resized(piece, out.masks.shape[2:]), out.masks.device)
 
-        fresh = self._in_chunks(render_rows, len(out.masks))
-        masks = self._chosen_masks(fresh)
-        if out.painted_masks is not None:
-            masks = out.masks.where(_is_unedited(out, fresh)[:, None, None, None], masks)
-        if masks is fresh.masks:
+        decoded = concatenated(self._in_chunks(render_rows, len(out.masks)))
+        fresh = with_chosen_masks(decoded, self.masks_from)
+        if out.painted_masks is None:
             return fresh
-        return replace(fresh, masks=masks, painted_masks=fresh.masks)
+
+        is_unedited = _is_unedited(out, decoded)[:, None, None, None]
+        masks = out.masks.where(is_unedited, fresh.masks)
+        return replace(decoded, masks=masks, painted_masks=decoded.masks)
 
     def with_slots(self, count: int) -> "SlotModel":
         """A copy of this model that has another number of slots."""
@@ -213,27 +208,28 @@ class SlotModel(nn.Module):
         require(is_valid, f"slots must be from 2 to {MAX_SLOTS}")
         if count == self.slot_count:
             return self
-        if self.rebuild is None:
-            raise InputError(f"{self.title} cannot be given another number of slots")
-        other = self.rebuild(slots=count).to(self.mean).train(self.training)
+        require(self.takes_slots, f"{self.title} cannot be given another number of slots")
+
+        other: SlotModel = self.blueprint.changed(slots=count).build()
+        other.to(self.mean).train(self.training)
         other.masks_from = self.masks_from
+        other.postprocess = self.postprocess
         weights = self.state_dict()
         if untrained := load_with_other_slots(other, weights, count, self.slot_layers, self.title):
             message = f"the added slots' {', '.join(untrained)} were never trained"
             warnings.warn(message, stacklevel=2)
         return other
 
+    @property
+    def takes_slots(self) -> bool:
+        """Whether it can be built with another number of slots."""
+        return bool(self.blueprint and self.blueprint.takes("slots"))
+
     def as_backbone(self, layers: Sequence[str] | None = None) -> Backbone:
         """How `probing.probe` reads this model."""
         return ModelStages(type(self).__name__, self)
 
-    def _chosen_masks(self, out: Decomposition) -> Tensor:
-        if self.masks_from == "decoder" or out.maps is None:
-            return out.masks
-        maps = resize(out.maps, out.masks.shape[2:])
-        return maps / maps.sum(1, keepdim=True).clamp(min=1e-12)
-
-    def _in_chunks(self, work: Callable[[slice], Decomposition], count: int) -> Decomposition:
+    def _in_chunks(self, work: Callable[[slice], T], count: int) -> list[T]:
         """Works through a batch a few images at a time, and takes half as many if memory ends."""
         within_budget = _SLOT_PIXELS_AT_ONCE // (self.slot_count * self.input_size**2)
         size = min(count, self.chunk_size or max(1, within_budget))
@@ -248,13 +244,21 @@ class SlotModel(nn.Module):
                     if size == 1:
                         raise
                     size = self.chunk_size = size // 2
-        return concatenated(pieces)
+        return pieces
 
     @contextmanager
     def inference(self) -> Iterator[None]:
         """Eval mode, in float32 and without gradients."""
         with torch.no_grad(), evaluating(self), full_precision(self.mean):
             yield
+
+
+def rows_of(inputs: Inputs, rows: slice | Tensor) -> Inputs:
+    return {name: values[rows] for name, values in inputs.items()}
+
+
+def _moved(out: Decomposition, device: torch.device) -> Decomposition:
+    return map_parts(out, lambda part: part.to(device))
 
 
 def _is_unedited(before: Decomposition, decoded: Decomposition) -> Tensor:

@@ -9,25 +9,28 @@ import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
 
+from datamodules.utils.errors import require
 from mvba.losses.teacher import WARD_POWER
-from mvba.models.base import SlotModel
-from mvba.models.decomposition import Decomposition, from_labels, one_hot, resized
+from mvba.models.base import Inputs, SlotModel
+from mvba.models.decomposition import Decomposition, from_labels
 from mvba.nn import clustering
-from mvba.nn.frozen import FrozenBackbone, as_channels
-from mvba.nn.layers import coordinates, mean_under, resize, tokens
-from mvba.postprocess.refinement import Refinement
+from mvba.nn.frozen import FrozenBackbone
+from mvba.nn.layers import coordinates, tokens
 
 
 class Baseline(SlotModel):
     """A subclass writes `segment`, and lists in `candidates` the settings that are worth a try."""
 
-    can_be_refined = True
+    has_attention = False
+    has_loss = False
+    reads = "image"  # which of its inputs
+    follows_pixels = False  # whether its segments fit the pixels without post-processing
 
-    def segment(self, inputs: Tensor) -> Tensor:
+    def segment(self, values: Tensor) -> Tensor:
         """Returns labels B x H x W or soft masks B x K x h x w, on the CPU."""
         raise NotImplementedError
 
-    def candidates(self, sample_inputs: Tensor | None) -> dict[str, Self]:
+    def candidates(self, sample: Tensor | None) -> dict[str, Self]:
         """This method under each setting, by a phrase for the report. The default comes first."""
         return {"": self}
 
@@ -36,44 +39,25 @@ class Baseline(SlotModel):
         vars(other).update(settings)
         return other
 
-    def segment_and_refine(self, images: Tensor, inputs: Tensor) -> Tensor:
-        segments = self.segment(inputs.cpu())
-        if not self.refinement:
-            return segments
-        images = images.cpu()
-        masks = segments
-        if segments.ndim == 3:  # blurred, so that a pixel can move to the next segment
-            masks = F.avg_pool2d(one_hot(segments, int(segments.max()) + 1), 3, 1, 1)
-        mean_colours = None
-        if self.refinement.colour_noise:
-            masks = F.interpolate(masks, images.shape[2:], mode="bilinear")
-            mean_colours = mean_under(masks, images)[..., None, None]
-        return self.refinement(masks, images, mean_colours)
-
-    def infer(self, inputs: Tensor) -> Decomposition:
-        return _as_decomposition(self.segment(inputs.cpu()))
-
-    def infer_and_refine(self, images: Tensor, inputs: Tensor) -> Decomposition:
-        out = _as_decomposition(self.segment_and_refine(images, inputs))
-        return resized(out, images.shape[2:])
-
-
-def _as_decomposition(segments: Tensor) -> Decomposition:
-    return from_labels(segments) if segments.ndim == 3 else Decomposition(masks=segments)
+    def forward(self, inputs: Inputs, state: Any = None) -> Decomposition:
+        values = inputs[self.reads]
+        segments = self.segment(values.cpu()).to(values.device)
+        return from_labels(segments) if segments.ndim == 3 else Decomposition(masks=segments)
 
 
 class ColourComponents(Baseline):
     """Connected regions of exactly equal colour."""
 
-    can_be_refined = False  # its regions follow the pixels already
+    follows_pixels = True
     tolerance = 0
 
     def __init__(self, image_size: int) -> None:
         super().__init__(image_size, slots=1)
 
-    def segment(self, inputs: Tensor) -> Tensor:
-        colours = (255 * inputs).round().to(torch.int16, memory_format=torch.contiguous_format)
+    def segment(self, values: Tensor) -> Tensor:
+        colours = (255 * values).round().to(torch.int16, memory_format=torch.contiguous_format)
         count, _, height, width = colours.shape
+
         # At twice the size, the cell between two pixels is set where they are alike.
         joined = np.zeros((count, 2 * height - 1, 2 * width - 1), bool)
         joined[:, ::2, ::2] = True
@@ -90,28 +74,28 @@ class ColourRegions(ColourComponents):
         super().__init__(image_size)
         self.tolerance = tolerance
 
-    def candidates(self, sample_inputs: Tensor | None) -> dict[str, Self]:
+    def candidates(self, sample: Tensor | None) -> dict[str, Self]:
         return {f"tolerance {n}": self.changed(tolerance=n) for n in (32, 8, 16, 64, 120)}
 
 
 class ColourKMeans(Baseline):
     """K-means on each pixel's colour, and its coordinates times `place_weight`."""
 
-    def __init__(self, image_size: int, slots: int, place_weight: float = 0.2) -> None:
+    def __init__(self, image_size: int, slots: int = 5, place_weight: float = 0.2) -> None:
         super().__init__(image_size, slots)
         self.place_weight = place_weight
 
-    def candidates(self, sample_inputs: Tensor | None) -> dict[str, Self]:
+    def candidates(self, sample: Tensor | None) -> dict[str, Self]:
         return {f"place {x}": self.changed(place_weight=x) for x in (0.2, 0.05, 0.5, 1)}
 
-    def segment(self, inputs: Tensor) -> Tensor:
-        count, _, height, width = inputs.shape
-        places = coordinates(height, width, inputs.device).view(1, height, width, 2)
+    def segment(self, values: Tensor) -> Tensor:
+        count, _, height, width = values.shape
+        places = coordinates(height, width, values.device).view(1, height, width, 2)
         places = self.place_weight * places.expand(count, -1, -1, -1)
-        points = torch.cat([inputs.permute(0, 2, 3, 1), places], 3)  # B x H x W x 5
+        points = torch.cat([values.permute(0, 2, 3, 1), places], 3)  # B x H x W x 5
         step = max(1, height // 20)  # the centres need only a sample
-        sample = points[:, step // 2 :: step, step // 2 :: step]
-        centres = clustering.k_means(sample.flatten(1, 2), self.slot_count)
+        some_points = points[:, step // 2 :: step, step // 2 :: step]
+        centres = clustering.k_means(some_points.flatten(1, 2), self.slot_count)
         return clustering.nearest_centre(points.flatten(1, 2), centres).view(count, height, width)
 
 
@@ -120,36 +104,44 @@ class PatchClustering(Baseline):
 
     centre: Tensor | float = 0.0  # is taken from every patch first
 
-    def __init__(self, image_size: int, backbone: FrozenBackbone, slots: int) -> None:
+    def __init__(self, image_size: int, backbone: FrozenBackbone, slots: int = 5) -> None:
         super().__init__(image_size, slots, backbone)
+        require(
+            backbone.has_attention or self.reads == "image",
+            f"model.backbone: {backbone.name} has no attention among all its patches to cluster",
+        )
 
     def cluster(self, points: Tensor, count: int) -> Tensor:
         """Points B x N x C -> labels B x N."""
         raise NotImplementedError
 
-    def candidates(self, sample_inputs: Tensor | None) -> dict[str, Self]:
-        if self.takes_attention:
+    def candidates(self, sample: Tensor | None) -> dict[str, Self]:
+        if self.reads == "attention":
             return {"": self}
         candidates = {"as they are": self}
-        if sample_inputs is not None:
-            mean = F.normalize(sample_inputs.cpu(), dim=1).mean((0, 2, 3), keepdim=True)
+        if sample is not None:
+            mean = F.normalize(sample.cpu(), dim=1).mean((0, 2, 3), keepdim=True)
             candidates["centred"] = self.changed(centre=mean)
         return candidates
 
-    def prepare(self, images: Tensor) -> Tensor:
+    def inputs_from(self, images: Tensor) -> Inputs:
+        """All these baselines ask for the same, so that the backbone runs once for them."""
         assert self.backbone is not None
-        if not self.takes_attention:
-            return super().prepare(images)
-        _, attention = self.backbone.with_attention(resize(images, [self.image_size] * 2))
-        return as_channels(attention)
+        if not self.backbone.has_attention:
+            return super().inputs_from(images)
 
-    def segment(self, inputs: Tensor) -> Tensor:
-        if not self.takes_attention:  # whose rows have unit length already
-            inputs = F.normalize(F.normalize(inputs, dim=1) - self.centre, dim=1)
-        points = tokens(inputs).contiguous()
+        patches, attention = self.backbone.with_attention(self.at_image_size(images))
+        return {"image": patches, "attention": attention}
+
+    def segment(self, values: Tensor) -> Tensor:
+        points = values  # the rows of the attention have unit length already
+        if self.reads == "image":
+            patches = F.normalize(F.normalize(values, dim=1) - self.centre, dim=1)
+            points = tokens(patches).contiguous()
+
         count = min(self.slot_count, points.shape[1])
         logits = clustering.cluster_logits(points, self.cluster(points, count), count)
-        return logits.softmax(1).unflatten(2, inputs.shape[2:])
+        return logits.softmax(1).unflatten(2, (self.input_size, self.input_size))
 
 
 class FeatureKMeans(PatchClustering):
@@ -164,9 +156,9 @@ class FeatureLinkage(PatchClustering):
 
     place_weight = clustering.PLACE_WEIGHT
 
-    def candidates(self, sample_inputs: Tensor | None) -> dict[str, Self]:
+    def candidates(self, sample: Tensor | None) -> dict[str, Self]:
         """On a fine grid, it is also offered the lower weight of place that `photos_fine` has."""
-        candidates = super().candidates(sample_inputs)
+        candidates = super().candidates(sample)
         if self.input_size >= 32:
             for phrase, method in list(candidates.items()):
                 lighter = ", ".join(filter(None, [phrase, "a third of the weight on place"]))
@@ -184,10 +176,10 @@ class FeatureWard(PatchClustering):
 
     power = 1.0
 
-    def candidates(self, sample_inputs: Tensor | None) -> dict[str, Self]:
+    def candidates(self, sample: Tensor | None) -> dict[str, Self]:
         return {
             f"{phrase}, size to the power {power}": method.changed(power=power)
-            for phrase, method in super().candidates(sample_inputs).items()
+            for phrase, method in super().candidates(sample).items()
             for power in (1.0, 0.5)
         }
 
@@ -199,19 +191,14 @@ class FeatureWard(PatchClustering):
 class AttentionLinkage(FeatureLinkage):
     """Average linkage of what each patch attends to in the backbone's last block."""
 
-    takes_attention = True
+    reads = "attention"
 
 
 class AttentionWard(FeatureWard):
-    """Ward clustering of what each patch attends to. It is the `photos` recipe's teacher."""
+    """Ward clustering of what each patch attends to. It is the `photos` model's teacher."""
 
-    takes_attention = True
+    reads = "attention"
     power = WARD_POWER
 
-    def candidates(self, sample_inputs: Tensor | None) -> dict[str, Self]:
+    def candidates(self, sample: Tensor | None) -> dict[str, Self]:
         return {f"size to the power {self.power}": self}
-
-
-def refined(method: Baseline, refinement: Refinement) -> Baseline | None:
-    """The method with a model's mask refinement, if that could change it."""
-    return method.changed(refinement=refinement) if refinement and method.can_be_refined else None

@@ -1,30 +1,36 @@
 """The table of models, and how a config becomes one. No other part of the suite names a model.
 
-A new model is one file and one row of `ARCHITECTURES`. This file imports torch only when it
-builds, so that options are checked at once.
+A new model is one file and one row of `ARCHITECTURES`. Its constructor is its config: the keys of
+`model` go to the arguments of the same name, and `init_args` to the others. This file imports
+torch only when it needs a model's class.
 """
 
+import inspect
 import pkgutil
 import re
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
+
+from jsonargparse import ArgumentError, ArgumentParser
 
 from datamodules.options import DataOptions
 from datamodules.utils.errors import InputError, require
-from mvba.models import mvba_recipe
-from mvba.models.mvba_recipe import Recipe
-from mvba.models.options import STAGES, ArchitectureOptions, ModelOptions
-from mvba.plugins import ComponentSpec, class_name
+from mvba.models.options import COMMON_KEYS, ArchitectureOptions, ClassOptions, ModelOptions
+from mvba.models.plugins import ComponentSpec, class_name
+from mvba.postprocess.options import COLOUR_NOISE, SMOOTHING_ROUNDS, PostprocessOptions
 
 if TYPE_CHECKING:
     from torch import nn
 
     from mvba.models.base import SlotModel
     from mvba.nn.frozen import FrozenBackbone
-    from mvba.postprocess.refinement import Refinement
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
+
+_FROM_THE_SUITE = ("image_size", "frames", "stages")  # arguments that no key of `model` sets
+_USUAL_SLOTS = 5  # for the baselines, beside a model that gives labels
 
 
 @dataclass(frozen=True)
@@ -32,36 +38,34 @@ class Architecture:
     """One of our models.
 
     Args:
-        builder: Its class, or a function that returns it, below `mvba.models`.
-        keys: The `model` keys that act on it. All but `masks` go to the builder, by their names.
-            A model that has the key `backbone` needs one.
+        class_path: Its class, below `mvba.models`.
         baseline: For a method that needs no training, its name in reports.
-        unused_keys: For a model that reads the whole `model` and `experimental` sections in place
-            of `keys`, a function that says which of their keys make no difference.
+        postprocess: What `mvba train` applies to it unless it is told otherwise. A study does not.
     """
 
-    builder: str
-    keys: tuple[str, ...] = ()
+    class_path: str
     baseline: str | None = None
-    unused_keys: Callable[[ModelOptions, Recipe], dict[str, str]] | None = None
+    postprocess: Mapping[str, Any] = field(default_factory=dict)
 
 
-_SLOT_KEYS = ("slots", "slot_dim", "iterations", "masks")
-_PATCH_KEYS = ("backbone", "slots")
 ARCHITECTURES = {
-    "mvba": Architecture("mvba_stages:assemble", unused_keys=mvba_recipe.unused_keys),
-    "slot_attention": Architecture("slot_attention:SlotAttention", _SLOT_KEYS),
-    "dinosaur": Architecture("dinosaur:Dinosaur", ("backbone", *_SLOT_KEYS)),
-    "colour_components": Architecture("baselines:ColourComponents", (), "colour components"),
-    "colour_regions": Architecture("baselines:ColourRegions", (), "colour regions"),
-    "colour_k_means": Architecture("baselines:ColourKMeans", ("slots",), "colour k-means"),
-    "feature_k_means": Architecture("baselines:FeatureKMeans", _PATCH_KEYS, "feature k-means"),
-    "feature_linkage": Architecture("baselines:FeatureLinkage", _PATCH_KEYS, "feature linkage"),
-    "feature_ward": Architecture("baselines:FeatureWard", _PATCH_KEYS, "feature Ward"),
-    "attention_linkage": Architecture(
-        "baselines:AttentionLinkage", _PATCH_KEYS, "attention linkage"
+    "fast": Architecture(
+        "fast:Fast", postprocess={"restarts": 1, "colour_noise": COLOUR_NOISE, "relink": True}
     ),
-    "attention_ward": Architecture("baselines:AttentionWard", _PATCH_KEYS, "attention Ward"),
+    "paper": Architecture("mvba:MVBA"),
+    "photos": Architecture(
+        "photos:Photos", postprocess={"smoothing": SMOOTHING_ROUNDS, "relink": True}
+    ),
+    "slot_attention": Architecture("slot_attention:SlotAttention"),
+    "dinosaur": Architecture("dinosaur:Dinosaur"),
+    "colour_components": Architecture("baselines:ColourComponents", "colour components"),
+    "colour_regions": Architecture("baselines:ColourRegions", "colour regions"),
+    "colour_k_means": Architecture("baselines:ColourKMeans", "colour k-means"),
+    "feature_k_means": Architecture("baselines:FeatureKMeans", "feature k-means"),
+    "feature_linkage": Architecture("baselines:FeatureLinkage", "feature linkage"),
+    "feature_ward": Architecture("baselines:FeatureWard", "feature Ward"),
+    "attention_linkage": Architecture("baselines:AttentionLinkage", "attention linkage"),
+    "attention_ward": Architecture("baselines:AttentionWard", "attention Ward"),
 }
 
 
@@ -71,7 +75,10 @@ class ModelConfig(Protocol):
     seed: int
     model: ModelOptions
     data: DataOptions
-    experimental: Recipe
+    postprocess: PostprocessOptions
+
+
+# Names.
 
 
 def table_name(text: str) -> str | None:
@@ -80,99 +87,149 @@ def table_name(text: str) -> str | None:
     def letters(name: str) -> str:
         return re.sub(r"[\s_-]", "", name.lower()).replace("color", "colour")
 
+    if letters(text) == "mvba":
+        return ArchitectureOptions.class_path
     return next((name for name in ARCHITECTURES if letters(name) == letters(text)), None)
 
 
-def _row(options: ModelOptions) -> Architecture | None:
-    """None for a class of the user's."""
-    return ARCHITECTURES.get(options.architecture.class_path)
+def is_ours(options: ModelOptions) -> bool:
+    return options.architecture.class_path in ARCHITECTURES
 
 
-def has_variants(options: ModelOptions) -> bool:
-    row = _row(options)
-    return row is not None and row.unused_keys is not None
+def check_architecture(options: ModelOptions) -> None:
+    given = options.architecture.class_path
+    require(
+        is_ours(options) or "." in given or ":" in given,
+        f"model.architecture: {given!r} is not a class, as in mine.py:Net, nor one of "
+        f"{', '.join(ARCHITECTURES)}",
+    )
 
 
 def model_name(options: ModelOptions) -> str:
     """A short name for folders and reports: the variant, or else the architecture."""
-    return options.variant if has_variants(options) else class_name(options.architecture.class_path)
-
-
-def check_options(config: ModelConfig) -> None:
-    """Refuses a model that cannot be built, and spells the architecture as the table does."""
-    architecture = config.model.architecture
-    given = architecture.class_path
-    architecture.class_path = table_name(given) or given
-    require(
-        _row(config.model) or "." in given or ":" in given,
-        f"model.architecture: {given!r} is not a class, as in mine.py:Net, nor one of "
-        f"{', '.join(ARCHITECTURES)}",
-    )
-    if has_variants(config.model):
-        require(
-            not architecture.init_args,
-            f"model.architecture.init_args: {given} takes none; its settings are under "
-            "`model` and `experimental`",
-        )
-        mvba_recipe.check_sizes(config.model, config.experimental, config.data.image_size)
-
-
-def unused_model_keys(config: ModelConfig) -> dict[str, str]:
-    """Each `model` and `experimental` key that makes no difference to this model, and why."""
-    row = _row(config.model)
-    if row and row.unused_keys:
-        return row.unused_keys(config.model, config.experimental)
-    reason = f"model.architecture is {config.model.architecture.class_path}"
-    if row is None:
-        reason += ", which gets only model.architecture.init_args"
-    used = {"architecture", *STAGES, *(row.keys if row else ())}
-    keys = [f"model.{field.name}" for field in fields(ModelOptions) if field.name not in used]
-    keys += [f"model.{stage}.{part}" for stage in STAGES for part in ("class_path", "init_args")]
-    keys += [f"experimental.{field.name}" for field in fields(Recipe)]
-    return dict.fromkeys(keys, reason)
+    return options.variant or class_name(options.architecture.class_path)
 
 
 def custom_classes(options: ModelOptions) -> list[str]:
     """The classes of the user's that this config names, and that building may import."""
-    stages = [str(stage.class_path) for stage in options.custom_stages().values()]
-    return stages if _row(options) else [options.architecture.class_path, *stages]
+    stages = [str(stage.class_path) for stage in options.stages().values() if stage.is_custom]
+    return stages if is_ours(options) else [options.architecture.class_path, *stages]
 
 
-def backbone_name(options: ModelOptions) -> str | None:
-    """The frozen backbone that this model runs on, if any."""
-    row = _row(options)
-    if row and "backbone" in row.keys:
-        return options.backbone or DEFAULT_BACKBONE
-    return options.backbone if has_variants(options) else None
+# A constructor as a config.
 
 
-def refinement_of(config: ModelConfig) -> "Refinement":
-    """The recipe's mask refinement. Features have no colours to compare the pixels with."""
-    from mvba.postprocess.refinement import Refinement
+def _class_of(name: str) -> Any:
+    return pkgutil.resolve_name(f"mvba.models.{ARCHITECTURES[name].class_path}")
 
-    recipe = config.experimental
-    colour_noise = 0.0 if backbone_name(config.model) else recipe.colour_noise
-    return Refinement(colour_noise, recipe.smoothing, recipe.smoothing_size)
+
+@cache
+def _parameters(name: str) -> Mapping[str, inspect.Parameter]:
+    """The arguments of one of our models. A class of the user's gets only its `init_args`."""
+    return inspect.signature(_class_of(name)).parameters if name in ARCHITECTURES else {}
+
+
+def takes(options: ModelOptions, argument: str) -> bool:
+    return argument in _parameters(options.architecture.class_path)
+
+
+@cache
+def argument_parser(name: str) -> ArgumentParser:
+    """Parses the `init_args` of one of our models."""
+    parser = ArgumentParser(exit_on_error=False, add_help=False)
+    parser.add_class_arguments(_class_of(name), skip={*_FROM_THE_SUITE, *COMMON_KEYS})
+    return parser
+
+
+def argument_names(name: str) -> list[str]:
+    """The `experimental` keys of a model."""
+    return list(argument_parser(name).get_defaults().keys()) if name in ARCHITECTURES else []
+
+
+def completed(options: ModelOptions) -> ModelOptions:
+    """Writes out the constructor's defaults, and clears the keys that it does not take.
+
+    So a stored config says what is true of its model, and no later default can change that.
+    """
+    name = options.architecture.class_path
+    parameters = _parameters(name)
+    changes: dict[str, Any] = {}
+    for key in COMMON_KEYS:
+        if key not in parameters:
+            changes[key] = None
+        elif getattr(options, key) is None:
+            is_needed = parameters[key].default is inspect.Parameter.empty  # only a backbone is
+            changes[key] = DEFAULT_BACKBONE if is_needed else parameters[key].default
+
+    own_stages = []
+    if "stages" in parameters:
+        own_stages = _class_of(name).stage_names(options.variant or changes["variant"])
+    changes |= {stage: ClassOptions() for stage in options.stages() if stage not in own_stages}
+    if is_ours(options):
+        changes["architecture"] = ArchitectureOptions(name, _arguments(options.architecture))
+    else:
+        changes["slots"] = options.slots  # the baselines may get it
+    return replace(options, **changes)
+
+
+def _arguments(architecture: ArchitectureOptions) -> dict[str, Any]:
+    name = architecture.class_path
+    parser = argument_parser(name)
+    known = argument_names(name)
+    for key in architecture.init_args:
+        require(key not in COMMON_KEYS, f"experimental.{key}: set it as model.{key}")
+        require(
+            key in known,
+            f"experimental.{key}: the model {name} takes no such argument, only "
+            f"{', '.join(known) or 'the keys of `model`'}",
+        )
+
+    # A baseline's settings are left open, since an evaluation tunes those that are not given.
+    with_defaults = ARCHITECTURES[name].baseline is None
+    try:
+        arguments = parser.parse_object(architecture.init_args, defaults=with_defaults).as_dict()
+    except ArgumentError as error:
+        problem = " ".join(str(error).split())[:200]
+        raise InputError(f"experimental: a bad argument of the model {name} ({problem})") from error
+
+    for key, value in arguments.items():
+        if isinstance(value, int | float):
+            lowest = 1 if key.endswith(("width", "_size")) else 0
+            require(lowest <= value <= 10**6, f"experimental.{key} must be from {lowest} to 10^6")
+    return dict(arguments)
+
+
+def usual_postprocess(options: ModelOptions) -> dict[str, Any]:
+    """The `postprocess` keys that a single run of this model has, unless others are given."""
+    row = ARCHITECTURES.get(options.architecture.class_path)
+    usual = dict(row.postprocess) if row else {}
+    if options.backbone:  # patches have no colours
+        usual.pop("colour_noise", None)
+    if options.attention.class_path not in (None, "local"):  # no other attention has places
+        usual.pop("restarts", None)
+    return {f"postprocess.{key}": value for key, value in usual.items()}
+
+
+# Building.
 
 
 def build_model(config: ModelConfig, home: str | None = None) -> "SlotModel":
     """`home` is a further folder in which to look for the user's classes."""
     from mvba.nn.frozen import FrozenBackbone
 
-    name = backbone_name(config.model)
+    options = completed(config.model)
     image_size = config.data.image_size
-    backbone = FrozenBackbone(name, image_size) if name else None
+    backbone = FrozenBackbone(options.backbone, image_size) if options.backbone else None
     blueprint = Blueprint(
-        config.model,
-        config.experimental,
-        refinement_of(config),
-        image_size,
-        config.seed,
-        backbone,
-        home,
-        config.data.frames,
+        options, image_size, config.data.frames, config.postprocess, config.seed, backbone, home
     )
     return blueprint.build()
+
+
+def wrap(net: "nn.Module", config: ModelConfig) -> "SlotModel":
+    """Makes a model of a user's module that is built already. `config` names its class."""
+    data = config.data
+    return Blueprint(config.model, data.image_size, data.frames, config.postprocess).build(net)
 
 
 def build_baselines(model: "SlotModel", image_size: int) -> dict[str, Any]:
@@ -182,28 +239,20 @@ def build_baselines(model: "SlotModel", image_size: int) -> dict[str, Any]:
     patches share the model's backbone.
     """
     slots = min(max(model.slot_count, 2), 128)
+    backbone = model.backbone
     baselines = {}
     for name, row in ARCHITECTURES.items():
-        needs_backbone = "backbone" in row.keys
-        if row.baseline is None or (needs_backbone and not model.backbone):
+        if row.baseline is None:
             continue
+
         options = ModelOptions(slots=slots, architecture=ArchitectureOptions(name))
-        size = model.image_size if needs_backbone else image_size
-        method = Blueprint(options, Recipe(), None, size, 0, model.backbone, None).build()
-        has_attention = model.has_teacher or model.takes_attention or model.is_guided
-        if has_attention or not method.takes_attention:
-            baselines[row.baseline] = method
+        if not takes(options, "backbone"):
+            baselines[row.baseline] = Blueprint(options, image_size).build()
+        elif backbone and (backbone.has_attention or _class_of(name).reads == "image"):
+            baselines[row.baseline] = Blueprint(
+                options, model.image_size, backbone=backbone
+            ).build()
     return baselines
-
-
-def wrap(net: "nn.Module", config: ModelConfig) -> "SlotModel":
-    """Makes a model of a user's module that is built already. `config` names its class."""
-    from torch import nn
-
-    from mvba.models.custom import CustomModel
-
-    spec = ComponentSpec("model", config.model.architecture.class_path, nn.Module)
-    return CustomModel(net, spec, config.data.image_size, config.model.slots)
 
 
 @dataclass(frozen=True)
@@ -211,59 +260,62 @@ class Blueprint:
     """All that a model is built from. The model keeps it, to be built again with a change."""
 
     options: ModelOptions
-    recipe: Recipe
-    refinement: "Refinement | None"
     image_size: int
-    seed: int
-    backbone: "FrozenBackbone | None"
-    home: str | None
     frames: int = 1  # of a training clip
+    postprocess: PostprocessOptions = field(default_factory=PostprocessOptions)
+    seed: int = 0
+    backbone: "FrozenBackbone | None" = None
+    home: str | None = None
 
-    def build(self) -> "SlotModel":
-        from mvba.nn.weights import seeded
+    def takes(self, argument: str) -> bool:
+        return takes(self.options, argument)
 
-        row = _row(self.options)
-        with seeded(self.seed, "model"):
-            model = self._build_custom() if row is None else self._build_row(row)
-        model.built_from = {
+    def changed(self, **options: Any) -> "Blueprint":
+        return replace(self, options=replace(self.options, **options))
+
+    def sections(self) -> dict[str, Any]:
+        """The part of a config that it stands for."""
+        return {
             "seed": self.seed,
             "model": asdict(self.options),
             "data": {"image_size": self.image_size},
-            "experimental": asdict(self.recipe),
+            "postprocess": asdict(self.postprocess),
         }
-        if row is None:
-            return model
-        model.title = f"the model {model_name(self.options)}"
-        if row.unused_keys or "slots" in row.keys:
-            model.rebuild = self.rebuild
-        if row.unused_keys or "masks" in row.keys:
-            model.masks_from = "attention" if self.options.masks == "attention" else "decoder"
+
+    def build(self, net: "nn.Module | None" = None) -> "SlotModel":
+        """`net` is the user's module, if it is built already."""
+        from mvba.nn.weights import seeded
+
+        with seeded(self.seed, "model"):
+            model = self._build_ours() if is_ours(self.options) else self._build_custom(net)
+
+        model.blueprint = self
+        if self.options.masks != "decoder" and model.has_attention:
             model.chooses_masks = self.options.masks == "auto"
+            model.masks_from = "decoder" if model.chooses_masks else "attention"
+        model.use_postprocess(self.postprocess)
         return model
 
-    def rebuild(self, slots: int | None = None, **changes: Any) -> "SlotModel":
-        options = replace(self.options, slots=slots or self.options.slots)
-        return replace(self, options=options, **changes).build()
-
-    def _build_row(self, row: Architecture) -> "SlotModel":
+    def _build_ours(self) -> "SlotModel":
         from torch import nn
 
-        builder = f"mvba.models.{row.builder}"
-        model: SlotModel
-        if row.unused_keys:
-            model = pkgutil.resolve_name(builder)(**vars(self))
-            return model
-        values = vars(self.options) | {"backbone": self.backbone}
-        arguments = {key: values[key] for key in row.keys if key != "masks"}
+        from mvba.models.stages import Stages
+
+        name = self.options.architecture.class_path
+        stages = Stages(self.seed, self.options.stages(), self.home)
+        offered = {key: getattr(self.options, key) for key in COMMON_KEYS}
+        offered |= {"image_size": self.image_size, "frames": self.frames}
+        offered |= {"backbone": self.backbone, "stages": stages}
+        arguments = {key: value for key, value in offered.items() if self.takes(key)}
+
+        class_path = f"mvba.models.{ARCHITECTURES[name].class_path}"
         init_args = self.options.architecture.init_args
-        if repeated := init_args.keys() & arguments.keys():
-            key = min(repeated)
-            raise InputError(f"model.architecture.init_args.{key}: set it as model.{key}")
-        spec = ComponentSpec("model.architecture", builder, nn.Module, init_args)
-        model = spec.build(image_size=self.image_size, **arguments)
+        spec = ComponentSpec("model.architecture", class_path, nn.Module, init_args)
+        model: SlotModel = spec.build(**arguments)
+        model.title = f"the model {model_name(self.options)}"
         return model
 
-    def _build_custom(self) -> "SlotModel":
+    def _build_custom(self, net: "nn.Module | None") -> "SlotModel":
         from torch import nn
 
         from mvba.models.custom import CustomModel
@@ -272,5 +324,7 @@ class Blueprint:
         spec = ComponentSpec(
             "model.architecture", given.class_path, nn.Module, given.init_args, self.home
         )
-        net = spec.build("a constructor that takes model.architecture.init_args alone")
-        return CustomModel(net, spec, self.image_size, self.options.slots)
+        if net is None:
+            net = spec.build("a constructor that takes model.architecture.init_args alone")
+        slots = self.options.slots or _USUAL_SLOTS
+        return CustomModel(net, spec, self.image_size, slots, self.frames)

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from mvba.losses.teacher import pseudo_labels_from
-from mvba.models.base import SlotModel, StepShare
-from mvba.models.mvba import MVBA
+from mvba.models.base import SlotModel
+from mvba.models.binding_model import BindingModel
 from mvba.nn.weights import seeded
 
 _LATE_STEP = 10**6  # by which every term of a loss has its full weight
@@ -14,9 +13,9 @@ _LATE_STEP = 10**6  # by which every term of a loss has its full weight
 def check_model(model: SlotModel) -> None:
     """Raises an AssertionError that says what is wrong, if anything is."""
     with seeded(0, "check"):
-        noise = torch.rand(3, 3, model.image_size, model.image_size)
+        noise = torch.rand(3 * model.clip_frames, 3, model.image_size, model.image_size)
         _check_outputs(model, noise)
-        if isinstance(model, MVBA):
+        if isinstance(model, BindingModel):
             _check_binding(model, noise)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             return
@@ -35,8 +34,8 @@ def _expect(condition: object, problem: str) -> None:
 
 def _check_outputs(model: SlotModel, images: Tensor) -> None:
     out = model.decompose(images)
-    for name, part in vars(out).items():
-        _expect(part is None or part.isfinite().all(), f"{name} is not finite")
+    for name, part in (vars(out) | out.slot_values | out.further_masks).items():
+        _expect(not isinstance(part, Tensor) or part.isfinite().all(), f"{name} is not finite")
     for name, maps in (("masks", out.masks), ("where", out.where)):
         if maps is not None:
             sums_to_one = maps.min() >= 0 and (maps.sum(1) - 1).abs().max() < 1e-4
@@ -53,15 +52,13 @@ def _check_outputs(model: SlotModel, images: Tensor) -> None:
     )
 
 
-def _check_binding(model: MVBA, images: Tensor) -> None:
+def _check_binding(model: BindingModel, images: Tensor) -> None:
     """α must stay in its range, and be constant in a fixed variant."""
     out = model.decompose(images)
-    for stream in model.alpha_streams:
-        low = high = model.recipe.alpha or 1.0
-        if stream in model.alphas and model.recipe.alpha is None:
-            low = model.recipe.alpha_min
-            high = 3.0
-        alpha = getattr(out, f"alpha_{stream}")
+    for stream in model.enhancements:
+        fixed = model.fixed_alphas.get(stream)
+        low, high = model.alpha_range if fixed is None else (fixed, fixed)
+        alpha = out.slot_values[f"alpha_{stream}"]
         is_inside = ((low <= alpha) & (alpha <= high)).all()
         _expect(is_inside, f"alpha_{stream} leaves [{low:g}, {high:g}]")
 
@@ -70,13 +67,10 @@ def _check_training(
     model: SlotModel, images: Tensor, case: str, bf16: bool = False, needs_gradients: bool = False
 ) -> None:
     model.zero_grad()
-    arguments = model.step_inputs(StepShare(_LATE_STEP, len(images), part=0, parts=1))
-    if model.backbone and model.has_teacher:
-        _, attention = model.backbone.with_attention(images)
-        arguments["pseudo_labels"] = pseudo_labels_from(attention, model.input_size)
-    inputs = model.prepare(images)
+    inputs = model.inputs_from(images)
+    draws = torch.rand(len(images), model.draws_per_image)
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-        loss = model.training_losses(model.target_of(inputs), **arguments)["loss"]
+        loss = model.loss(inputs, torch.tensor(_LATE_STEP), draws)["loss"]
     _expect(loss.isfinite(), f"the loss is not finite {case}")
     loss.backward()
     for name, parameter in model.named_parameters():

@@ -1,7 +1,8 @@
 """What a model makes of a batch of images."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,9 @@ from mvba.metrics import VISIBLE_AREA
 from mvba.nn.layers import resize, resize_labels
 
 MAX_SLOTS = 128
+
+_NAMED_PARTS = ("slot_values", "further_masks")
+_WITH_SLOTS = ("masks", "slots", "slot_images", "attention", "where", "painted_masks")
 
 
 @dataclass
@@ -23,16 +27,30 @@ class Decomposition:
     slot_images: Tensor | None = None  # B x K x 3 x H x W, before masking
     attention: Tensor | None = None  # B x K x h x w, from Slot Attention
     where: Tensor | None = None  # B x K x h x w
-    alpha_where: Tensor | None = None  # B x K
-    alpha_what: Tensor | None = None  # B x K
     features: Tensor | None = None  # B x C x h x w: a backbone's features, rebuilt
     painted_masks: Tensor | None = None  # the decoder's masks, if `masks` are other ones
     labels: Tensor | None = None  # B x H x W, from a model that gives labels and not soft masks
+    slot_values: dict[str, Tensor] = field(default_factory=dict)  # each B x K, such as α
+    further_masks: dict[str, Tensor] = field(default_factory=dict)  # which are scored too
+    state: Any = None  # what the model starts the next frame of a video from
+
+    @property
+    def alpha_where(self) -> Tensor | None:
+        return self.slot_values.get("alpha_where")
+
+    @property
+    def alpha_what(self) -> Tensor | None:
+        return self.slot_values.get("alpha_what")
 
     @property
     def maps(self) -> Tensor | None:
         """Where the model put each slot before it decoded them: `where`, or else `attention`."""
         return self.attention if self.where is None else self.where
+
+    @property
+    def segments(self) -> Tensor:
+        """What is scored: the model's labels, or else its soft masks."""
+        return self.masks if self.labels is None else self.labels
 
     @property
     def presence(self) -> Tensor:
@@ -55,9 +73,54 @@ class Decomposition:
         return presence.scatter_(1, background, 0)
 
 
+def combined(pieces: Sequence[Decomposition], combine: Callable[..., Tensor]) -> Decomposition:
+    """Calls `combine` with the same tensor of each piece, for every part. The state is left out."""
+    parts: dict[str, Any] = {}
+    for name, first in vars(pieces[0]).items():
+        of_each = [getattr(piece, name) for piece in pieces]
+        if name in _NAMED_PARTS:
+            parts[name] = {key: combine(*(named[key] for named in of_each)) for key in first}
+        elif name != "state" and first is not None:
+            parts[name] = combine(*of_each)
+    return Decomposition(**parts)
+
+
 def map_parts(out: Decomposition, change: Callable[[Tensor], Tensor]) -> Decomposition:
-    """Applies `change` to every part that is there."""
-    return Decomposition(**{name: change(x) for name, x in vars(out).items() if x is not None})
+    """Applies `change` to every tensor."""
+    return combined([out], change)
+
+
+def concatenated(pieces: Sequence[Decomposition]) -> Decomposition:
+    """Joins the results for several batches. One with fewer slots is padded with empty ones."""
+
+    def join(*parts: Tensor) -> Tensor:
+        most = max(part.shape[1] for part in parts)
+        return torch.cat([_with_slots(part, most) for part in parts])
+
+    return replace(pieces[0], state=None) if len(pieces) == 1 else combined(pieces, join)
+
+
+def reordered(out: Decomposition, order: list[int]) -> Decomposition:
+    """Puts the slots in this order. A number past the last slot stands for an empty one."""
+
+    def in_order(part: Tensor) -> Tensor:
+        return _with_slots(part, len(order))[:, order]
+
+    parts: dict[str, Any] = {
+        name: in_order(getattr(out, name)) for name in _WITH_SLOTS if getattr(out, name) is not None
+    }
+    parts["slot_values"] = {name: in_order(values) for name, values in out.slot_values.items()}
+    if out.labels is not None:
+        parts["labels"] = parts["masks"].argmax(1)
+    return replace(out, **parts)
+
+
+def _with_slots(part: Tensor, count: int) -> Tensor:
+    """Adds zeros along the second axis, until it is at least that long."""
+    missing = count - part.shape[1]
+    if missing <= 0:
+        return part
+    return F.pad(part, (0, 0) * (part.ndim - 2) + (0, missing))
 
 
 def from_labels(labels: Tensor) -> Decomposition:
@@ -71,6 +134,7 @@ def from_labels(labels: Tensor) -> Decomposition:
         _, segments, areas = image.unique(return_inverse=True, return_counts=True)
         rank_by_area = areas.argsort(descending=True, stable=True).argsort()
         renumbered.append(rank_by_area[segments])
+
     labels = torch.stack(renumbered)
     count = min(int(labels.max()) + 1, MAX_SLOTS)
     return Decomposition(masks=one_hot(labels, count), labels=labels)
@@ -91,22 +155,18 @@ def resized(out: Decomposition, size: Sequence[int]) -> Decomposition:
         scaled = resize(colours.flatten(0, -4), size).clamp(0, 1)
         return scaled.unflatten(0, colours.shape[:-3])
 
+    def at_size(masks: Tensor) -> Tensor:
+        return resize_labels(masks, size) if masks.ndim == 3 else resize(masks, size)
+
     if out.labels is None:
-        out = replace(out, masks=resize(out.masks, size))
+        out = replace(out, masks=at_size(out.masks))
     else:
-        labels = resize_labels(out.labels, size)
+        labels = at_size(out.labels)
         out = replace(out, masks=one_hot(labels, out.masks.shape[1]), labels=labels)
+
     return replace(
-        out, reconstruction=picture(out.reconstruction), slot_images=picture(out.slot_images)
+        out,
+        reconstruction=picture(out.reconstruction),
+        slot_images=picture(out.slot_images),
+        further_masks={name: at_size(masks) for name, masks in out.further_masks.items()},
     )
-
-
-def concatenated(pieces: Sequence[Decomposition]) -> Decomposition:
-    """Joins the results for several batches. One with fewer masks is padded with empty ones."""
-    most = max(piece.masks.shape[1] for piece in pieces)
-    padded = [
-        replace(piece, masks=F.pad(piece.masks, (0, 0, 0, 0, 0, most - piece.masks.shape[1])))
-        for piece in pieces
-    ]
-    names = [name for name, part in vars(pieces[0]).items() if part is not None]
-    return Decomposition(**{n: torch.cat([getattr(piece, n) for piece in padded]) for n in names})

@@ -4,11 +4,12 @@ docs/baselines.md sets each of its settings beside the authors'.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from mvba.models.base import SlotModel
+from mvba.models.base import Inputs, SlotModel
 from mvba.models.decomposition import Decomposition
 from mvba.nn.frozen import FrozenBackbone
 from mvba.nn.gaussian_slot_attention import GaussianSlotAttention
@@ -29,9 +30,9 @@ class Dinosaur(SlotModel):
         self,
         image_size: int,
         backbone: FrozenBackbone,
-        slots: int,
-        slot_dim: int,
-        iterations: int,
+        slots: int = 5,
+        slot_dim: int = 64,
+        iterations: int = 3,
         decoder_width: int = 2048,
     ) -> None:
         super().__init__(image_size, slots, backbone)
@@ -44,9 +45,10 @@ class Dinosaur(SlotModel):
         self.decoder = MLP(slot_dim, decoder_width, decoder_width, decoder_width, channels + 1)
         draw_xavier(self)
 
-    def infer(self, inputs: Tensor) -> Decomposition:
-        slots, attention = self.slot_attention(self.encoder(tokens(inputs)))
-        attention = attention.unflatten(2, inputs.shape[2:])
+    def forward(self, inputs: Inputs, state: Any = None) -> Decomposition:
+        patches = inputs["image"]
+        slots, attention = self.slot_attention(self.encoder(tokens(patches)))
+        attention = attention.unflatten(2, patches.shape[2:])
         return self.render(Decomposition(slots=slots, attention=attention))
 
     def render(self, out: Decomposition) -> Decomposition:
@@ -55,9 +57,4 @@ class Dinosaur(SlotModel):
         masks = decoded[..., -1].softmax(1)
         features = (masks[..., None] * decoded[..., :-1]).sum(1)  # B x N x C
         grid = (self.input_size, self.input_size)
-        return replace(
-            out,
-            masks=masks.unflatten(2, grid),
-            features=features.mT.unflatten(2, grid),
-            painted_masks=None,
-        )
+        return replace(out, masks=masks.unflatten(2, grid), features=features.mT.unflatten(2, grid))

@@ -1,272 +1,259 @@
-"""MVBA: Slot Attention, followed by power-law WHERE and WHAT binding."""
+"""MVBA as its paper has it: Slot Attention, then power-law WHERE and WHAT binding.
 
-from dataclasses import replace
-from typing import NamedTuple
+This file has the encoder, the attention and the decoder. `mvba/nn/binding.py` has α, WHERE, WHAT
+and the seven variants.
+"""
+
+import math
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from datamodules.utils.errors import require
-from mvba.losses import reconstruction
-from mvba.losses.contrast import contrast_cost
-from mvba.losses.rendering import Rendering
-from mvba.losses.teacher import teacher_loss
-from mvba.models.base import SlotModel, StepShare
+from mvba.models.base import Inputs
+from mvba.models.binding_model import BindingModel, FixedAlpha, alphas_of
 from mvba.models.decomposition import Decomposition
-from mvba.models.mvba_recipe import Recipe
-from mvba.models.video import scan
-from mvba.nn.carrying import Previous
-from mvba.nn.decoders import Decoded, decode_pixels
-from mvba.nn.enhancement import Amplifier, Enhancer
-from mvba.nn.frozen import FrozenBackbone
-from mvba.nn.layers import full_precision, mean_under
-from mvba.nn.local_attention import LocalSlotAttention
+from mvba.models.stages import Stages
+from mvba.nn.layers import MLP, dot_products, full_precision, tokens
 from mvba.nn.pixel_units import PIXEL_UNITS
-from mvba.postprocess.restarts import better_places
-from probing.backbones.base import Activation, from_map
+from mvba.nn.slot_attention import Grouping, SlotUpdate
+from mvba.nn.weights import draw_xavier
 
 
-class Binding(NamedTuple):
-    """The result of each stage before the decoder."""
+class MVBA(BindingModel):
+    """The paper's model, trained on the squared error of all pixels.
 
-    features: Tensor  # B x C x h x w
-    raw_slots: Tensor  # B x K x D, from Slot Attention
-    attention: Tensor  # B x K x h x w
-    where: Tensor | None  # B x K x h x w
-    alpha_where: Tensor | None  # B x K
-    alpha_what: Tensor | None  # B x K
-    slots: Tensor  # B x K x D, for the decoder
-
-    @property
-    def maps(self) -> Tensor:
-        """The maps that the decoder receives."""
-        return self.attention if self.where is None else self.where
-
-
-class MVBA(SlotModel):
-    """All seven variants, under any recipe. A variant leaves out the stages that it lacks.
-
-    `mvba_stages.assemble` builds the stages. `alphas` and `enhancements` have an entry for each
-    binding stream, "where" and "what". `loss` is a further term of the user's.
+    Args:
+        width: Channels of the encoder's features.
+        binding_width: Hidden size of the MLPs in WHAT.
+        heads: Heads of Slot Attention.
+        dropout: Dropout in the slots' MLP, and with `as_released` in WHAT too.
+        as_released: Add the details that only the authors' code has. docs/model.md lists them.
+        alpha: Give every slot this α, in place of its variant's learned α or 1. Of two numbers,
+            the first is for WHERE and the second for WHAT.
+        alpha_min: The lowest α that can be learned. It starts near 1.6 and stays under 3.
+        alpha_as: Use α as the exponent, or as a plain gain on the normalised signal.
     """
-
-    slot_layers = ("slot_attention",)
 
     def __init__(
         self,
         image_size: int,
-        slots: int,
-        slot_dim: int,
-        backbone: FrozenBackbone | None,
-        recipe: Recipe,
-        *,
-        encoder: nn.Module,
-        slot_attention: nn.Module,
-        alphas: dict[str, nn.Module],
-        enhancements: dict[str, nn.Module],
-        where: nn.Module | None,
-        what: nn.Module | None,
-        readout: nn.Module | None,
-        decoder: nn.Module,
-        loss: nn.Module | None,
+        stages: Stages,
+        variant: str = "full",
+        slots: int = 4,
+        slot_dim: int = 128,
+        iterations: int = 3,
+        width: int = 64,
+        binding_width: int = 256,
+        heads: int = 4,
+        dropout: float = 0.1,
+        as_released: bool = False,
+        alpha: FixedAlpha = None,
+        alpha_min: float = 1.0,
+        alpha_as: Literal["power", "gain"] = "power",
     ) -> None:
-        super().__init__(image_size, slots, backbone, *PIXEL_UNITS[recipe.standardise])
+        super().__init__(image_size, slots, None, *PIXEL_UNITS["published"])
         self.slot_dim = slot_dim
-        self.recipe = recipe
-        self.has_teacher = bool(backbone and recipe.teacher_cost)
-        self.alpha_streams = tuple(enhancements)
-        self.encoder = encoder
-        self.slot_attention = slot_attention
-        self.alphas = nn.ModuleDict(alphas)
-        self.enhancements = nn.ModuleDict(enhancements)
-        self.where = where
-        self.what = what
-        self.readout = readout
-        self.decoder = decoder
-        self.loss = loss
+        feature_dim = self.add_encoder(stages, Encoder, width=width, as_released=as_released)
 
-    def infer(self, inputs: Tensor) -> Decomposition:
-        return self.infer_after(inputs, None)[0]
-
-    def infer_after(
-        self, inputs: Tensor, previous: Previous | None
-    ) -> tuple[Decomposition, Previous]:
-        binding = self._bind_inputs(inputs, previous)
-        if not self.training:
-            binding = self._with_restarts(inputs, binding, previous)
-        out = Decomposition(
-            slots=binding.slots,
-            attention=binding.attention,
-            where=binding.where,
-            alpha_where=binding.alpha_where,
-            alpha_what=binding.alpha_what,
+        shared = {"feature_dim": feature_dim, "slot_dim": slot_dim}
+        shared |= {"dropout": dropout, "as_released": as_released}
+        self.slot_attention = stages.build(
+            "attention", SlotAttention, slots=slots, iterations=iterations, heads=heads, **shared
         )
-        return self.render(out), Previous(binding.features, binding.raw_slots, binding.attention)
+        self.add_streams(
+            stages,
+            variant,
+            alpha,
+            alpha_min,
+            alpha_as,
+            kernels=(3, 5, 7),
+            width=binding_width,
+            build_on_slots=False,
+            **shared,
+        )
+        self.add_decoder(stages, Decoder, as_released=as_released, standardise="published")
+        self.add_custom_parts(stages)
 
-    def _bind_inputs(self, inputs: Tensor, previous: Previous | None = None) -> Binding:
-        target = self.target_of(inputs)
-        guide = inputs[:, target.shape[1] :] if self.is_guided else None
-        return self.bind(self.encoder(target).float(), previous=previous, guide=guide)
-
-    def bind(self, features: Tensor, *places: Tensor, **hints: Previous | Tensor | None) -> Binding:
-        """Groups the encoder's features into slots. `places` may say where the slots start.
-
-        A user's attention takes the features alone, so only the hints that exist are passed on.
-        """
-        given = {name: hint for name, hint in hints.items() if hint is not None}
+    def bind(self, inputs: Inputs, state: Any = None) -> Decomposition:
+        features = self.encoder(inputs["image"]).float()  # B x C x H x W
         with full_precision(features):
-            raw_slots, attention = self.slot_attention(features, *places, **given)
-        return self._after_attention(features, raw_slots, attention)
+            slots, attention = self.slot_attention(features)  # B x K x D, B x K x H x W
+        grouping = Grouping(features, slots, attention)
+        power_laws = self.power_laws(slots)
 
-    def _bind_clips(self, features: Tensor) -> Binding:
-        """A training batch holds clips of `clip_frames` frames, one clip after another."""
-        if self.clip_frames == 1:
-            return self.bind(features)
-        with full_precision(features):
-            raw_slots, attention = scan(self.slot_attention, features, self.clip_frames)
-        return self._after_attention(features, raw_slots, attention)
-
-    def _after_attention(self, features: Tensor, raw_slots: Tensor, attention: Tensor) -> Binding:
-        with full_precision(features):
-            enhancers = {stream: self._enhancer(stream, raw_slots) for stream in self.enhancements}
-
-        where = None
-        maps = attention
         if self.where is not None:
-            where = self.where(features, raw_slots, attention, enhancers["where"]).float()
-            maps = where
-        elif not self.recipe.build_on_slots:
+            maps = self.where(features, slots, attention, power_laws["where"]).float()
+        else:
             maps = torch.full_like(attention, 1 / self.slot_count)
 
-        slots = raw_slots
         if self.what is not None:
-            slots = self.what(features, raw_slots, maps, enhancers["what"]).float()
+            slots = self.what(features, slots, maps, power_laws["what"]).float()
         elif self.readout is not None:
-            slots = self.readout(features, raw_slots, maps)
+            slots = self.readout(features, slots, maps)
 
-        alphas = {stream: enhancer.alpha for stream, enhancer in enhancers.items()}
-        return Binding(
-            features, raw_slots, attention, where, alphas.get("where"), alphas.get("what"), slots
+        return Decomposition(
+            slots=slots,
+            attention=attention,
+            where=None if self.where is None else maps,
+            slot_values=alphas_of(power_laws),
+            state=grouping,
         )
 
-    def _enhancer(self, stream: str, slots: Tensor) -> Enhancer:
-        kind = Amplifier if self.recipe.alpha_as == "gain" else Enhancer
-        if stream in self.alphas and self.recipe.alpha is None:
-            return kind(self.enhancements[stream], self.alphas[stream](slots))
-        alpha = self.recipe.alpha or 1.0
-        return kind(self.enhancements[stream], slots.new_full(slots.shape[:2], alpha), alpha == 1)
+    def loss(self, inputs: Inputs, step: Tensor, draws: Tensor) -> dict[str, Tensor]:
+        image = inputs["image"]
+        out = self.bind(inputs)
+        decoded = self.decode_at(out)  # the slots' colours, mixed by a softmax of their logits
+        error = (decoded.mixture - image.flatten(2)).square().mean()
+        weights = torch.ones_like(decoded.masks[:, 0])
+        losses = {"loss": error, "error": error}
+        return self.with_shared_terms(losses, image, out, decoded.masks, weights)
 
-    def render(self, out: Decomposition) -> Decomposition:
-        assert out.slots is not None and out.maps is not None
-        maps_name = "attention" if out.where is None else "where"
-        require(
-            out.slots.shape[1:] == (out.maps.shape[1], self.slot_dim),
-            f"slots must be B x {out.maps.shape[1]} x {self.slot_dim} to go with `{maps_name}`, "
-            f"not {tuple(out.slots.shape)}",
-        )
-        decoded = decode_pixels(self.decoder, out.slots, out.maps)
-        size = (self.input_size, self.input_size)
-        mixture = decoded.mixture.unflatten(2, size)
-        out = replace(out, masks=decoded.masks.unflatten(2, size), painted_masks=None)
-        if self.backbone:
-            return replace(out, features=mixture)
-        slot_images = self.to_colours(decoded.values.unflatten(3, size))
-        return replace(out, reconstruction=self.to_colours(mixture), slot_images=slot_images)
 
-    def step_inputs(self, share: StepShare) -> dict[str, Tensor]:
-        """`ramp` brings in the costs on masks, and `jitter` chooses the pixels to decode."""
-        ramp = min(1.0, share.step / self.recipe.cost_ramp)
-        inputs = {"ramp": self.mean.new_full((), ramp)}
-        if self.recipe.pixels:
-            # It is drawn for the whole step, so that a scene's pixels do not depend on its device.
-            shape = (share.parts * share.images, self.recipe.pixels)
-            jitter = torch.rand(shape, device=self.mean.device)
-            inputs["jitter"] = jitter.split(share.images)[share.part]
-        return inputs
+class Encoder(nn.Module):
+    """Convolutions of 5, 3 and 3 at full resolution, joined to learned position channels."""
 
-    def training_losses(  # type: ignore[override]
+    def __init__(
         self,
-        inputs: Tensor,
-        ramp: Tensor,
-        jitter: Tensor | None = None,
-        pseudo_labels: Tensor | None = None,
-    ) -> dict[str, Tensor]:
-        """loss = error + ramp · (segment, blur and contrast costs) + teacher cost + the user's."""
-        recipe = self.recipe
-        target = inputs.flatten(2)  # B x C x N
-        pixels = None
-        weights = torch.ones_like(target[:, 0])
-        if jitter is not None:
-            pixels, weights = reconstruction.sample_pixels(inputs, jitter, recipe.edge_share)
-            target = target.take_along_dim(pixels[:, None], 2)
+        channels: int,
+        side: int,
+        width: int = 64,
+        position_channels: int = 8,
+        as_released: bool = False,
+    ) -> None:
+        super().__init__()
+        require(width > 0 and width % 8 == 0, "experimental.width must be a multiple of 8")
+        self.convs = nn.Sequential()
+        for conv in (
+            nn.Conv2d(channels, width, 5, padding=2),
+            nn.Conv2d(width, 2 * width, 3, padding=1),
+            nn.Conv2d(2 * width, width, 3, padding=1),
+        ):
+            self.convs.extend([conv, nn.GroupNorm(8, conv.out_channels), nn.ReLU(inplace=True)])
 
-        binding = self._bind_clips(self.encoder(inputs).float())
-        decoded = self._decode(binding, pixels)
-        loss = reconstruction.squared_error(decoded.mixture, target, weights)
-        logged = {"error": loss}
-        if recipe.segment_cost or recipe.blur_cost:
-            segments = reconstruction.segment_cost(decoded.masks, weights)
-            blur = reconstruction.blur_cost(decoded.masks, weights)
-            loss = loss + ramp * (recipe.segment_cost * segments + recipe.blur_cost * blur)
-            logged |= {"segment_cost": segments, "blur_cost": blur}
-        if recipe.contrast_cost and self.clip_frames > 1:
-            contrast = contrast_cost(binding.slots.float(), binding.maps, self.clip_frames)
-            loss = loss + ramp * recipe.contrast_cost * contrast
-            logged["contrast_cost"] = contrast
-        if pseudo_labels is not None:
-            teacher = teacher_loss(binding.features, binding.maps, pseudo_labels, pixels)
-            loss = loss + recipe.teacher_cost * teacher
-            logged["teacher_cost"] = teacher
-        logged["slots_used"] = reconstruction.slots_used(decoded.masks)
-        if self.loss is not None:
+        self.position = None
+        if position_channels:
+            self.position = nn.Parameter(0.02 * torch.randn(side, side, position_channels))
+        if as_released:
+            draw_xavier(self, kaiming=True)
 
-            def decode_all() -> Decoded:
-                return decoded if pixels is None else self._decode(binding)
+    def forward(self, pixels: Tensor) -> Tensor:
+        features = self.convs(pixels.contiguous(memory_format=torch.channels_last)).float()
+        if self.position is None:
+            return features
 
-            rendering = Rendering(
-                inputs, binding.slots, binding.maps, decoded.masks, weights, decode_all
-            )
-            term = self.loss(rendering)
-            loss = loss + term
-            logged[f"loss_{type(self.loss).__name__}"] = term.float()
-        for stream in self.alpha_streams:
-            logged[f"alpha_{stream}"] = getattr(binding, f"alpha_{stream}").detach().mean()
-        return {"loss": loss, **logged}
+        position = self.position.expand(len(features), -1, -1, -1)  # B x H x W x 8
+        return torch.cat([features.permute(0, 2, 3, 1), position], 3).permute(0, 3, 1, 2)
 
-    def activations(self, inputs: Tensor) -> dict[str, Activation]:
-        """WHERE yields only maps, so its layer is each slot joined to the features under them."""
-        binding = self._bind_inputs(inputs)
-        slots = {"slot_attention": binding.raw_slots}
-        if binding.where is not None:
-            pooled = mean_under(binding.where, binding.features)
-            slots["where"] = torch.cat([binding.raw_slots, pooled], 2)
-        if self.what is not None:
-            slots["what"] = binding.slots
-        elif self.readout is not None:
-            slots["readout"] = binding.slots
-        layers = {name: Activation(values, are_slots=True) for name, values in slots.items()}
-        return {"encoder": from_map(binding.features), **layers}
 
-    def _decode(self, binding: Binding, pixels: Tensor | None = None) -> Decoded:
-        return decode_pixels(self.decoder, binding.slots, binding.maps, pixels)
+class SlotAttention(nn.Module):
+    """For each head, A = softmax over slots of q(s) k(f)ᵀ / √d, and the update is the sum A v(f).
 
-    def _with_restarts(
-        self, inputs: Tensor, binding: Binding, previous: Previous | None
-    ) -> Binding:
-        if not (self.recipe.retries and type(self.slot_attention) is LocalSlotAttention):
-            return binding
+    Each slot starts near a mean of its own. In the authors' code the spread about that mean is
+    learned, slot i starts 0.3 higher on dimensions 4i to 4i + 3, and the MLP ends in a dropout.
+    """
 
-        def decode_current(pixels: Tensor) -> Decoded:
-            return self._decode(binding, pixels)
+    fixed_noise: Tensor
+    offset: Tensor
 
-        def decode_from(features: Tensor, places: Tensor, pixels: Tensor) -> Decoded:
-            return self._decode(self.bind(features, places, previous=previous), pixels)
+    def __init__(
+        self,
+        feature_dim: int,
+        slot_dim: int,
+        slots: int,
+        iterations: int = 3,
+        dropout: float = 0.0,
+        heads: int = 1,
+        as_released: bool = False,
+    ) -> None:
+        super().__init__()
+        require(
+            heads > 0 and slot_dim % heads == 0,
+            f"model.slot_dim must be a multiple of the number of heads ({heads})",
+        )
+        self.heads = heads
+        self.iterations = iterations
+        self.as_released = as_released
+        self.norm = nn.LayerNorm(slot_dim)
+        self.query = nn.Linear(slot_dim, slot_dim)
+        self.key = nn.Linear(feature_dim, slot_dim)
+        self.value = nn.Linear(feature_dim, slot_dim)
+        self.update = SlotUpdate(slot_dim, dropout)
+        self.add_first_slots(slots, slot_dim)
+        if as_released:
+            self.update.mlp.append(nn.Dropout(dropout))
+            draw_xavier(self)
 
-        places = self.slot_attention.first_places(binding.features, previous)
-        for _ in range(self.recipe.retries):
-            better = better_places(inputs, binding.features, places, decode_current, decode_from)
-            if torch.equal(better, places):
-                break
-            places = better
-            binding = self.bind(binding.features, places, previous=previous)
-        return binding
+    def add_first_slots(self, slots: int, slot_dim: int) -> None:
+        slot_numbers = torch.arange(slots)[:, None]
+        own_part = torch.arange(slot_dim) * slots // slot_dim == slot_numbers
+        self.mean = nn.Parameter(0.1 * torch.randn(slots, slot_dim) + 0.5 * own_part)
+        self.register_buffer("fixed_noise", torch.zeros(slots, slot_dim))  # outside training
+        if self.as_released:
+            self.spread = nn.Parameter(torch.full((slots, slot_dim), 0.1))
+            own_four = torch.arange(slot_dim) // 4 == slot_numbers
+            self.register_buffer("offset", 0.3 * own_four, persistent=False)
+
+    def first_slots(self, noise: Tensor) -> Tensor:
+        if self.as_released:
+            return self.mean + self.offset + noise * self.spread
+        return self.mean + noise * 0.1
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w."""
+        noise = self.fixed_noise.expand(len(features), -1, -1)
+        if self.training:
+            noise = torch.randn(noise.shape, device=noise.device)
+
+        slots = self.first_slots(noise)
+        inputs = tokens(features)  # B x N x C
+        for _ in range(self.iterations):
+            attention = self.attend(inputs, slots)
+            update = self.gather(inputs, attention)
+            slots = self.update(slots, update.transpose(1, 2).flatten(2))
+        return slots, attention.mean(1).unflatten(2, features.shape[2:])
+
+    def attend(self, inputs: Tensor, slots: Tensor) -> Tensor:
+        """Returns B x heads x K x N. No pixel is projected, since q (W_k f)ᵀ = (q W_k) fᵀ."""
+        query = self.query(self.norm(slots)).unflatten(2, (self.heads, -1)).transpose(1, 2)
+        query = query * query.shape[3] ** -0.5  # B x heads x K x d
+        logits = dot_products((query @ self._by_head(self.key.weight)).flatten(1, 2), inputs)
+        logits = logits.unflatten(1, (self.heads, -1)) + query @ self._by_head(self.key.bias)
+        return logits.softmax(2)
+
+    def gather(self, inputs: Tensor, attention: Tensor) -> Tensor:
+        """Returns B x heads x K x d, as A (W_v f + b) = W_v (A f) + b ΣA."""
+        mass = attention.sum(3, keepdim=True)
+        pooled = (attention.flatten(1, 2) @ inputs).unflatten(1, (self.heads, -1))
+        values = pooled @ self._by_head(self.value.weight).mT
+        return values + mass * self._by_head(self.value.bias).mT
+
+    def _by_head(self, parameter: Tensor) -> Tensor:
+        return parameter.view(self.heads, len(parameter) // self.heads, -1)
+
+
+class Decoder(nn.Module):
+    """An MLP from a slot to a grid of 64 channels, then three transposed convolutions."""
+
+    def __init__(self, slot_dim: int, channels: int, side: int, as_released: bool = False) -> None:
+        super().__init__()
+        self.image_size = side
+        self.grid_size = math.ceil(side / 8)
+        self.mlp = MLP(slot_dim, 256, 64 * self.grid_size**2)
+        self.convs = nn.Sequential()
+        for channels_in, channels_out in (64, 32), (32, 16), (16, 16):
+            self.convs.append(nn.ConvTranspose2d(channels_in, channels_out, 4, stride=2, padding=1))
+            self.convs.append(nn.GroupNorm(8, channels_out))
+            self.convs.append(nn.ReLU(inplace=True))
+        self.convs.append(nn.Conv2d(16, channels + 1, 3, padding=1))
+        if as_released:
+            draw_xavier(self)
+
+    def forward(self, slots: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each slot's colours B x K x 3 x H x W, and its mask logits B x K x H x W."""
+        grid = self.mlp(slots).relu().view(-1, 64, self.grid_size, self.grid_size)
+        out = self.convs(grid.contiguous(memory_format=torch.channels_last))
+        out = out[..., : self.image_size, : self.image_size]
+        out = out.unflatten(0, slots.shape[:2]).float()
+        return out[:, :, :-1], out[:, :, -1]

@@ -1,48 +1,53 @@
 """The `model` section of the config. It is free of torch, so that options are checked at once."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from datamodules.utils.errors import require
 
-DEFAULT_ARCHITECTURE = "mvba"
-STAGES = ("encoder", "attention", "enhancement", "where", "what", "decoder", "loss")
+DEFAULT_ARCHITECTURE = "fast"
 
+COMMON_KEYS = ("variant", "slots", "slot_dim", "iterations", "backbone")
+"""The arguments of a model's constructor that have a key of their own, such as `model.slots`."""
 
-class Variant(NamedTuple):
-    """One of the seven models of the MVBA paper's ablation."""
+STAGES = ("encoder", "attention", "exponent", "enhancement", "where", "what", "decoder", "loss")
 
-    where: bool
-    what: bool
-    learned_alpha: bool
-
-    @property
-    def streams(self) -> list[str]:
-        return [name for name in ("where", "what") if getattr(self, name)]
-
-
-VARIANTS = {
-    "baseline": Variant(where=False, what=False, learned_alpha=False),
-    "spatial_fixed": Variant(where=True, what=False, learned_alpha=False),
-    "feature_fixed": Variant(where=False, what=True, learned_alpha=False),
-    "full_fixed": Variant(where=True, what=True, learned_alpha=False),
-    "spatial": Variant(where=True, what=False, learned_alpha=True),
-    "feature": Variant(where=False, what=True, learned_alpha=True),
-    "full": Variant(where=True, what=True, learned_alpha=True),
+OUR_STAGES = {
+    "encoder": {
+        "strided": "mvba.nn.encoders:StridedEncoder",
+        "paper": "mvba.models.mvba:Encoder",
+    },
+    "attention": {
+        "local": "mvba.nn.local_attention:LocalSlotAttention",
+        "clustered": "mvba.nn.clustered_attention:ClusteredSlotAttention",
+        "paper": "mvba.models.mvba:SlotAttention",
+        "plain": "mvba.models.plain_attention:PlainSlotAttention",
+    },
+    "decoder": {
+        "relative": "mvba.nn.decoders:RelativeDecoder",
+        "broadcast": "mvba.nn.decoders:BroadcastDecoder",
+        "paper": "mvba.models.mvba:Decoder",
+    },
 }
+"""The stages that a short name stands for, as in `--model.attention plain`."""
 
 
 @dataclass
 class ClassOptions:
-    """A class of your own.
+    """Another class for one stage, or other arguments for the usual class.
 
     Args:
-        class_path: `module.Class`, importable from the working folder, or `path/file.py:Class`.
+        class_path: A class of your own, as `module.Class` or `path/file.py:Class`; or the short
+            name of one of ours.
         init_args: Further arguments of its constructor.
     """
 
     class_path: str | None = None
     init_args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_custom(self) -> bool:
+        return self.class_path is not None and not self.class_path.isidentifier()
 
 
 @dataclass
@@ -50,9 +55,9 @@ class ArchitectureOptions:
     """The kind of model.
 
     Args:
-        class_path: mvba, slot_attention, dinosaur or a baseline's name; or a class of your own, as
-            `module.Class` or `path/file.py:Class`.
-        init_args: Arguments of its constructor.
+        class_path: fast, paper, photos, slot_attention, dinosaur or a baseline's name; or a class
+            of your own, as `module.Class` or `path/file.py:Class`.
+        init_args: Arguments of its constructor. `experimental.NAME` is short for one of them.
     """
 
     class_path: str = DEFAULT_ARCHITECTURE
@@ -61,7 +66,7 @@ class ArchitectureOptions:
 
 @dataclass
 class ModelOptions:
-    """The model.
+    """The model. A key that is null has the value that the model's constructor gives it.
 
     Args:
         variant: baseline, spatial_fixed, feature_fixed, full_fixed, spatial, feature or full.
@@ -72,15 +77,16 @@ class ModelOptions:
         masks: Where the masks come from; auto takes what scored better at the last validation.
     """
 
-    variant: str = "full"
-    slots: int = 5
-    slot_dim: int = 64
-    iterations: int = 3
+    variant: str | None = None
+    slots: int | None = None
+    slot_dim: int | None = None
+    iterations: int | None = None
     backbone: str | None = None
     masks: Literal["decoder", "attention", "auto"] = "decoder"
     architecture: ArchitectureOptions = field(default_factory=ArchitectureOptions)
     encoder: ClassOptions = field(default_factory=ClassOptions)
     attention: ClassOptions = field(default_factory=ClassOptions)
+    exponent: ClassOptions = field(default_factory=ClassOptions)
     enhancement: ClassOptions = field(default_factory=ClassOptions)
     where: ClassOptions = field(default_factory=ClassOptions)
     what: ClassOptions = field(default_factory=ClassOptions)
@@ -88,22 +94,28 @@ class ModelOptions:
     loss: ClassOptions = field(default_factory=ClassOptions)
 
     def __post_init__(self) -> None:
-        self.variant = self.variant.strip().lower()
+        if self.variant:
+            self.variant = self.variant.strip().lower()
+
+        limits = {"slots": (2, 128), "slot_dim": (4, 4096), "iterations": (1, 100)}
+        for name, (low, high) in limits.items():
+            value = getattr(self, name)
+            is_inside = value is None or low <= value <= high
+            require(is_inside, f"model.{name} must be from {low} to {high}")
+
         require(
-            self.variant in VARIANTS,
-            f"model.variant: {self.variant!r} is not one of {', '.join(VARIANTS)}",
+            self.loss.class_path or not self.loss.init_args,
+            "model.loss.init_args needs model.loss.class_path",
         )
-        require(2 <= self.slots <= 128, "model.slots must be from 2 to 128")
-        require(4 <= self.slot_dim <= 4096, "model.slot_dim must be from 4 to 4096")
-        require(1 <= self.iterations <= 100, "model.iterations must be from 1 to 100")
-        for name in STAGES:
-            stage = getattr(self, name)
+        for name, stage in self.stages().items():
+            ours = OUR_STAGES.get(name, {})
+            others = f", nor one of {', '.join(ours)}" if ours else ""
             require(
-                stage.class_path or not stage.init_args,
-                f"model.{name}.init_args needs model.{name}.class_path",
+                stage.is_custom or stage.class_path in (None, *ours),
+                f"model.{name}: {stage.class_path!r} is not a class, as in mine.py:Stage{others}",
             )
 
-    def custom_stages(self) -> dict[str, ClassOptions]:
-        """The stages that the user replaced, whether or not the model has them."""
+    def stages(self) -> dict[str, ClassOptions]:
+        """The stages of which the config says something, whether or not the model has them."""
         stages = {name: getattr(self, name) for name in STAGES}
-        return {name: stage for name, stage in stages.items() if stage.class_path}
+        return {name: stage for name, stage in stages.items() if stage != ClassOptions()}

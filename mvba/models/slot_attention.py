@@ -5,11 +5,12 @@ docs/baselines.md sets each of its settings beside the authors'.
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mvba.models.base import SlotModel
+from mvba.models.base import Inputs, SlotModel
 from mvba.models.decomposition import Decomposition
 from mvba.nn.gaussian_slot_attention import GaussianSlotAttention
 from mvba.nn.layers import MLP, tokens
@@ -32,9 +33,9 @@ class SlotAttention(SlotModel):
     def __init__(
         self,
         image_size: int,
-        slots: int,
-        slot_dim: int,
-        iterations: int,
+        slots: int = 5,
+        slot_dim: int = 64,
+        iterations: int = 3,
         width: int = 64,
         mlp_width: int = 128,
         broadcast_size: int = 8,
@@ -63,16 +64,16 @@ class SlotAttention(SlotModel):
         self.decoder.append(nn.Conv2d(width, 4, 3, padding=1))  # a colour and a mask logit
         draw_xavier(self)
 
-    def encode(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the features B x C x H x W, the slots B x K x D and the attention B x K x N."""
-        features = self.encoder(inputs.contiguous(memory_format=torch.channels_last))
+        features = self.encoder(pixels.contiguous(memory_format=torch.channels_last))
         cells = tokens(self.encoder_position(features))  # B x N x C
         slots, attention = self.slot_attention(self.encoder_mlp(cells))
         return features, slots, attention
 
-    def infer(self, inputs: Tensor) -> Decomposition:
-        _, slots, attention = self.encode(inputs)
-        attention = attention.unflatten(2, inputs.shape[2:])
+    def forward(self, inputs: Inputs, state: Any = None) -> Decomposition:
+        _, slots, attention = self.encode(inputs["image"])
+        attention = attention.unflatten(2, (self.input_size, self.input_size))
         return self.render(Decomposition(slots=slots, attention=attention))
 
     def render(self, out: Decomposition) -> Decomposition:
@@ -89,11 +90,10 @@ class SlotAttention(SlotModel):
             reconstruction=(masks[:, :, None] * slot_images).sum(1),
             masks=masks,
             slot_images=slot_images,
-            painted_masks=None,
         )
 
-    def activations(self, inputs: Tensor) -> dict[str, Activation]:
-        features, slots, _ = self.encode(inputs)
+    def activations(self, inputs: Inputs) -> dict[str, Activation]:
+        features, slots, _ = self.encode(inputs["image"])
         return {"encoder": from_map(features), "slots": Activation(slots, are_slots=True)}
 
 

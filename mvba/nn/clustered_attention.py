@@ -1,13 +1,12 @@
-"""The `photos` recipe's attention: Slot Attention that starts from clusters of the features."""
+"""The `photos` model's attention: Slot Attention that starts from clusters of the features."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mvba.nn.carrying import Previous
 from mvba.nn.clustering import PLACE_WEIGHT, average_linkage, cluster_logits, membership
 from mvba.nn.layers import coordinates, mean_under, tokens
-from mvba.nn.slot_attention import SlotUpdate
+from mvba.nn.slot_attention import Grouping, SlotUpdate
 
 _QUERY_GAIN = 0.02  # small, so that a slot starts out attending to its cluster
 _MATCH_GAIN = 20  # on the cosine of two patches in successive frames
@@ -45,11 +44,11 @@ class ClusteredSlotAttention(nn.Module):
         self.update = SlotUpdate(slot_dim, dropout)
 
     def forward(
-        self, features: Tensor, previous: Previous | None = None, guide: Tensor | None = None
+        self, features: Tensor, previous: Grouping | None = None, guide: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w.
 
-        `guide` is what each patch attends to in the backbone, B x N x h x w, of unit length.
+        `guide` is what each patch attends to in the backbone, B x N x N, in rows of unit length.
         """
         grid = features.shape[2:]
         points = F.normalize(tokens(features), dim=2)
@@ -57,8 +56,7 @@ class ClusteredSlotAttention(nn.Module):
         if previous is not None:
             distances = distances + _CARRY_WEIGHT * _were_apart(points, previous)
         if guide is not None:
-            rows = tokens(guide)
-            distances = distances + self.guide_weight * (1 - rows @ rows.mT).clamp(min=0)
+            distances = distances + self.guide_weight * (1 - guide @ guide.mT).clamp(min=0)
         labels = average_linkage(
             points.detach(),
             grid[1],
@@ -78,7 +76,7 @@ class ClusteredSlotAttention(nn.Module):
 
 
 @torch.no_grad()
-def _were_apart(points: Tensor, previous: Previous) -> Tensor:
+def _were_apart(points: Tensor, previous: Grouping) -> Tensor:
     """B x N x N: the chance that two patches come from different slots of the frame before.
 
     A patch comes from the earlier patches that are like it and near it.

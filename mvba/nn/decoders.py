@@ -4,7 +4,6 @@ A decoder takes slots B x K x D and their maps B x K x h x w. It returns values 
 in the units of the model's inputs, and mask logits B x K x H x W.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -143,26 +142,3 @@ class RelativeDecoder(BroadcastDecoder):
         points = points * torch.rsqrt(1 + points.square().sum(2, keepdim=True) / _FARTHEST**2)
         prior = moments.log_area - 0.5 * points.square().sum(2)
         return points, prior * object_slots(maps.shape[1], maps.device)
-
-
-class ConvDecoder(nn.Module):
-    """The MVBA paper's decoder: an MLP to a 64-channel grid, then three transposed convolutions."""
-
-    def __init__(self, slot_dim: int, channels: int, side: int) -> None:
-        super().__init__()
-        self.image_size = side
-        self.grid_size = math.ceil(side / 8)
-        self.mlp = MLP(slot_dim, 256, 64 * self.grid_size**2)
-        self.convs = nn.Sequential()
-        for channels_in, channels_out in (64, 32), (32, 16), (16, 16):
-            self.convs.append(nn.ConvTranspose2d(channels_in, channels_out, 4, stride=2, padding=1))
-            self.convs.append(nn.GroupNorm(8, channels_out))
-            self.convs.append(nn.ReLU(inplace=True))
-        self.convs.append(nn.Conv2d(16, channels + 1, 3, padding=1))
-
-    def forward(self, slots: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
-        grid = self.mlp(slots).relu().view(-1, 64, self.grid_size, self.grid_size)
-        out = self.convs(grid.contiguous(memory_format=torch.channels_last))
-        out = out[..., : self.image_size, : self.image_size]
-        out = out.unflatten(0, slots.shape[:2]).float()  # B x K x (C + 1) x H x W
-        return out[:, :, :-1], out[:, :, -1]

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor, nn
 
+from datamodules.utils.errors import require
 from mvba.nn.layers import full_precision
-from mvba.nn.winograd import WinogradConv2d
 
 
 class _Encoder(nn.Module):
-    """Convolutions that end in `width` channels, joined to learned position channels."""
+    """Convolutions that end in `width` channels, learned position channels, and a LayerNorm."""
 
     def __init__(
-        self, convs: nn.Module, width: int, grid_size: int, position_channels: int, norm: bool
+        self, convs: nn.Module, width: int, grid_size: int, position_channels: int
     ) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(width + position_channels) if norm else nn.Identity()
+        self.norm = nn.LayerNorm(width + position_channels)
         self.convs = convs
         self.position = None
         if position_channels:
@@ -37,6 +37,7 @@ class StridedEncoder(_Encoder):
     def __init__(
         self, channels: int, side: int, width: int = 32, stride: int = 2, position_channels: int = 0
     ) -> None:
+        require(side % stride == 0, f"data.image_size must be a multiple of the stride, {stride}")
         convs = nn.Sequential(
             # Zero padding would draw an edge around the image, and slots start at edges.
             nn.Conv2d(channels, width, stride + 2, stride, 1, padding_mode="replicate"),
@@ -45,24 +46,7 @@ class StridedEncoder(_Encoder):
             nn.ReLU(inplace=True),
             nn.Conv2d(width, width, 3, padding=1),
         )
-        super().__init__(convs, width, side // stride, position_channels, norm=True)
-
-
-class PaperEncoder(_Encoder):
-    """The MVBA paper's encoder: convolutions of 5, 3 and 3 at full resolution."""
-
-    def __init__(
-        self, channels: int, side: int, width: int = 64, position_channels: int = 8
-    ) -> None:
-        layers = [
-            nn.Conv2d(channels, width, 5, padding=2),
-            WinogradConv2d(width, 2 * width),
-            WinogradConv2d(2 * width, width),
-        ]
-        convs = nn.Sequential()
-        for conv in layers:
-            convs.extend([conv, nn.GroupNorm(8, conv.out_channels), nn.ReLU(inplace=True)])
-        super().__init__(convs, width, side, position_channels, norm=False)
+        super().__init__(convs, width, side // stride, position_channels)
 
 
 class PatchEncoder(_Encoder):
@@ -79,7 +63,7 @@ class PatchEncoder(_Encoder):
         convs = nn.Sequential(
             nn.Conv2d(channels, 2 * width, 1), nn.ReLU(inplace=True), nn.Conv2d(2 * width, width, 1)
         )
-        super().__init__(convs, width, side, position_channels, norm=True)
+        super().__init__(convs, width, side, position_channels)
         self.dropout = nn.Dropout2d(feature_dropout) if feature_dropout else nn.Identity()
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -18,13 +18,17 @@ _MOST_PREFIX_TOKENS = 16  # [CLS] and registers, which come before the patches
 class FrozenBackbone:
     """Turns images in [0, 1] into the last layer's patches, each scaled to unit variance.
 
-    It is not an nn.Module, so checkpoints hold only its name and a digest of its weights.
+    It is not an nn.Module, so checkpoints hold only its name and a digest of its weights. Its
+    results are rounded to half precision, as the cache stores them, so that both give the same.
     """
 
     def __init__(self, name: str, image_size: int) -> None:
+        self.name = name
         self.backbone = open_backbone(name)
         self.digest = self.backbone.weights_digest()
-        patches = self(torch.zeros(1, 3, image_size, image_size))
+        with _AttentionRecorder() as recorder:
+            patches = self(torch.zeros(1, 3, image_size, image_size))
+
         self.channels = patches.shape[1]
         self.grid_size = patches.shape[2]
         require(
@@ -32,14 +36,14 @@ class FrozenBackbone:
             f"data.image_size: {name} gives only {self.grid_size} x {self.grid_size} patches at "
             f"{image_size} pixels; use larger images",
         )
+        self.has_attention = recorder.spans(self.grid_size**2)
 
     def __call__(self, images: Tensor) -> Tensor:
         """B x 3 x H x W -> B x C x h x w."""
         self.backbone.module.to(images.device)
         *_, last_layer = self.backbone.run(images).values()
         patches = last_layer.patches.float()
-        patches = F.layer_norm(patches, patches.shape[2:])
-        patches = patches.half().float()  # as the cache stores them, so both give the same
+        patches = F.layer_norm(patches, patches.shape[2:]).half().float()
         return patches.mT.unflatten(2, (math.isqrt(patches.shape[1]), -1))
 
     def with_attention(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,39 +53,28 @@ class FrozenBackbone:
         """
         with _AttentionRecorder() as recorder:
             patches = self(images)
-        query, key = recorder.last or (torch.empty(0), torch.empty(0))
+
         count = self.grid_size**2
-        is_whole_batch = query.ndim == 4 and len(query) == len(images)
-        require(
-            is_whole_batch and 0 <= query.shape[2] - count <= _MOST_PREFIX_TOKENS,
-            f"experimental.teacher_cost: {self.backbone.name} has no attention among all its "
-            "patches to learn from; use a vision transformer, or --config features",
-        )
-        logits = query[:, :, -count:].float() @ key[:, :, -count:].float().mT
-        attention = (logits * query.shape[3] ** -0.5).softmax(3).mean(1)
+        logits = recorder.query[:, :, -count:].float() @ recorder.key[:, :, -count:].float().mT
+        attention = (logits * recorder.query.shape[3] ** -0.5).softmax(3).mean(1)
         return patches, attention.sqrt().half().float()
-
-
-def as_channels(attention: Tensor) -> Tensor:
-    """B x N x N -> B x N x h x w: each patch holds what it attends to."""
-    return attention.mT.unflatten(2, (math.isqrt(attention.shape[1]), -1))
-
-
-def joined(patches: Tensor, attention: Tensor) -> Tensor:
-    """B x (C + N) x h x w: the inputs of a model that the backbone's attention guides."""
-    return torch.cat([patches, as_channels(attention)], 1)
 
 
 class _AttentionRecorder(TorchFunctionMode):
     """Keeps the queries and keys of the last self-attention that any model computes."""
 
-    last: tuple[Tensor, Tensor] | None = None
+    query = key = torch.empty(0)  # B x heads x tokens x d
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is F.scaled_dot_product_attention and len(args) > 1:
-            query, key = args[:2]
-            if query.shape == key.shape:
-                self.last = query, key
+        is_attention = func is F.scaled_dot_product_attention and len(args) > 1
+        if is_attention and args[0].shape == args[1].shape:
+            self.query, self.key = args[:2]
         return func(*args, **(kwargs or {}))
+
+    def spans(self, patches: int) -> bool:
+        """Whether it saw one image's attention among all its patches, and not within windows."""
+        if self.query.ndim != 4 or len(self.query) != 1:
+            return False
+        return 0 <= self.query.shape[2] - patches <= _MOST_PREFIX_TOKENS

@@ -48,11 +48,6 @@ def full_precision(like: Tensor) -> torch.autocast:
     return torch.autocast(like.device.type, enabled=False)
 
 
-def is_eager_on_cpu(x: Tensor) -> bool:
-    """Whether the forms of a layer that suit a CPU's cache apply. A compiler finds its own."""
-    return x.is_cpu and not torch.compiler.is_compiling()
-
-
 def constant(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """Caches a tensor that depends only on sizes and a device, which is the last argument."""
 

@@ -1,13 +1,15 @@
-"""The `fast` recipe's attention: Slot Attention in which each slot has a place in the image."""
+"""The `fast` model's attention: Slot Attention in which each slot has a place in the image."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mvba.nn.carrying import CARRIED, Previous
 from mvba.nn.layers import constant, coordinates, dot_products, mean_under, object_slots, tokens
 from mvba.nn.moments import MapMoments, map_moments
-from mvba.nn.slot_attention import SlotUpdate
+from mvba.nn.slot_attention import Grouping, SlotUpdate
+
+CARRIED = -1
+"""The place of a slot that goes on from the frame before, and does not start anew at a cell."""
 
 _CARRIED_AREA = 0.005  # the share of a frame that a slot must have won, to go on in the next
 
@@ -46,7 +48,7 @@ class LocalSlotAttention(nn.Module):
         self.register_buffer("fixed_places", torch.rand(slots))
         self.rivalry = Rivalry(slot_dim) if rivalry else None
 
-    def first_places(self, features: Tensor, previous: Previous | None = None) -> Tensor:
+    def first_places(self, features: Tensor, previous: Grouping | None = None) -> Tensor:
         """The cell at which each slot starts, B x K, or CARRIED if it held something before."""
         grid = coordinates(features.shape[2], features.shape[3], features.device)
         if previous is not None:
@@ -56,7 +58,7 @@ class LocalSlotAttention(nn.Module):
         return (self.fixed_places * len(grid)).long().expand(len(features), -1)
 
     def forward(
-        self, features: Tensor, places: Tensor | None = None, previous: Previous | None = None
+        self, features: Tensor, previous: Grouping | None = None, places: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w."""
         _, channels, height, width = features.shape
@@ -134,7 +136,7 @@ def distinct_places(features: Tensor, grid: Tensor, count: int) -> Tensor:
 
 
 @torch.no_grad()
-def places_after(previous: Previous, features: Tensor, grid: Tensor) -> Tensor:
+def places_after(previous: Grouping, features: Tensor, grid: Tensor) -> Tensor:
     """Slots that held something are CARRIED. The others start at the cells least explained."""
     is_free = previous.maps.mean((2, 3)) < _CARRIED_AREA  # B x K
     looks = F.normalize(mean_under(previous.maps, previous.features), dim=2)

@@ -1,8 +1,10 @@
 """Where weights come from: a seeded first draw, or a model with another number of slots."""
 
+import random
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,15 +12,28 @@ from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import require
 
 
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seeds every generator that a model may draw from: torch's, NumPy's and Python's."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        getattr(torch, device.type).manual_seed(seed)
+
+
 @contextmanager
 def seeded(seed: int, stream: str, device: torch.device | None = None) -> Iterator[None]:
     """Draws from a stream of this name, and leaves the global random state as it was."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(stable_hash("weights", seed, stream))
-        if gpus:
-            torch.cuda.manual_seed(stable_hash("weights", seed, stream))
-        yield
+    gpu = device if device is not None and device.type == "cuda" else None
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[gpu] if gpu else []):
+            seed_all(stable_hash("weights", seed, stream), gpu)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def draw_xavier(module: nn.Module, kaiming: bool = False) -> None:

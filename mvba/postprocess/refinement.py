@@ -3,11 +3,13 @@
 Nothing here learns, so the baselines are offered the same steps as a model.
 """
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from mvba.models.decomposition import MAX_SLOTS, one_hot
+from mvba.nn.layers import mean_under
+from mvba.postprocess.options import PostprocessOptions
 
 _FIRST_NOISE = 0.14  # the spread of colours that is assumed before a slot's own is known
 _EDGE = 0.05  # the distance between two colours at which their link falls to 1/e
@@ -16,23 +18,25 @@ _DIRECTIONS = [(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
 _OFFSETS = [(0, 0), *((far * y, far * x) for far in (1, 2, _REACH) for y, x in _DIRECTIONS)]
 
 
-@dataclass(frozen=True)
-class Refinement:
-    """Which steps to take. A value of 0 leaves that step out."""
+def fit_masks(
+    masks: Tensor, images: Tensor, options: PostprocessOptions, slot_images: Tensor | None = None
+) -> Tensor:
+    """Takes soft masks of any size, or labels B x H x W. Returns soft masks at the images' size.
 
-    colour_noise: float = 0.0
-    smoothing: int = 0
-    smoothing_size: int = 56
+    Without `slot_images`, a slot's colour is the mean colour under its mask.
+    """
+    if masks.ndim == 3:  # blurred, so that a pixel can move to the next segment
+        masks = F.avg_pool2d(one_hot(masks, min(int(masks.max()) + 1, MAX_SLOTS)), 3, 1, 1)
 
-    def __bool__(self) -> bool:
-        return bool(self.colour_noise or self.smoothing)
+    if options.colour_noise:
+        if slot_images is None:
+            masks = F.interpolate(masks, images.shape[2:], mode="bilinear")
+            slot_images = mean_under(masks, images.to(masks))[..., None, None]
+        masks = colour_posterior(masks, slot_images, images.to(masks), options.colour_noise)
 
-    def __call__(self, masks: Tensor, images: Tensor, slot_colours: Tensor | None) -> Tensor:
-        if self.colour_noise and slot_colours is not None:
-            masks = colour_posterior(masks, slot_colours, images.to(masks), self.colour_noise)
-        if self.smoothing:
-            masks = smooth_along_edges(masks, images, self.smoothing, self.smoothing_size)
-        return masks
+    if options.smoothing:
+        masks = smooth_along_edges(masks, images, options.smoothing, options.smoothing_size)
+    return masks
 
 
 def colour_posterior(masks: Tensor, colours: Tensor, images: Tensor, noise: float) -> Tensor:

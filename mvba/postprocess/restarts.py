@@ -19,7 +19,8 @@ def better_places(
     inputs: Tensor,
     features: Tensor,
     places: Tensor,
-    decode_current: Callable[[Tensor], Decoded],
+    rebuilt: Tensor,
+    masks: Tensor,
     decode_from: Callable[[Tensor, Tensor, Tensor], Decoded],
 ) -> Tensor:
     """Starts each object slot in turn where the inputs are rebuilt worst, and keeps the best try.
@@ -28,7 +29,8 @@ def better_places(
         inputs: What the model rebuilds, B x C x H x W.
         features: The encoder's output, B x F x h x w.
         places: The cells at which the slots began, B x K.
-        decode_current: Decodes the present slots at the pixels numbered B x P.
+        rebuilt: What the present slots make of the inputs, B x C x H x W.
+        masks: Their masks, B x K x H x W.
         decode_from: Takes features, other places and pixels. It binds anew, and decodes.
 
     Returns:
@@ -43,13 +45,13 @@ def better_places(
     cells = (cell_rows * width + lines * width // image_size).flatten()  # of each of those pixels
     target = inputs.flatten(2)[:, :, pixels]
 
-    def judge(decoded: Decoded, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    def judge(mixture: Tensor, shares: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of each image, and the error of each pixel."""
-        errors = (decoded.mixture - wanted).square().mean(1)
-        slots_in_use = (decoded.masks[:, 1:].mean(2) / VISIBLE_AREA).clamp(max=1).sum(1)
+        errors = (mixture - wanted).square().mean(1)
+        slots_in_use = (shares[:, 1:].mean(2) / VISIBLE_AREA).clamp(max=1).sum(1)
         return errors.mean(1) + _SLOT_COST * slots_in_use, errors
 
-    losses, errors = judge(decode_current(pixels.expand(len(inputs), -1)), target)
+    losses, errors = judge(rebuilt.flatten(2)[:, :, pixels], masks.flatten(2)[:, :, pixels], target)
     local_errors = F.avg_pool2d(errors.view(-1, 1, len(lines), len(lines)), 3, 1, 1)
     worst = local_errors.flatten(1).max(1)
     missed = (worst.values > _MISSED).nonzero()[:, 0]
@@ -62,7 +64,7 @@ def better_places(
         moved = places[missed]
         moved[:, slot] = cells[worst.indices[missed]]
         decoded = decode_from(features[missed], moved, pixels.expand(len(missed), -1))
-        losses, _ = judge(decoded, target[missed])
+        losses, _ = judge(decoded.mixture, decoded.masks, target[missed])
         best_places[missed] = moved.where((losses < loss_to_beat)[:, None], best_places[missed])
         loss_to_beat = loss_to_beat.fmin(losses)
     return best_places

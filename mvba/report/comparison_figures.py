@@ -1,19 +1,63 @@
 """The figures of a comparison."""
 
+import textwrap
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL.Image import Image
 
-from mvba.report.pictures import overview
+from mvba.report.pictures import ALL_VALUES, Arrays, overview
 from probing.plotting.panels import literal, panels
 
-Folders = Mapping[str, Sequence[Path]]
-"""Each arm's evaluation folders, by seed."""
+Histories = Mapping[str, Sequence[pd.DataFrame]]
+"""Each arm's logged rows, by seed."""
+
+Examples = Mapping[str, Sequence[Arrays]]
+"""Each arm's pictures of test scenes, by seed."""
+
+# A loss is each model's own, so only these scores mean the same in every arm.
+CURVES = {
+    "val/mse": "validation MSE",
+    "val/feature_mse": "validation feature MSE",
+    "val/fg_ari": "validation FG-ARI",
+    "val/video_fg_ari": "validation video FG-ARI",
+}
+_DASHES = ("-", "--", ":", "-.")
+
+
+def line_style(number: int) -> dict[str, Any]:
+    """There are ten colours, so further arms get dashes too."""
+    return {"color": f"C{number}", "linestyle": _DASHES[number // 10 % len(_DASHES)]}
+
+
+def wrapped(name: str, width: int) -> str:
+    """An arm's name, in lines that fit."""
+    parts = name.replace(",", ",\n").splitlines() if len(name) > width else [name]
+    return literal("\n".join(line for part in parts for line in textwrap.wrap(part, width)))
+
+
+def add_legend(figure: Figure, lines: Mapping[str, Any], place: str = "lower") -> None:
+    """Makes the figure as much higher as its legend needs, so that no arm is cut off."""
+    width, height = figure.get_size_inches()
+    size = rcParams["font.size"]
+    letters_across = int(72 * width / (0.65 * size))
+    longest = min(max(map(len, lines)), letters_across - 8)
+    columns = max(1, min(4, letters_across // (longest + 8)))
+    labels = [wrapped(arm, longest) for arm in lines]
+    legend = figure.legend(
+        lines.values(), labels, loc=f"outside {place} center", ncols=columns, frameon=False
+    )
+    figure.set_size_inches(width, height + legend.get_window_extent().height / figure.dpi)
+
+
+def curve_keys(histories: Histories) -> list[str]:
+    return [key for key in CURVES if any(key in run for own in histories.values() for run in own)]
 
 
 def draw_intervals(axis: Axes, rows: pd.DataFrame, margin: float, colours: Sequence[str]) -> None:
@@ -27,85 +71,80 @@ def draw_intervals(axis: Axes, rows: pd.DataFrame, margin: float, colours: Seque
 
 def forest(rows: pd.DataFrame, gains: Sequence[Sequence[float]], margin: float) -> Figure:
     """Each contrast's improvement with its interval, over the dots of single seeds."""
-    figure, (axis,) = panels(1, size=(8, 1.3 + 0.5 * len(rows)))
+    labels = [wrapped(f"{row.b} against {row.a}", 45) for row in rows.itertuples()]
+    row_height = 0.3 + 0.2 * max(len(label.splitlines()) for label in labels)
+    figure, (axis,) = panels(1, size=(8, 1.3 + row_height * len(rows)))
     draw_intervals(axis, rows, margin, ["C0"] * len(rows))
     for y, dots in enumerate(gains):
         axis.plot(dots, [y + 0.2] * len(dots), ".", color="C1", alpha=0.7)
-    labels = [literal(f"{row.b} against {row.a}") for row in rows.itertuples()]
     axis.set_yticks(range(len(rows)), labels)
     axis.set_ylim(len(rows) - 0.4, -0.6)
     axis.set_xlabel(literal(f"improvement in {rows['metric'].iloc[0]}, % (95% interval)"))
     return figure
 
 
-def one_scene(folders: Folders) -> Figure:
+def one_scene(examples: Examples) -> Figure:
     """The paper's figure 1b: the first test scene under each arm's first seed, with masks."""
     columns: list[tuple[str, Image | None, Image | None]] = []
-    for arm, (folder, *_) in folders.items():
-        with np.load(folder / "examples.npz") as file:
-            shown = overview(file, 0)
+    for arm, (arrays, *_) in examples.items():
+        shown = overview(arrays, 0)
         if not columns or shown["image"] != columns[0][1]:
             columns.append(("input", shown["image"], shown.get("truth")))
         columns.append((arm, shown.get("reconstruction"), shown["segments"]))
     width = min(len(columns), 8)
     height = 2 * -(-len(columns) // width)
-    figure = Figure((1.4 * width, 1.5 * height), layout="constrained")
+    title_lines = max(len(wrapped(title, 18).splitlines()) for title, *_ in columns)
+    figure = Figure((1.4 * width, (1.4 + 0.1 * title_lines) * height), layout="constrained")
     for index, (title, *images) in enumerate(columns):
         for level, image in enumerate(images):
             axis = figure.add_subplot(
                 height, width, (index // width * 2 + level) * width + index % width + 1
             )
             axis.set_axis_off()
-            axis.set_title("" if level else literal(title.replace(",", "\n")), size=9)
+            axis.set_title("" if level else wrapped(title, 18), size=9)
             if image is not None:
                 axis.imshow(image.convert("RGB"), interpolation="none")
     return figure
 
 
-def learning_curves(folders: Folders) -> Figure | None:
+def learning_curves(histories: Histories) -> Figure | None:
     """A thin line for each seed."""
-    histories = {
-        arm: [pd.read_csv(folder / "history.csv", index_col="step") for folder in own]
-        for arm, own in folders.items()
-    }
-    present = {key for own in histories.values() for history in own for key in history}
-    if not (keys := [key for key in ("train/error", "val/loss", "val/fg_ari") if key in present]):
+    keys = curve_keys(histories)
+    if not keys:
         return None
-    figure, axes = panels(len(keys), size=(3.7, 3.3))
+
+    figure, axes = panels(len(keys), size=(3.7, 3))
     lines = {}
     for axis, key in zip(axes, keys, strict=True):
         for number, (arm, own) in enumerate(histories.items()):
             for values in (history[key].dropna() for history in own if key in history):
                 marker = "." if len(values) < 10 else None
-                lines[literal(arm)] = axis.plot(values, color=f"C{number}", lw=0.9, marker=marker)[
-                    0
-                ]
-        axis.set(title=key, xlabel="step", yscale="linear" if "ari" in key else "log")
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
+                (lines[arm],) = axis.plot(values, lw=0.9, marker=marker, **line_style(number))
+        axis.set(title=CURVES[key], xlabel="step", yscale="log" if "mse" in key else "linear")
+    add_legend(figure, lines)
     return figure
 
 
-def alpha_distribution(folders: Folders) -> Figure | None:
-    """Over the test set's slots in use and all seeds, for the arms that learn α."""
-    alphas: dict[str, dict[tuple[int, str], list[np.ndarray]]] = {}
-    for number, (arm, own) in enumerate(folders.items()):
-        for folder in own:
-            with np.load(folder / "examples.npz") as file:
-                for stream in ("where", "what"):
-                    if (values := file.get(f"all_alpha_{stream}")) is not None and (
-                        values != 1
-                    ).any():
-                        alphas.setdefault(stream, {}).setdefault((number, arm), []).append(values)
-    if not alphas:
+def slot_values(examples: Examples) -> Figure | None:
+    """How each value that differs among slots is spread, over the test set and all seeds."""
+    by_name: dict[str, dict[str, Any]] = defaultdict(dict)
+    for arm, own in examples.items():
+        for key in (key for key in own[0] if key.startswith(ALL_VALUES)):
+            values = np.concatenate([arrays[key] for arrays in own if key in arrays])
+            if len(np.unique(values)) > 1:
+                by_name[key.removeprefix(ALL_VALUES)][arm] = values
+    if not by_name:
         return None
-    figure, axes = panels(len(alphas), size=(4.6, 2.8))
-    for axis, (stream, arms) in zip(axes, alphas.items(), strict=True):
-        lowest = min(1, *(values.min() for parts in arms.values() for values in parts))
-        for (number, arm), parts in arms.items():
-            style = {"histtype": "step", "density": True, "color": f"C{number}"}
-            axis.hist(np.concatenate(parts), 50, range=(lowest, 3), label=literal(arm), **style)
-        axis.set(title=f"α of {stream.upper()}", yticks=[])
-        axis.legend(frameon=False)
+
+    figure, axes = panels(len(by_name), size=(4.6, 2.6))
+    lines = {}
+    for axis, (name, arms) in zip(axes, by_name.items(), strict=True):
+        edges = np.histogram_bin_edges(np.concatenate(list(arms.values())).astype(float), 50)
+        for arm, values in arms.items():
+            density, _ = np.histogram(values, edges, density=True)
+            lines[arm] = axis.stairs(density, edges, **line_style(list(examples).index(arm)))
+        axis.set(title=literal(name), yticks=[])
+    add_legend(figure, lines)
     return figure
 
 

@@ -10,42 +10,67 @@ import yaml
 from matplotlib.figure import Figure
 
 from mvba.metrics import LOWER_IS_BETTER
+from mvba.postprocess.options import in_words
 from mvba.report.page import write_page
-from mvba.report.pictures import Arrays, overview, picture, slot_pictures
+from mvba.report.pictures import SLOT_VALUE, Arrays, overview, picture, slot_pictures
 from probing.plotting.panels import panels
 
 _GROUPS = ("typical", "worst", "worst_masks")
 _MAIN_SCORES = ["paper_mse", "fg_ari", "mbo", "video_fg_ari", "video_mbo"]
 _CURVES = {
-    "reconstruction error": ["train/error", "val/loss"],
+    "the model's own loss": ["train/loss", "val/loss"],
     "segmentation (validation)": ["val/fg_ari", "val/miou", "val/count_accuracy"],
     "tracking (validation)": ["val/video_fg_ari", "val/frame_fg_ari", "val/video_mbo"],
     "slots in use, gradient norm": ["train/slots_used", "train/grad_norm"],
-    "mean α": ["train/alpha_where", "train/alpha_what"],
 }
+_MEDIAN = "_median"  # ends the key of a value that the model gives for each slot
 
 
-def against_baselines(summary: pd.DataFrame) -> list[tuple[str, bool]]:
+def against_baselines(
+    summary: pd.DataFrame, raw_summary: pd.DataFrame | None = None
+) -> list[tuple[str, bool]]:
     """For each main score, a sentence on the model and the best baseline, and whether it loses."""
     verdicts = []
     for metric, row in summary.filter(_MAIN_SCORES, axis=0).iterrows():
-        sign = -1 if metric in LOWER_IS_BETTER else 1
-        baselines = sign * row.drop("model").dropna()
-        if baselines.empty:
+        if row.drop("model").isna().all():
             continue
-        best = baselines.idxmax()
-        loses = not sign * row["model"] > baselines[best] + 1e-12
-        verb = "does not beat" if loses else "beats"
-        sentence = f"On {metric}, the model {verb} the best baseline, {best}: "
-        verdicts.append((f"{sentence}{row['model']:.4f} against {row[best]:.4f}.", loses))
+
+        verdict, loses = _verdict(row)
+        sentence = f"On {metric}, the model {verdict}."
+        if raw_summary is not None and not raw_summary.loc[metric].equals(row):
+            sentence += f" Without post-processing it {_verdict(raw_summary.loc[metric])[0]}."
+        verdicts.append((sentence, loses))
     return verdicts
 
 
-def write_evaluation_report(folder: Path, meta: dict[str, Any]) -> None:
-    """Draws the page from the folder's tables alone."""
+def _verdict(row: pd.Series) -> tuple[str, bool]:
+    sign = -1 if row.name in LOWER_IS_BETTER else 1
+    baselines = sign * row.drop("model").dropna()
+    best = baselines.idxmax()
+    loses = not sign * row["model"] > baselines[best] + 1e-12
+    verb = "does not beat" if loses else "beats"
+    return f"{verb} the best baseline, {best}: {row['model']:.4f} against {row[best]:.4f}", loses
+
+
+def with_raw(summary: pd.DataFrame, raw_summary: pd.DataFrame) -> pd.DataFrame:
+    """Sets the model's scores without post-processing beside those with it."""
+    table = summary.copy()
+    table.insert(1, "model, raw", raw_summary["model"])
+    return table
+
+
+def write_evaluation_report(folder: Path, meta: dict[str, Any], strips: Mapping[str, Any]) -> None:
+    """Draws the page from the folder's tables. `strips` has pictures of some tracked clips."""
     per_image = pd.read_csv(folder / "per_image.csv", index_col="index")
-    summary = pd.read_csv(folder / "floors.csv")
-    verdicts = against_baselines(summary.set_index("metric"))
+    summary = pd.read_csv(folder / "floors.csv", index_col="metric")
+    raw_summary = None
+    if meta["postprocess"]:
+        raw_summary = pd.read_csv(folder / "floors_raw.csv", index_col="metric")
+
+    verdicts = against_baselines(summary, raw_summary)
+    if raw_summary is not None:
+        summary = with_raw(summary, raw_summary)
+    summary = summary.reset_index()
     better = ["lower" if key in LOWER_IS_BETTER else "higher" for key in summary["metric"]]
     summary.insert(1, "better", better)
     summary["images"] = per_image.count()[summary["metric"]].to_numpy()
@@ -54,7 +79,8 @@ def write_evaluation_report(folder: Path, meta: dict[str, Any]) -> None:
 
     def card(index: int) -> dict[str, Any]:
         scores = per_image.loc[index].filter(["paper_mse", "feature_mse", "fg_ari"]).dropna()
-        title = ", ".join([f"Scene {index}", *(f"{key} {x:.3f}" for key, x in scores.items())])
+        name = per_image.loc[index].get("file", f"Scene {index}")
+        title = ", ".join([str(name), *(f"{key} {x:.3f}" for key, x in scores.items())])
         return scene_card(title, arrays, arrays["index"].tolist().index(index))
 
     write_page(
@@ -63,40 +89,44 @@ def write_evaluation_report(folder: Path, meta: dict[str, Any]) -> None:
         meta=meta,
         summary=summary,
         verdicts=verdicts,
+        postprocess=in_words(meta["postprocess"]),
+        raw_summary=None if raw_summary is None else raw_summary.reset_index(),
+        strips={f"{name}: video mBO {mbo:.2f}": strip for name, (mbo, strip) in strips.items()},
         curves=_curves(pd.read_csv(folder / "history.csv", index_col="step")),
         groups={name: list(map(card, meta["examples"][name])) for name in _GROUPS},
         config=yaml.safe_dump(meta["config"], sort_keys=False, allow_unicode=True),
     )
 
 
-def write_prediction_report(folder: Path, shown: Mapping[str, Arrays], total: int) -> None:
+def write_prediction_report(
+    folder: Path, shown: Mapping[str, Arrays], total: int, postprocess: str
+) -> None:
     cards = [scene_card(name, arrays, 0) for name, arrays in shown.items()]
-    write_page(folder / "report.html", "prediction", cards=cards, total=total)
+    write_page(
+        folder / "report.html", "prediction", cards=cards, total=total, postprocess=postprocess
+    )
 
 
 def scene_card(title: str, arrays: Arrays, row: int) -> dict[str, Any]:
-    maps = "where" if "where" in arrays else "attention"
-    alphas = {
-        name: arrays[f"alpha_{name}"][row]
-        for name in ("where", "what")
-        if f"alpha_{name}" in arrays
+    values = {
+        name.removeprefix(SLOT_VALUE): arrays[name][row]
+        for name in arrays
+        if name.startswith(SLOT_VALUE)
     }
     slots = [
         {
             "picture": slot_picture,
-            "map": picture(arrays[maps][row, slot]) if maps in arrays else None,
-            "alphas": {name: float(values[slot]) for name, values in alphas.items()},
+            "map": picture(arrays["maps"][row, slot]) if "maps" in arrays else None,
+            "numbers": {name: float(own[slot]) for name, own in values.items()},
         }
         for slot, slot_picture in enumerate(slot_pictures(arrays, row))
     ]
-    label = "WHERE" if maps == "where" else "attention"
-    return {"title": title, "overview": overview(arrays, row), "slots": slots, "map": label}
+    return {"title": title, "overview": overview(arrays, row), "slots": slots}
 
 
 def _curves(history: pd.DataFrame) -> Figure | None:
     groups = {title: [key for key in keys if key in history] for title, keys in _CURVES.items()}
-    if "train/error" not in history and "train/loss" in history:  # a model with its own loss
-        groups = {"loss": ["train/loss"], **groups}
+    groups["values of the slots"] = [key for key in history if key.endswith(_MEDIAN)]
     groups = {title: keys for title, keys in groups.items() if keys}
     if not groups:
         return None
@@ -105,6 +135,7 @@ def _curves(history: pd.DataFrame) -> Figure | None:
         for key in keys:
             values = history[key].dropna()
             axis.plot(values, marker="." if len(values) < 30 else None, label=key)
-        axis.set(title=title, xlabel="step", yscale="log" if "error" in title else "linear")
+        is_positive_loss = "loss" in title and (history[keys].min() > 0).all()
+        axis.set(title=title, xlabel="step", yscale="log" if is_positive_loss else "linear")
         axis.legend(frameon=False)
     return figure

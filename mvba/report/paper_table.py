@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from mvba.metrics import RAW
 from mvba.report.latex import escaped
 
 NAMES = {name: name.upper() for name in ("mse", "l1", "psnr", "ssim")}
@@ -15,6 +16,12 @@ NAMES |= {"slot_mse": "Slot MSE", "feature_mse": "Feature MSE", "ari": "ARI", "f
 NAMES |= {"miou": "mIoU", "mbo": "mBO", "count_accuracy": "Count acc.", "miss_rate": "Miss rate"}
 NAMES |= {"conjunction_error": "Conj. error", "mbo_class": "Class mBO", "miou_all": "mIoU (all)"}
 NAMES |= {"video_fg_ari": "Video FG-ARI", "video_mbo": "Video mBO", "id_switches": "ID switches"}
+
+
+def heading(metric: str) -> str:
+    if metric.startswith(RAW):
+        return f"{heading(metric.removeprefix(RAW))} (raw)"
+    return NAMES.get(metric, metric)
 
 
 def decimals(spreads: pd.Series, means: pd.Series) -> int:
@@ -53,7 +60,7 @@ class PaperTable:
 
     def _headings(self) -> list[str]:
         arrows = ["↓" if metric in self.lower_is_better else "↑" for metric in self.means]
-        return [f"{NAMES.get(m, m)} {arrow}" for m, arrow in zip(self.means, arrows, strict=True)]
+        return [f"{heading(m)} {arrow}" for m, arrow in zip(self.means, arrows, strict=True)]
 
     def latex(self) -> str:
         """It needs the booktabs package."""

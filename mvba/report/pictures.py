@@ -12,6 +12,9 @@ from scipy.optimize import linear_sum_assignment
 
 Arrays = Mapping[str, NDArray[Any]]
 
+SLOT_VALUE = "slot "  # before its name, for each shown slot
+ALL_VALUES = "all_"  # and for the slots in use in the whole test set
+
 _MOST_SLOTS_SHOWN = 32
 _LABEL_COLOURS = "e69f00 56b4e9 009e73 f0e442 0072b2 d55e00 cc79a7 999999 882255 44aa99 aa4499"
 _IN_TURN = bytes.fromhex(_LABEL_COLOURS) * 24
@@ -121,19 +124,17 @@ def contact_sheet(rows: Sequence[Sequence[Image.Image]], size: int = 96) -> Imag
     return sheet
 
 
-def picture_arrays(
-    images: Any, out: Mapping[str, Any], truth: Any = None
-) -> dict[str, NDArray[Any]]:
-    """Turns a decomposition into compact arrays, with pictures and maps in 8 bits."""
-    parts = {name: x.cpu() for name, x in {**out, "image": images}.items() if x is not None}
-    segments = parts["labels"] if "labels" in parts else parts["masks"].argmax(1)
-    arrays = {"segments": segments.short().numpy()}
-    for name in ("image", "reconstruction", "masks", "slot_images", "where", "attention"):
-        if name in parts:
-            arrays[name] = (parts[name].clamp(0, 1) * 255).round().byte().numpy()
-    for name in ("alpha_where", "alpha_what"):
-        if name in parts:
-            arrays[name] = parts[name].numpy()
+def picture_arrays(images: Any, out: Any, truth: Any = None) -> dict[str, NDArray[Any]]:
+    """Turns a `Decomposition` into compact arrays, with pictures and maps in 8 bits."""
+    segments = out.masks.argmax(1) if out.labels is None else out.labels
+    arrays = {"segments": segments.short().cpu().numpy()}
+    pictures = {"image": images, "reconstruction": out.reconstruction, "masks": out.masks}
+    pictures |= {"slot_images": out.slot_images, "maps": out.maps}
+    for name, part in pictures.items():
+        if part is not None:
+            arrays[name] = (part.clamp(0, 1) * 255).round().byte().cpu().numpy()
+    for name, values in out.slot_values.items():
+        arrays[f"{SLOT_VALUE}{name}"] = values.cpu().numpy()
     if truth is not None:
         arrays["truth"] = truth.cpu().numpy()
     return arrays

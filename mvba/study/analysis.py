@@ -8,16 +8,20 @@ import numpy as np
 import pandas as pd
 
 from datamodules.utils.errors import require
-from mvba.models.options import VARIANTS
+from mvba.metrics import is_share
 from mvba.study import statistics
-from mvba.study.limits import limits, read_baselines
+from mvba.study.ablation import paper_group
+from mvba.study.evaluations import baselines_of, best_baselines
+from mvba.study.limits import limits
 from mvba.study.options import Plan
 from mvba.study.scores import RunScores
 from mvba.study.statistics import Row
+from mvba.study.terms import Terms
 from probing.measures.holm import holm
 
 _COLUMNS = ["unit", "metric", "a", "b", "n", "t", "p", "p_holm", "cohen_d", "improvement_percent"]
 _COLUMNS += ["ci_low", "ci_high", "mean_a", "mean_b", "mean_diff", "planned", "note"]
+_POINTS = {"improvement_points": "gain", "points_low": "gain_low", "points_high": "gain_high"}
 _PRIMARY = ("video_fg_ari", "paper_mse", "feature_mse", "mse", "fg_ari")
 
 
@@ -30,12 +34,14 @@ class Analysis:
     comparisons: pd.DataFrame
     summary: pd.DataFrame  # arm, metric, spread_over, n, mean, std
     seeds: pd.DataFrame  # arm, seed, then each metric's mean
+    baselines: pd.DataFrame  # method x metric
+    terms: Terms
     notes: list[str] = field(default_factory=list)
     table: list[str] | None = None  # the metrics of the table for a paper
     shifts: pd.DataFrame | None = None
 
 
-def analyse(inputs: Sequence[RunScores], plan: Plan) -> Analysis:
+def analyse(inputs: Sequence[RunScores], plan: Plan, terms: Terms) -> Analysis:
     arms = {
         arm: sorted((s for s in inputs if s.arm == arm), key=lambda s: s.seed or 0)
         for arm in plan.arms
@@ -68,8 +74,10 @@ def analyse(inputs: Sequence[RunScores], plan: Plan) -> Analysis:
         rows += _image_rows(arms, name, pairs, plan)
     comparisons = pd.DataFrame(rows)
     comparisons = comparisons.reindex(columns=list(dict.fromkeys([*_COLUMNS, *comparisons])))
-    notes = _notes(inputs, arms, plan, comparisons)
+    comparisons = _with_points(comparisons)
+    notes = [*terms.notes, *_notes(inputs, arms, plan, comparisons)]
     summary = _summary(arms, seeds)
+    first_seeds = [runs[0] for runs in arms.values()]
     return Analysis(
         metric,
         plan.margin,
@@ -78,9 +86,19 @@ def analyse(inputs: Sequence[RunScores], plan: Plan) -> Analysis:
         comparisons,
         summary,
         seeds,
+        best_baselines(first_seeds, metric, plan.lower_is_better),
+        terms,
         notes,
         plan.table,
     )
+
+
+def _with_points(comparisons: pd.DataFrame) -> pd.DataFrame:
+    """A point is a hundredth of a score that is at most 1. Other scores have none."""
+    gains = comparisons.reindex(columns=list(_POINTS.values())).astype(float)
+    has_points = comparisons["metric"].map(is_share).astype(bool)
+    points = {name: (100 * gains[gain]).where(has_points) for name, gain in _POINTS.items()}
+    return comparisons.assign(**points)
 
 
 def _finite(table: pd.DataFrame) -> pd.DataFrame:
@@ -116,11 +134,11 @@ def _seed_rows(
 
 
 def _flag_limits(rows: list[Row], arms: dict[str, list[RunScores]], plan: Plan) -> None:
-    baselines = {arm: read_baselines(runs[0].folder).T for arm, runs in arms.items()}
+    baselines = {arm: baselines_of(runs[0]) for arm, runs in arms.items()}
     for row in rows:
         metric = row["metric"]
         means = (row["mean_a"], row["mean_b"])
-        scores = baselines[row["a"]].get(metric, [])
+        scores = [x for arm in (row["a"], row["b"]) for x in baselines[arm].get(metric, [])]
         flags = limits(metric, *means, scores, metric in plan.lower_is_better, plan.margin)
         row["limit"] = " and ".join(flags)
 
@@ -141,17 +159,6 @@ def _image_rows(
             row |= {"unit": "image", "metric": metric, "a": a, "b": b, "planned": False}
             rows.append(row | {"group": paper_group(a, b)})
     return [row | {"p_holm": p} for row, p in zip(rows, holm([r["p"] for r in rows]), strict=True)]
-
-
-def paper_group(a: str, b: str) -> str:
-    """The four groups of the paper's Tables 2 to 5."""
-    if not {a, b} <= VARIANTS.keys():
-        return "other"
-    if not VARIANTS[b].learned_alpha:
-        return "architecture only"
-    if a == f"{b}_fixed":
-        return "enhancement effect"
-    return "enhanced models" if a == "baseline" or VARIANTS[a].learned_alpha else "cross-type"
 
 
 def _summary(arms: dict[str, list[RunScores]], seeds: pd.DataFrame) -> pd.DataFrame:
@@ -176,6 +183,9 @@ def _notes(
     notes = list(plan.notes)
     if len({scores.test_set for scores in inputs} - {None}) > 1:
         notes.append("Arms that were scored on different test sets are not compared.")
+    linkers = {arm: runs[0].meta.get("tracking") for arm, runs in arms.items()}
+    if linked := [arm for arm, method in linkers.items() if method == "memory"]:
+        notes.append(f"The frames of {', '.join(linked)} are linked by the `memory` linker.")
     if any(len(runs) > 1 for runs in arms.values()):
         done = {(row.a, row.b) for row in comparisons.itertuples() if row.planned}
         notes += [

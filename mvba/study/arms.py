@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.utils.errors import require
-from mvba.config.effects import experiment_changes
+from mvba.config.effects import training_changes
 from mvba.config.options import config_from
-from mvba.folder import RunFolder
 from mvba.models.build import model_name
 from mvba.study.scores import RunScores
+from mvba.training.folder import RunFolder
 
 
 def name_arms(inputs: Sequence[RunScores]) -> None:
@@ -81,7 +81,7 @@ def _is_another_seed(group: list[RunScores], scores: RunScores) -> bool:
     trained = _training(first), _training(scores)
     as_scored = first.meta, scores.meta
     for a, b in (trained, as_scored):
-        changes = experiment_changes(config_from(a["config"]), config_from(b["config"]))
+        changes = training_changes(config_from(a["config"]), config_from(b["config"]))
         if changes.keys() - {"seed"}:
             return False
     if trained[0]["data_fingerprint"] != trained[1]["data_fingerprint"]:

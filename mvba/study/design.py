@@ -4,26 +4,29 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import InputError, require
 from mvba.config.files import read_settings
-from mvba.config.options import Config, Settings, merged, settings_of
-from mvba.config.reading import build, checked, with_absolute_paths
+from mvba.config.options import ARGUMENTS, Config, Settings, merged, settings_of
+from mvba.config.reading import build, checked
+from mvba.config.resolving import complete
 from mvba.config.shifts import shifted
 from mvba.metrics import PROPERTY_KEYS
-from mvba.models.build import has_variants, model_name
-from mvba.models.options import VARIANTS
-from mvba.study.options import MAX_CELLS, Plan, StudyConfig, in_paper_order, planned_pairs
+from mvba.models.build import model_name, takes
+from mvba.study.ablation import VARIANTS, in_paper_order
+from mvba.study.options import MAX_CELLS, Plan, StudyConfig, planned_pairs
 
 
 @dataclass
 class Cell:
     arm: str
     config: Config
+    overrides: Settings = field(default_factory=dict)  # what its arm and the axes set
     number: int = -1
 
     @property
@@ -41,7 +44,7 @@ def arm_overrides(config: StudyConfig, with_files: bool = True) -> dict[str, Set
     it names count, since those are still the arm's own choice.
     """
     arms = config.study.arms
-    if arms == list(VARIANTS) and not has_variants(config.model):
+    if arms == list(VARIANTS) and not takes(config.model, "variant"):
         return {model_name(config.model): {}}  # the default arms are MVBA's
     overrides = {}
     for name, given in (arms if isinstance(arms, Mapping) else dict.fromkeys(arms)).items():
@@ -53,59 +56,102 @@ def arm_overrides(config: StudyConfig, with_files: bool = True) -> dict[str, Set
         values = dict(given or {})
         files = values.pop("config", [])
         from_files = read_settings(list(map(str, files)) if isinstance(files, list) else str(files))
+        from_files = {k: v for k, v in from_files.items() if not k.startswith("postprocess")}
         if not with_files:
             from_files = {k: v for k, v in from_files.items() if k.endswith(".class_path")}
         variant = {"model.variant": name} if name in VARIANTS else {}
         overrides[name] = merged(from_files, variant, checked(values, where))
         require("seed" not in overrides[name], f"{where}seeds are the study's, so arms pair up")
+        _refuse_own_terms(overrides[name], where)
     return {name: overrides[name] for name in in_paper_order(list(overrides))}
 
 
-def _axis_points(axes: Mapping[str, Any]) -> dict[str, Settings]:
-    """Each combination of the axes' values, by the suffix that it gives an arm's name."""
+def _refuse_own_terms(settings: Settings, where: str) -> None:
+    require(
+        not any(key.startswith("postprocess") for key in settings),
+        f"{where}post-processing is the same for all arms; set it for the whole study, whose "
+        "tables then give the raw scores too",
+    )
+
+
+def _axis_points(axes: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each combination of the axes' values."""
     for key, values in axes.items():
         require(isinstance(values, list) and values, f"study.axes: {key} needs a list of values")
         require(key != "seed", "study.axes: use study.seeds for seeds")
+        _refuse_own_terms(checked({key: values[0]}, "study.axes: "), "study.axes: ")
     require(
         math.prod(map(len, axes.values())) <= MAX_CELLS, f"study.axes: over {MAX_CELLS:,} cells"
     )
-    points = {}
-    for values in itertools.product(*axes.values()):
-        settings = checked(dict(zip(axes, values, strict=True)), "study.axes: ")
-        texts = [v if isinstance(v, str) else json.dumps(v) for v in settings.values()]
-        points["".join(f",{k}={text}" for k, text in zip(settings, texts, strict=True))] = settings
-    return points
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def _suffix(point: Mapping[str, Any], config: Config) -> str:
+    """What a point on the axes adds to an arm's name. `config` is that of an arm at this point."""
+    suffix = ""
+    for spelled, given in point.items():
+        ((key, value),) = checked({spelled: given}).items()
+        if spelled.lower().startswith("experimental."):
+            if key == ARGUMENTS:  # only the model knows its type, by which 1 is 1.0
+                (name,) = value
+                value = config.model.architecture.init_args.get(name, given)
+            key = spelled.lower()
+        suffix += f",{key}={value if isinstance(value, str) else json.dumps(value)}"
+    return suffix
+
+
+@contextmanager
+def naming_arm(arm: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"arm {arm}: {error}") from error
+
+
+def _cell_config(config: StudyConfig, *layers: Settings) -> Config:
+    study = config.study
+    shared = {key: x for key, x in settings_of(config).items() if not key.startswith("study.")}
+    cell_config: Config = complete(build(shared, *layers))
+    scores = cell_config.data.extra_scores
+    if {study.metric, *(study.table or ())} & set(PROPERTY_KEYS) and "properties" not in scores:
+        cell_config.data.extra_scores = [*scores, "properties"]
+    shifted(study.shifts, cell_config.data, "study.shifts")
+    return cell_config
 
 
 def expand(config: StudyConfig) -> tuple[list[Cell], Plan]:
     """Lists the cells seed by seed, so that a study cut short has whole seeds."""
     study = config.study
-    shared = settings_of(config)
-    shared = {key: value for key, value in shared.items() if not key.startswith("study.")}
     arms = arm_overrides(config)
     points = _axis_points(study.axes)
     count = len(arms) * len(points) * study.seeds
     require(count <= MAX_CELLS, f"study: {count:,} cells are over the limit of {MAX_CELLS:,}")
-    cells = []
+
+    first_cells = {}
+    suffixes = []
+    for point in points:
+        on_axes = checked(point, "study.axes: ")
+        configs = {}
+        for arm, overrides in arms.items():
+            with naming_arm(arm + "".join(f",{key}={x}" for key, x in point.items())):
+                configs[arm] = _cell_config(config, overrides, on_axes)
+
+        suffix = _suffix(point, next(iter(configs.values())))
+        suffixes.append(suffix)
+        for arm, overrides in arms.items():
+            first_cells[arm + suffix] = Cell(arm + suffix, configs[arm], merged(overrides, on_axes))
+
     seeds = range(config.seed, config.seed + study.seeds)
-    for seed, (suffix, point), (arm, overrides) in itertools.product(
-        seeds, points.items(), arms.items()
-    ):
-        try:
-            cell_config = build(shared, overrides, point, {"seed": seed})
-        except InputError as error:
-            raise InputError(f"arm {arm}{suffix}: {error}") from error
-        scores = cell_config.data.extra_scores
-        if {study.metric, *(study.table or ())} & set(PROPERTY_KEYS) and "properties" not in scores:
-            cell_config.data.extra_scores = [*scores, "properties"]
-        shifted(study.shifts, cell_config.data, "study.shifts")
-        cells.append(Cell(arm + suffix, with_absolute_paths(cell_config)))
-    names = list(dict.fromkeys(cell.arm for cell in cells))
+    cells = [
+        replace(cell, config=replace(cell.config, seed=seed))
+        for seed, cell in itertools.product(seeds, first_cells.values())
+    ]
+    names = list(first_cells)
     try:
         between_arms = planned_pairs(study.contrasts, list(arms))
     except InputError:  # they may be by full name; if not, the same error follows below
         between_arms = []
-    pairs = [(a + suffix, b + suffix) for suffix in points for a, b in between_arms]
+    pairs = [(a + end, b + end) for end in dict.fromkeys(suffixes) for a, b in between_arms]
     # A single arm, or contrasts by full name, compare along the axes.
     pairs = pairs or planned_pairs(study.contrasts, names)
     return cells, Plan(names, pairs, study.metric, study.margin, table=study.table)

@@ -6,17 +6,17 @@ from typing import Any
 
 from datamodules.utils.errors import InputError, require, require_known_version
 from datamodules.utils.files import read_json, read_text, write_file, write_json
-from mvba.compat import KEYS_WITH_NEW_DEFAULTS, with_older_values
-from mvba.config.effects import experiment_changes
-from mvba.config.files import read_settings
-from mvba.config.options import Settings
-from mvba.config.reading import to_yaml
-from mvba.folder import RunFolder, is_locked, lock_holder
+from mvba.config.effects import training_changes
+from mvba.config.files import read_configs
+from mvba.config.options import Settings, settings_of
+from mvba.config.reading import build, to_yaml
 from mvba.loggers.wandb_run import random_id
+from mvba.migrate import as_stored, first_version, kept_settings
 from mvba.study.design import Cell
 from mvba.study.options import Plan, StudyConfig
+from mvba.training.folder import RunFolder, is_locked, lock_holder
 
-STUDY_VERSION = 1
+STUDY_VERSION = 2
 BAD_ENDINGS = ("failed", "diverged")
 
 
@@ -50,14 +50,14 @@ class StudyFolder:
         require_known_version(info.get("format_version"), STUDY_VERSION, self.path / "study.json")
         return info
 
+    def config(self) -> StudyConfig:
+        files = read_configs(self.config_file, StudyConfig, upgrade=as_stored)
+        config: StudyConfig = build(*(file.settings for file in files), kind=StudyConfig)
+        return config
+
     def kept_settings(self) -> Settings:
         """What this study began with, where a default has changed since."""
-        if not self.exists():
-            return {}
-        stored = read_settings(self.config_file, StudyConfig)
-        # An arm may have a data.root of its own, so the older rules hold without one too.
-        stored = with_older_values({"data.rules": 1} | stored)
-        return {key: stored[key] for key in KEYS_WITH_NEW_DEFAULTS}
+        return kept_settings(settings_of(self.config()), self.info()) if self.exists() else {}
 
     def number(self, cells: list[Cell]) -> list[str]:
         """A cell keeps its number for ever; new ones follow. Returns all names, by number."""
@@ -73,6 +73,7 @@ class StudyFolder:
         analysis = [plan.metric, [list(pair) for pair in plan.contrasts], plan.margin]
         if info["analysis"] not in (None, analysis):
             info["replanned"] |= any(self.run(cell).finished() for cell in cells)
+        info["first_format_version"] = first_version(info) or STUDY_VERSION
         info |= {"format_version": STUDY_VERSION, "cells": self.number(cells), "analysis": analysis}
         write_json(self.path / "study.json", info)
         write_file(self.config_file, to_yaml(config))
@@ -81,7 +82,7 @@ class StudyFolder:
         """Returns new, running, cut off, finished, failed, diverged or changed, and the details."""
         run = self.run(cell)
         try:
-            if run.exists() and (changes := experiment_changes(run.config(), cell.config)):
+            if run.exists() and (changes := training_changes(run.config(), cell.config)):
                 return "changed", "; ".join(changes.values())
             if run.finished():
                 return "finished", ""

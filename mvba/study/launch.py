@@ -13,14 +13,13 @@ from datamodules.utils.cores import usable_cores
 from datamodules.utils.files import write_file
 from mvba.config.options import Config
 from mvba.config.reading import to_yaml
-from mvba.console import say
-from mvba.folder import FolderBusy
 from mvba.import_fallback import ROOT
-from mvba.models.build import backbone_name, custom_classes
-from mvba.signals import Diverged, Stopped, handling_stops
-from mvba.study.checks import without_unused_stages
+from mvba.models.build import custom_classes
+from mvba.report.console import say
 from mvba.study.design import Cell
 from mvba.study.folder import BAD_ENDINGS, StudyFolder
+from mvba.training.folder import FolderBusy
+from mvba.training.signals import Diverged, Stopped, handling_stops
 
 GPU_BYTES_PER_CELL = 4 * 2**30
 _MOST_CELLS_PER_GPU = 4
@@ -105,7 +104,7 @@ def side_by_side(configs: list[Config], memories: list[int]) -> int:
 def is_small(config: Config) -> bool:
     """Whether a cell is known to fit in `GPU_BYTES_PER_CELL`."""
     model = config.model
-    if backbone_name(model) or custom_classes(model) or config.trainer.devices > 1:
+    if model.backbone or custom_classes(model) or not model.slots or config.trainer.devices > 1:
         return False
     return config.data.batch_size * model.slots * config.data.image_size**2 <= _SMALL_CELL
 
@@ -124,7 +123,9 @@ def _gpus() -> dict[str, int]:
 
 
 def _start(folder: StudyFolder, cell: Cell, jobs: int, job: int, gpus: list[str]) -> Popen[bytes]:
-    config = without_unused_stages(cell.config)
+    config = cell.config
+    if folder.run(cell).exists():  # it goes on as it began, and the report scores it again
+        config = replace(config, postprocess=folder.run(cell).config().postprocess)
     environment = dict(os.environ)
     for name in ("WANDB_RUN_ID", "WANDB_NAME"):  # or all cells would be one W&B run
         environment.pop(name, None)
@@ -138,7 +139,8 @@ def _start(folder: StudyFolder, cell: Cell, jobs: int, job: int, gpus: list[str]
         first = job * trainer.devices
         own = [gpus[number % len(gpus)] for number in range(first, first + trainer.devices)]
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(own))
-    wandb = replace(config.wandb, group=wandb_group(folder, config.wandb.group), name=cell.name)
+    group = wandb_group(folder, config.wandb.group)
+    wandb = replace(config.wandb, group=group, name=cell.name, arm=cell.arm)
     write_file(folder.log(cell, "yaml"), to_yaml(replace(config, trainer=trainer, wandb=wandb)))
     for ending in BAD_ENDINGS:
         folder.log(cell, ending).unlink(missing_ok=True)

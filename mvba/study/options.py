@@ -6,8 +6,8 @@ from typing import Any
 
 from datamodules.utils.errors import require
 from mvba.config.options import Config
-from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from mvba.models.options import VARIANTS
+from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER, RAW, is_of_further_masks
+from mvba.study.ablation import VARIANTS, usual_contrasts
 
 MAX_CELLS = 10_000
 
@@ -22,8 +22,8 @@ class StudyOptions:
         seeds: How many seeds, counted up from `seed`.
         metric: The primary metric; null for the first of video_fg_ari, paper_mse, feature_mse and
             fg_ari that all arms have.
-        contrasts: The planned comparisons, each as a:b; null for full_fixed, feature and spatial
-            against full, or without those, the first arm against each other.
+        contrasts: The planned comparisons, each as a:b; null for those of the MVBA paper, or
+            without its arms, the first arm against each other.
         margin: A difference under this, in percent of a's mean, is too small to matter.
         table: The metrics of the table for a paper; null for the main ones.
         shifts: Also score each run under these shifts, or `all`, as `mvba evaluate --shifts` does.
@@ -43,12 +43,13 @@ class StudyOptions:
         require(1 <= self.seeds <= MAX_CELLS, f"study.seeds must be from 1 to {MAX_CELLS:,}")
         require(0 < self.margin < float("inf"), "study.margin must be above 0")
         known = sorted(LOWER_IS_BETTER | HIGHER_IS_BETTER)
-        for name in self.table or []:
-            require(name in known, f"study.table: {name!r} is not one of {', '.join(known)}")
-        require(
-            self.metric in (None, *known),
-            f"study.metric: {self.metric!r} is not one of {', '.join(known)}",
-        )
+        listed = ", ".join(name for name in known if not name.startswith(RAW))
+        named = [("metric", self.metric)] if self.metric else []
+        for option, name in [*named, *(("table", name) for name in self.table or [])]:
+            require(
+                name in known or is_of_further_masks(name),
+                f"study.{option}: {name!r} is not one of {listed}",
+            )
 
 
 @dataclass
@@ -72,10 +73,7 @@ class Plan:
 
 def planned_pairs(contrasts: list[str] | None, arms: list[str]) -> list[tuple[str, str]]:
     if contrasts is None:
-        usual = [
-            (a, "full") for a in ("full_fixed", "feature", "spatial") if {a, "full"} <= {*arms}
-        ]
-        return usual or [(arms[0], other) for other in arms[1:]]
+        return usual_contrasts(arms) or [(arms[0], other) for other in arms[1:]]
     pairs = []
     for text in contrasts:
         cuts = [
@@ -91,9 +89,3 @@ def planned_pairs(contrasts: list[str] | None, arms: list[str]) -> list[tuple[st
         )
         pairs.append(matches[0])
     return pairs
-
-
-def in_paper_order(names: list[str]) -> list[str]:
-    """Variants are sorted among the places that they hold; other names stay where they are."""
-    variants = iter(name for name in VARIANTS if name in names)
-    return [next(variants) if name in VARIANTS else name for name in names]

@@ -2,12 +2,18 @@
 
 import pandas as pd
 
-from mvba.report.paper_table import NAMES, PaperTable
+from mvba.metrics import RAW
+from mvba.report.paper_table import PaperTable, heading
 from mvba.study.analysis import Analysis
-from mvba.study.limits import read_baselines
 from mvba.study.statistics import ALPHA
 
-_MAIN = (["fg_ari", "miou", "count_accuracy"], ["paper_psnr", "paper_ssim"], ["psnr", "ssim", "l1"])
+# The table has the first of these groups that was scored.
+_MAIN = (
+    ["video_fg_ari", "video_mbo"],
+    ["fg_ari", "mbo", "miou", "count_accuracy"],
+    ["paper_psnr", "paper_ssim"],
+    ["psnr", "ssim", "l1"],
+)
 
 
 def paper_table(analysis: Analysis) -> PaperTable:
@@ -20,16 +26,12 @@ def paper_table(analysis: Analysis) -> PaperTable:
     groups = [[metric for metric in group if metric in means] for group in _MAIN]
     main = next(filter(None, groups), [])
     metrics = analysis.table or list(dict.fromkeys([analysis.metric, *main]))
+    if analysis.terms.steps:
+        metrics = _with_raw(metrics, means)
     means = means.reindex(columns=metrics)
     spreads = spreads.reindex(columns=metrics)
-    runs = [own[0] for own in analysis.arms.values()]
-    baselines = pd.DataFrame()
-    if len({run.test_set for run in runs} - {None}) == 1:  # arms may differ in slots and backbone
-        folder = next(run.folder for run in runs if run.folder)
-        baselines = read_baselines(folder).T.reindex(columns=metrics)
-        baselines = baselines.dropna(how="all").rename(
-            index={arm: f"{arm} (no training)" for arm in arms}
-        )
+    baselines = analysis.baselines.reindex(columns=metrics).dropna(how="all")
+    baselines = baselines.rename(index={arm: f"{arm} (no training)" for arm in arms})
 
     counts = {arm: len(own) for arm, own in analysis.arms.items()}
     unit = "seed" if min(counts.values()) > 1 else "image"
@@ -54,7 +56,19 @@ def paper_table(analysis: Analysis) -> PaperTable:
         caption += f" The last {len(baselines)} rows need no training."
     elif len(baselines) == 1:
         caption += " The last row needs no training."
-    if any("norm." in NAMES.get(metric, "") for metric in metrics):
+    if any("norm." in heading(metric) for metric in metrics):
         caption += " (norm.) is on standardised pixels."
+    caption += f" {analysis.terms.sentence()}"
+    if any(metric.startswith(RAW) for metric in metrics):
+        caption += " (raw) is without it."
     means = pd.concat([means, baselines]) if len(baselines) else means
     return PaperTable(means, spreads, marked, analysis.lower_is_better, caption)
+
+
+def _with_raw(metrics: list[str], means: pd.DataFrame) -> list[str]:
+    """Sets the raw score beside each one that post-processing changed."""
+    columns = []
+    for metric in metrics:
+        is_changed = RAW + metric in means and not means[RAW + metric].equals(means[metric])
+        columns += [metric, RAW + metric] if is_changed else [metric]
+    return list(dict.fromkeys(columns))

@@ -7,21 +7,25 @@ from matplotlib.figure import Figure
 
 from datamodules.utils.files import write_file
 from datamodules.utils.tables import write_table
-from mvba.console import note, say
+from mvba.metrics import RAW, is_share
+from mvba.postprocess.options import in_words
 from mvba.report import comparison_figures as figures
 from mvba.report import paper_figures
+from mvba.report.console import note, say
 from mvba.report.latex import to_latex
 from mvba.report.page import figure_bytes, write_page
+from mvba.study.ablation import GROUPS
 from mvba.study.analysis import Analysis
+from mvba.study.evaluations import examples_of, history_of
 from mvba.study.paper import paper_table
 from mvba.study.published import Beside
 from mvba.study.scores import RunScores
 
-_EFFECT = ["improvement_percent", "ci_low", "ci_high"]
+_POINTS = ["improvement_points", "points_low", "points_high"]
+_EFFECT = [*_POINTS, "improvement_percent", "ci_low", "ci_high"]
 _BY_SEED = ["a", "b", "n", *_EFFECT, "p_holm", "verdict", "detectable_percent", "seeds_needed"]
 _BY_IMAGE = ["group", "a", "b", "mean_diff", "t", "p", "cohen_d", *_EFFECT, "shapiro_p", "note"]
-_OPTIONAL = ("latex/contrasts.tex", "cost.csv", "shifts.csv")
-_GROUPS = ["architecture only", "enhancement effect", "enhanced models", "cross-type", "other"]
+_OPTIONAL = ("latex/contrasts.tex", "cost.csv", "shifts.csv", "baselines.csv")
 
 
 def save_comparison(
@@ -39,22 +43,26 @@ def save_comparison(
     charts["published_loss"] = beside.curves if beside else None
     tables = {"comparisons": rows, "summary": analysis.summary, "seeds": analysis.seeds}
     tables |= {"cost": _cost(runs), "cells": cells, "shifts": analysis.shifts}
-    printed = {"table1": _table1(analysis), "contrasts": planned.filter(_BY_SEED)}
-    printed |= {
-        f"by_image_{name}": own.sort_values(
-            "group", key=lambda g: g.map(_GROUPS.index), kind="stable"
-        )[_BY_IMAGE]
-        for name, own in by_image.groupby("metric", sort=False)
-    }
+    if len(analysis.baselines):
+        tables["baselines"] = analysis.baselines.rename_axis("method").reset_index()
+
+    printed = {"table1": _table1(analysis), "contrasts": _shown(planned, _BY_SEED, metric)}
+    for name, own in by_image.groupby("metric", sort=False):
+        in_order = own.sort_values("group", key=lambda g: g.map(GROUPS.index), kind="stable")
+        printed[f"by_image_{name}"] = _shown(in_order, _BY_IMAGE, name)
+
     # What an earlier comparison left here would pass for this one's.
     for stale in [*out.glob("latex/by_image_*.tex"), *(out / name for name in _OPTIONAL)]:
         stale.unlink(missing_ok=True)
     for name, table in tables.items():
         if table is not None:
-            write_table(out / f"{name}.csv", table)
+            write_table(
+                out / f"{name}.csv", table.assign(postprocess=in_words(analysis.terms.steps))
+            )
     for name, table in printed.items():
         if len(table):
-            write_file(out / "latex" / f"{name.replace('/', '_')}.tex", to_latex(table))
+            text = f"% {analysis.terms.sentence()}\n{to_latex(table)}"
+            write_file(out / "latex" / f"{name.replace('/', '_')}.tex", text)
     for_paper = paper_table(analysis)
     write_file(out / "latex/results.tex", for_paper.latex())
     write_file(out / "results.md", for_paper.markdown())
@@ -71,14 +79,18 @@ def save_comparison(
         beside=beside,
         cost=tables["cost"],
         unfinished=[] if cells is None else cells[cells["status"] != "finished"],
-        exploratory=by_seed[~by_seed["planned"].astype(bool)].filter(
-            ["metric", *_BY_SEED, "limit"]
-        ),
+        exploratory={
+            name: _shown(own, [*_BY_SEED, "limit"], name)
+            for name, own in by_seed[~by_seed["planned"].astype(bool)].groupby("metric", sort=False)
+        },
     )
-    headline = (
-        printed["contrasts"] if len(planned) else printed["table1"].filter(["arm", "n", metric])
-    )
-    say(f"{metric}:\n{headline.to_string(index=False, float_format='{:.3g}'.format)}")
+    scores = printed["table1"].filter(["arm", "n", metric, RAW + metric])
+    say(scores.dropna(subset=metric).to_string(index=False, na_rep=""))
+    if len(planned):
+        say(
+            f"{metric}:\n{printed['contrasts'].to_string(index=False, float_format='{:.3g}'.format)}"
+        )
+    say(analysis.terms.sentence())
     if analysis.shifts is not None:
         own = analysis.shifts[analysis.shifts["metric"] == metric].drop(columns="metric")
         say(f"Under shifts:\n{own.to_string(index=False, na_rep='', float_format='{:.3g}'.format)}")
@@ -87,10 +99,13 @@ def save_comparison(
     say(f"Report: {out / 'report.html'}")
 
 
+def _shown(rows: pd.DataFrame, columns: list[str], metric: str) -> pd.DataFrame:
+    return rows.filter([name for name in columns if is_share(metric) or name not in _POINTS])
+
+
 def _charts(
     analysis: Analysis, headline: pd.DataFrame, runs: dict[str, list[RunScores]]
 ) -> dict[str, Figure | None]:
-    headline = headline[:28]
     gains = []
     for row in headline.itertuples():
         if row.unit == "seed" and row.mean_a:
@@ -100,14 +115,15 @@ def _charts(
             gains.append((100 * sign * (table[row.a] - table[row.b]) / abs(row.mean_a)).tolist())
         else:
             gains.append([])
-    folders = {arm: [s.folder for s in own if s.folder] for arm, own in runs.items()}
+    histories = {arm: list(map(history_of, own)) for arm, own in runs.items()}
+    examples = {arm: list(map(examples_of, own)) for arm, own in runs.items()}
     return {
         "forest": figures.forest(headline, gains, analysis.margin) if len(headline) else None,
-        "scene": figures.one_scene(folders) if folders else None,
-        "curves": figures.learning_curves(folders),
-        "column_curves": paper_figures.curves_with_bands(folders),
-        "column_scenes": paper_figures.scene_grid(folders) if folders else None,
-        "alpha": figures.alpha_distribution(folders),
+        "scene": figures.one_scene(examples) if examples else None,
+        "curves": figures.learning_curves(histories),
+        "column_curves": paper_figures.curves_with_bands(histories),
+        "column_scenes": paper_figures.scene_grid(examples) if examples else None,
+        "alpha": figures.slot_values(examples),
     }
 
 
@@ -116,8 +132,16 @@ def _table1(analysis: Analysis) -> pd.DataFrame:
     for row in analysis.summary.itertuples():
         own = rows.setdefault(row.arm, {"arm": row.arm, "n": f"{row.n} {row.spread_over}"})
         own[row.metric] = f"{row.mean:.4f} ± {row.std:.4f}"
-    table = pd.DataFrame(list(rows.values()))
-    return table.filter(list(dict.fromkeys(["arm", "n", analysis.metric, *table])))
+    scored = set(analysis.summary["metric"])
+    baselines = [
+        {"arm": method, "n": "no training"}
+        | {name: f"{mean:.4f}" for name, mean in means.dropna().items() if name in scored}
+        for method, means in analysis.baselines.iterrows()
+    ]
+    table = pd.DataFrame([*rows.values(), *baselines])
+    metrics = [analysis.metric, *table.columns.drop(["arm", "n"])]
+    beside_raw = [name for metric in metrics for name in (metric, RAW + metric)]
+    return table.filter(list(dict.fromkeys(["arm", "n", *beside_raw])))
 
 
 def _cost(runs: dict[str, list[RunScores]]) -> pd.DataFrame | None:

@@ -11,7 +11,9 @@ import pandas as pd
 
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.tables import Table, read_table
-from mvba.folder import RunFolder, read_evaluation_meta
+from mvba.metrics import is_of_further_masks
+from mvba.migrate import is_video_evaluation, scores_of_clips
+from mvba.training.folder import RunFolder, read_evaluation_meta
 
 # The columns that may say which image a row is of, in order of preference.
 _KEY_COLUMNS = (
@@ -34,6 +36,7 @@ class RunScores:
     meta: dict[str, Any] = field(default_factory=dict)
     unread: Sequence[str] = ()  # columns that are not compared
     key: str | None = "index"  # the column that pairs its rows; None if its one row holds means
+    takes_raw: bool = False  # whether `table` has the raw scores of a post-processed evaluation
 
     @property
     def test_set(self) -> str | None:
@@ -57,10 +60,16 @@ def read_scores(path: Path, metrics: Collection[str]) -> RunScores:
 
 def _read(path: Path, metrics: Collection[str], prefers_index: bool = False) -> list[RunScores]:
     require(path.exists(), f"{path}: no such run folder or CSV file")
+    if path.is_dir() and is_video_evaluation([file.name for file in path.iterdir()]):
+        return [RunScores(path, scores_of_clips(pd.read_csv(path / "per_clip.csv")))]
+
     folder = _evaluation_folder(path)
     if folder is None:
         return _read_csv(path, metrics, prefers_index)
-    (scores,) = _read_csv(folder / "per_image.csv", metrics, prefers_index)
+
+    columns = pd.read_csv(folder / "per_image.csv", nrows=0)
+    metrics = {*metrics, *filter(is_of_further_masks, columns)}
+    (scores,) = _read_csv(folder / "per_image.csv", metrics, prefers_index=True)
     scores.source = path
     scores.folder = folder
     scores.meta = read_evaluation_meta(folder)

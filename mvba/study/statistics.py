@@ -56,7 +56,19 @@ def _paired(a: Values, b: Values, lower_is_better: bool, ddof: int) -> tuple[Row
     sign = 1 if lower_is_better else -1
     row = {"n": n, "mean_a": mean_a, "mean_b": mean_b, "mean_diff": mean, "t": t, "p": p}
     row |= {"cohen_d": d, "improvement_percent": _ratio(100 * sign * mean, abs(mean_a)) + 0.0}
-    return row | {"note": "; ".join(notes)}, a, sign * difference
+    return row | _gain(sign * difference) | {"note": "; ".join(notes)}, a, sign * difference
+
+
+def _gain(gains: Values) -> Row:
+    """The mean gain in the metric's own units, with its t interval."""
+    n = len(gains)
+    mean = float(gains.mean()) + 0.0 if n else 0.0
+    half = (
+        float(stats.t.isf(ALPHA / 2, n - 1) * gains.std(ddof=1)) / math.sqrt(n)
+        if n > 1
+        else math.inf
+    )
+    return {"gain": mean, "gain_low": mean - half, "gain_high": mean + half}
 
 
 def _gain_percent(gain: Values, a: Values, axis: int) -> Values:
@@ -106,10 +118,10 @@ def by_seed(a: Values, b: Values, lower_is_better: bool, margin: float, family: 
     spread = float(gain.std(ddof=1))
     base = abs(row["mean_a"])
     error = spread / math.sqrt(n)
-    half, one_sided = (float(stats.t.isf(tail, n - 1)) * error for tail in (ALPHA / 2, level))
+    one_sided = float(stats.t.isf(level, n - 1)) * error
     return row | {
-        "ci_low": _ratio(100 * (mean - half), base) + 0.0,
-        "ci_high": _ratio(100 * (mean + half), base) + 0.0,
+        "ci_low": _ratio(100 * row["gain_low"], base) + 0.0,
+        "ci_high": _ratio(100 * row["gain_high"], base) + 0.0,
         "equivalent": abs(mean) + one_sided <= margin / 100 * base,  # two one-sided tests
         "detectable_percent": _ratio(100 * detectable_effect(n, level) * spread, base),
         "seeds_needed": seeds_needed(_ratio(margin / 100 * base, spread), level) if spread else 2,

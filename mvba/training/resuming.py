@@ -8,10 +8,10 @@ from lightning import LightningModule, Trainer
 
 from datamodules.utils.errors import InputError
 from mvba.callbacks.steps import StepCallback
-from mvba.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
-from mvba.console import warn
-from mvba.folder import RunFolder
 from mvba.loggers.run_logger import RunLogger
+from mvba.report.console import warn
+from mvba.training.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from mvba.training.folder import RunFolder
 
 
 def newest_checkpoint(folder: RunFolder, quiet: bool = False) -> tuple[Path, Checkpoint] | None:

@@ -3,6 +3,7 @@
 import math
 import shlex
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from lightning import Callback, Trainer
@@ -11,27 +12,28 @@ from lightning.pytorch import callbacks as stock
 from datamodules.sample import SPLITS
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import InputError, UnreadableScene, require
-from mvba import checkpoint as checkpoints
-from mvba import hardware
 from mvba.callbacks.checkpoints import Checkpointer
 from mvba.callbacks.custom import build_callbacks
 from mvba.callbacks.health import Health
 from mvba.callbacks.panels import ScenePanels
 from mvba.callbacks.progress import ProgressReport
 from mvba.callbacks.steps import RateMonitor, StopOnDivergence
-from mvba.config.options import Config, config_from
-from mvba.console import note, say, warn
+from mvba.config.options import Config, OptimizerOptions, config_from
 from mvba.evaluation.scoring import Evaluation
 from mvba.evaluation.wandb_media import log_evaluation
-from mvba.folder import FolderBusy, RunFolder, locked
 from mvba.loggers.run_logger import RunLogger
 from mvba.loggers.wandb_run import new_run_id
-from mvba.models.build import backbone_name, build_model, custom_classes, model_name
+from mvba.models.build import build_model, custom_classes, model_name
+from mvba.models.own_optimizer import own_optimizer
 from mvba.module import Built
-from mvba.signals import handling_stops, stop_now
+from mvba.report.console import note, say, warn
+from mvba.training import checkpoint as checkpoints
+from mvba.training import hardware
+from mvba.training.folder import FolderBusy, RunFolder, locked
 from mvba.training.graphed import module_for
 from mvba.training.plan import has_work, provenance, require_same_experiment
 from mvba.training.resuming import RunHistory, newest_checkpoint
+from mvba.training.signals import handling_stops, stop_now
 from mvba.training.wandb_sync import WandbSync
 
 
@@ -96,7 +98,7 @@ class TrainingRun:
         self.data = SceneDataModule(options, self.config.seed)
         self.data.one_epoch = True
         self.data.prepare_data_per_node = False
-        stays_on_device = self.data.fits("train") and not backbone_name(self.config.model)
+        stays_on_device = self.data.fits("train") and not self.config.model.backbone
         on_gpu = self.hardware["accelerator"] == "cuda"
         if options.workers is None and on_gpu and not stays_on_device:
             self.data.workers = hardware.loader_workers(self.config.trainer)
@@ -127,6 +129,7 @@ class TrainingRun:
             self._open_checkpoint(existing)
         self.model = build_model(config, home)
         self.model.check_trainable()
+        self._check_optimizer()
         self.custom = build_callbacks(config.trainer.callbacks, home)
         self.origin = checkpoints.origin_of(self.model)
         self.first_step = self.checkpoint.get("global_step", 0)
@@ -137,6 +140,26 @@ class TrainingRun:
             untouched = checkpoints.seed_weights(self.model, config.trainer.init_from)
             exceptions = f", except {', '.join(untouched)}" if untouched else ""
             self._say(f"Weights from {config.trainer.init_from}{exceptions}")
+
+    def _check_optimizer(self) -> None:
+        """Says whose optimiser is used, if the model has one of its own."""
+        options = self.config.optimizer
+        self.own_optimizer = None
+        if options.name != "auto":
+            if self.model.has_own_optimizers:
+                self._say(f"Optimiser: {options.name}, as optimizer.name says, not the model's own")
+            return
+
+        own = own_optimizer(self.model)
+        if own is None:
+            return
+        self.own_optimizer = type(own.optimizer).__name__
+        clipping = f"clipped at {options.clip:g}" if options.clip else "not clipped"
+        self._say(f"Optimiser: the model's own {self.own_optimizer}, with gradients {clipping}")
+        if replace(options, clip=OptimizerOptions.clip) != OptimizerOptions() and self.is_leader:
+            warn(
+                "of the `optimizer` keys only `clip` is used; set optimizer.name to use the others"
+            )
 
     def _open_checkpoint(self, folder: RunFolder) -> None:
         newest = newest_checkpoint(folder, quiet=not self.is_leader)
@@ -167,6 +190,8 @@ class TrainingRun:
             findings = self.data.stored.found
             info["data"] = {"guesses": findings.guesses, "warnings": [*findings.warnings.values()]}
         info["parameters"] = sum(weight.numel() for weight in self.model.parameters())
+        info["slots"] = self.model.slot_count
+        info["own_optimizer"] = self.own_optimizer
         info["folder"] = str(folder.path.resolve())
         folder.write(self.config, info)
         folder.remove_partial_files()

@@ -13,11 +13,11 @@ from mvba.config.files import Files
 from mvba.config.options import Config, Settings
 from mvba.config.reading import checked
 from mvba.config.resolving import resolve
-from mvba.console import say
-from mvba.folder import RunFolder, is_locked, locked
-from mvba.launcher import launch
-from mvba.signals import Diverged, Stopped, handling_stops, stop_now
+from mvba.report.console import say
+from mvba.training.folder import RunFolder, is_locked, locked
+from mvba.training.launcher import launch
 from mvba.training.plan import has_work
+from mvba.training.signals import Diverged, Stopped, handling_stops, stop_now
 from mvba.training.wandb_sync import WandbSync, stored_rows
 
 
@@ -60,8 +60,10 @@ def request(
     )
     place = resume or out
     folder = RunFolder(place) if place else None
-    stored = folder.config() if folder and (resume or folder.exists()) else None
-    return resolve(given, files, start=stored if resume else None, stored=stored), folder
+    if folder and resume:
+        return resolve(given, files, start=folder.config()), folder
+    kept = folder.kept_settings() if folder and folder.exists() else {}
+    return resolve(given, files, kept=kept), folder
 
 
 def start(config: Config, folder: RunFolder | None, may_extend: bool) -> Path:

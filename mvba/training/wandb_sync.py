@@ -2,15 +2,15 @@
 
 import csv
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from mvba.config.options import Config
-from mvba.console import warn
-from mvba.folder import RunFolder
-from mvba.loggers.wandb_run import WandbRun
+from mvba.loggers.wandb_run import WandbRun, wandb_config
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from mvba.signals import Stopped
+from mvba.report.console import warn
+from mvba.training.folder import RunFolder
+from mvba.training.signals import Stopped
 
 Rows = Iterable[Mapping[str, float]]
 
@@ -27,8 +27,10 @@ class WandbSync:
         info = self.folder.info()
         options = self.config.wandb
         home = {k: v for k, v in info.get("wandb_home", {}).items() if getattr(options, k) is None}
-        resolved = info["device"] | {"parameters": info.get("parameters")}
-        about = asdict(self.config) | {"resolved": resolved}
+        facts = {key: info.get(key) for key in ("parameters", "slots", "own_optimizer")}
+        about = wandb_config(self.config) | {"resolved": info["device"] | facts}
+        if info.get("own_optimizer"):
+            about["optimizer"] = {"clip": self.config.optimizer.clip}
         run_id = str(info["wandb_id"])
         self.wandb_run = WandbRun(
             replace(options, **home), self.folder.path, run_id, about, "train"

@@ -40,6 +40,7 @@ def open_backbone(
         backbone = _adapt(source, layers, to_answer)
     else:
         backbone = _open(source, layers, tuned, to_answer)
+        backbone.is_named = True
     backbone.notes = [*backbone.notes, *(tuned.notes if tuned else ())]
     return backbone
 

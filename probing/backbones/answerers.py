@@ -31,10 +31,6 @@ class Answerer(Backbone):
         """Where the text after the image began in the last prompt, if the model can tell."""
         return None
 
-    def response(self, images: Tensor) -> dict[str, Tensor]:
-        prompts = ["What color is the circle?"] * len(images)
-        return {"scores": self.score(images, prompts, ["red", "green", "blue"])}
-
     def score(self, images: Tensor, prompts: list[str], answers: list[str]) -> Tensor:
         """`log_likelihoods`, checked and on the CPU."""
         try:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules.utils.errors import InputError, first_line, require
-from probing.backbones.identity import describe, digest
+from probing.backbones.digests import digest, source_digest
 from probing.backbones.readouts import Activation, read
 from probing.device import evaluating, exact_float32
 
@@ -52,7 +52,7 @@ class Backbone:
     patch = 1  # images are enlarged to a multiple of it, or their edge would be cut off
     fixed_size: int | None = None
     has_slots = False
-    may_have_slots = False  # which only a forward pass would tell
+    is_named = False  # whether it runs a library's code alone, so that its weights identify it
     scene_size: int | None = None  # of the scenes that it was trained on, if it resizes to that
     notes: Sequence[str] = ()
 
@@ -122,10 +122,6 @@ class Backbone:
             vectors[name] = read(layer, chosen).float().cpu()
         return vectors
 
-    def response(self, images: Tensor) -> dict[str, Tensor]:
-        """What identifies a module whose code and attributes cannot all be described."""
-        return self.embed(images, "mean")
-
     def _usual_readout(self, layer: Activation) -> str:
         if layer.are_slots:
             return "set"
@@ -187,19 +183,8 @@ class Backbone:
     def weights_digest(self) -> str:
         return digest([*self.module.named_parameters(), *self.module.named_buffers()])
 
-    def code(self) -> object:
-        return [describe(part) for part in self.module.modules()]
-
     def identity(self) -> str:
-        """Changes with anything that changes the features of given pixels."""
-        parts: list[object] = [
-            type(self).__name__,
-            self.mean,
-            self.std,
-            self.patch,
-            self.fixed_size,
-        ]
-        parts += [self.weights_digest(), self.code(), self.settings(), self.device.type]
-        if self._reorders_channels:
-            parts.append(self.order)
-        return repr(parts)
+        """Changes with anything that changes the features of given pixels, but a user's code."""
+        units = self.mean, self.std, self.order, self.patch, self.fixed_size
+        code = type(self).__name__, type(self.module).__name__, source_digest("probing/**/*.py")
+        return repr([units, code, self.weights_digest(), self.settings(), self.device.type])

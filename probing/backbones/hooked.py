@@ -46,7 +46,7 @@ class Hooked(Backbone):
         self._axes: dict[int, dict[str, Axes]] = {}  # by the size of the images
 
     def settings(self) -> object:
-        return sorted(self._layers), "axes as found"
+        return sorted(self._layers)
 
     def embed(self, images: Tensor, readout: str) -> dict[str, Tensor]:
         self._first_is_cls = readout == "cls" and not self.prefix

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from datamodules.utils.errors import InputError, require
 from probing.backbones.answerers import Answerer
 from probing.backbones.base import Activation
-from probing.backbones.identity import digest
+from probing.backbones.digests import digest
 
 _INSTRUCTION = "Answer the question using a single word or phrase."
 _USUAL_SIZE = 448
@@ -49,9 +49,6 @@ class ImageTextToText(Answerer):
     def settings(self) -> object:
         about_processor = self.processor.to_json_string(), self.processor.chat_template
         return self.module.config.to_json_string(), about_processor, transformers.__version__
-
-    def code(self) -> object:
-        return _INSTRUCTION  # the library's version stands for the rest
 
     def layer_paths(self, wanted: Sequence[str] | None) -> dict[str, str]:
         """The blocks of the language model."""

@@ -17,7 +17,6 @@ from transformers.utils import constants
 from datamodules.utils.errors import InputError, first_line, require
 from probing.backbones.axes import Axes, as_tokens, find_axes
 from probing.backbones.base import Activation, Backbone, DualEncoder
-from probing.backbones.identity import describe
 from probing.backbones.image_text_to_text import ImageTextToText
 from probing.backbones.weights import Weights, is_head, refuse_misfits
 
@@ -60,11 +59,11 @@ def open_transformers(
         unexpected=read(key for key in info["unexpected_keys"] if not is_head(key)),
         misshapen=read(entry[0] for entry in info["mismatched_keys"]),
     )
-    return adapt_transformers(name, model, address, to_answer, is_users=False)
+    return adapt_transformers(name, model, address, to_answer)
 
 
 def adapt_transformers(
-    name: str, model: Any, address: str, to_answer: bool, is_users: bool = True
+    name: str, model: Any, address: str, to_answer: bool
 ) -> Backbone:
     if to_answer and model.can_generate():
         try:
@@ -77,7 +76,7 @@ def adapt_transformers(
         from probing.backbones.timm_models import adapt_timm
 
         return adapt_timm(name, model.timm_model, None)
-    return Transformers(name, model, address, is_users)
+    return Transformers(name, model, address)
 
 
 def _fetch(kind: Any, address: str, **settings: Any) -> Any:
@@ -124,7 +123,7 @@ class Transformers(Backbone):
 
     module: Any
 
-    def __init__(self, name: str, model: Any, address: str, is_users: bool = True) -> None:
+    def __init__(self, name: str, model: Any, address: str) -> None:
         parts = [getattr(model, "vision_model", model.base_model), model]
         parts = [part for part in parts if "pixel_values" in _arguments(part)]
         require(parts, f"backbone {name}: not a vision model")
@@ -132,7 +131,6 @@ class Transformers(Backbone):
         self.whole = model
         self.address = address
         self._takes = _arguments(self.module)
-        self._is_users = is_users
         self._axes: dict[int, dict[str, Axes]] = {}  # by the size of the images
         config = self.module.config
         patch = getattr(config, "patch_size", 1)
@@ -161,17 +159,7 @@ class Transformers(Backbone):
         ]
 
     def settings(self) -> object:
-        usual = self.module.config.to_json_string(), transformers.__version__
-        return (*usual, "detection tokens left out") if self._count("detection_tokens") else usual
-
-    def code(self) -> object:
-        """The library's version stands for its code, whose attributes change as it runs."""
-        parts = list(self.module.modules())
-        own = [describe(p) for p in parts if not type(p).__module__.startswith("transformers.")]
-        numbers = [
-            (type(p).__name__, [x for x in vars(p).values() if type(x) is float]) for p in parts
-        ]
-        return own + [numbers] * self._is_users  # who may have exchanged or tuned a part
+        return self.module.config.to_json_string(), transformers.__version__
 
     def _count(self, *kinds: str) -> int:
         """Counts the learned tokens with these names. A pooling head's query is not a token."""

@@ -11,7 +11,6 @@ from datamodules.batches import as_floats
 from datamodules.synthetic.stimuli import Images
 from datamodules.utils.errors import require
 from probing.backbones import Backbone
-from probing.backbones.identity import digest, is_opaque
 from probing.features.cache import FeatureCache, Features
 
 _CHUNK_PIXELS = 48 * 112 * 112
@@ -19,25 +18,9 @@ Embedder = Callable[[Tensor], Features]
 """From 8-bit images, B x H x W x 3."""
 
 
-def store_for(backbone: Backbone, kind: str, side: int, cache: Path) -> FeatureCache:
+def store_for(backbone: Backbone, kind: str, cache: Path) -> FeatureCache:
     """`kind` is a readout, or whatever else is kept of each image."""
-    identity = f"{backbone.identity()} {kind}"
-    if is_opaque(backbone.module):  # known only by what it does
-        noise = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0))
-        identity += digest(list(backbone.response(noise).items()))
-    return FeatureCache(cache, identity)
-
-
-def _readout_store(backbone: Backbone, readout: str, side: int, cache: Path) -> FeatureCache:
-    """Under `auto`, release 0.2 pooled slots. What it stored holds for models that have none."""
-    store = store_for(backbone, readout, side, cache)
-    if readout != "auto" or not (backbone.has_slots or backbone.may_have_slots):
-        return store
-    if store.folder.exists():
-        layers = backbone.run(torch.zeros(1, 3, side, side))
-        if not any(layer.are_slots for layer in layers.values()):
-            return store
-    return store_for(backbone, "auto, with slots as sets", side, cache)
+    return FeatureCache(cache, f"{backbone.identity()} {kind}")
 
 
 def require_finite(features: Features, model: str) -> None:
@@ -54,10 +37,10 @@ def chunks(images: Images) -> Iterator[tuple[range, Tensor]]:
 
 
 def embedder(
-    backbone: Backbone, readout: str, layers: Sequence[str] | None, side: int, cache: Path | None
+    backbone: Backbone, readout: str, layers: Sequence[str] | None, cache: Path | None
 ) -> Embedder:
     """All layers are cached, whichever are asked for."""
-    store = _readout_store(backbone, readout, side, cache) if cache else None
+    store = store_for(backbone, readout, cache) if cache else None
 
     def embed(pixels: Tensor) -> Features:
         def compute() -> Features:

@@ -28,7 +28,7 @@ class TokenChunks:
         cache: Path,
         progress: Callable[[int], None],
     ) -> None:
-        store = store_for(backbone, "tokens", len(images[0]), cache)
+        store = store_for(backbone, "tokens", cache)
         self.rows = list[range]()
         self._files = list[Path]()
         for rows, pixels in chunks(images):

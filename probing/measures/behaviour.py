@@ -11,7 +11,7 @@ from torch import Tensor
 
 from datamodules.sample import Pairs
 from probing.heads import PairProbe
-from probing.measures.units import wilson_interval
+from probing.measures.units import percentile_interval, wilson_interval
 from probing.result import Units
 
 _BATCH = 256
@@ -65,12 +65,11 @@ def _score(logits: NDArray[Any], test: Pairs, seed: int) -> dict[str, Any]:
     group = np.unique(test.group, return_inverse=True)[1]
     level = np.unique(logits, return_inverse=True)[1]
     count = group.max() + 1
-    draws = np.random.RandomState(seed)
-    resampled = [
-        auc(level, test.same, np.bincount(draws.randint(count, size=count), minlength=count)[group])
-        for _ in range(_RESAMPLES)
-    ]
-    low, high = np.nanpercentile(resampled, [2.5, 97.5]).tolist()
+
+    def auc_of(drawn_groups: NDArray[Any]) -> float:
+        return auc(level, test.same, np.bincount(drawn_groups, minlength=count)[group])
+
+    low, high = percentile_interval(auc_of, count, _RESAMPLES, seed)
     if low == high:  # every resample agrees
         low, high = wilson_interval(low, count)
     members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])

@@ -2,8 +2,9 @@
 
 import itertools
 import math
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,11 +36,29 @@ def mean_with_interval(values: NDArray[np.floating]) -> tuple[float, float, floa
     mean = float(values.mean())
     if np.ptp(values) == 0 or np.isin(values, (0, 1)).all():
         return mean, *wilson_interval(mean, len(values))
-    draws = np.random.default_rng(0)
-    shape = _RESAMPLES // 10, len(values)
-    means = [values[draws.integers(len(values), size=shape)].mean(1) for _ in range(10)]
-    low, high = np.percentile(means, [2.5, 97.5]).tolist()
-    return mean, low, high
+    interval = stats.bootstrap(
+        (values,), np.mean, n_resamples=_RESAMPLES, batch=100, method="percentile", rng=0
+    ).confidence_interval
+    return mean, float(interval.low), float(interval.high)
+
+
+def percentile_interval(
+    score: Callable[[NDArray[np.integer]], float], count: int, resamples: int, seed: int
+) -> tuple[float, float]:
+    """The 95% interval of a score of `count` units. A resample whose score is NaN is left out."""
+    if count < 2:
+        return (score(np.arange(count)),) * 2
+
+    with warnings.catch_warnings(action="ignore"):  # of those resamples
+        resampled = stats.bootstrap(
+            (np.arange(count),),
+            score,
+            n_resamples=resamples,
+            method="percentile",
+            random_state=np.random.RandomState(seed),
+        )
+    low, high = np.nanpercentile(resampled.bootstrap_distribution, [2.5, 97.5]).tolist()
+    return low, high
 
 
 def interval_columns(

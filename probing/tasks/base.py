@@ -12,6 +12,7 @@ from torch import Tensor
 
 from datamodules.batches import as_floats
 from datamodules.synthetic.stimuli import Canvas, Images
+from datamodules.utils.draws import stable_hash
 from probing.backbones import Backbone
 from probing.backbones.baselines import baseline_features
 from probing.features.cache import Features, cache_folder
@@ -43,12 +44,17 @@ class Subject:
 
     @property
     def cache(self) -> Path | None:
-        return None if self.options.cache is None else cache_folder(self.options.cache)
+        """We cannot tell when a user's code changes, so its features are kept only under a key."""
+        key = self.options.cache_key
+        if self.options.cache is None or not (self.backbone.is_named or key):
+            return None
+        folder = cache_folder(self.options.cache)
+        return folder if self.backbone.is_named else folder / f"key-{stable_hash(key):x}"
 
     @cached_property
     def pooled(self) -> Embedder:
         given = self.options
-        return embedder(self.backbone, given.readout, given.layers, given.image_size, self.cache)
+        return embedder(self.backbone, given.readout, given.layers, self.cache)
 
     def store(self, kind: str, side: int) -> Store:
         """What is stored outlasts a kill. `kind` must name all that it depends on but the model."""
@@ -57,7 +63,7 @@ class Subject:
     def store_of(self, backbone: Backbone, kind: str, side: int) -> Store:
         if self.cache is None:
             return lambda _pixels, compute: compute()
-        return store_for(backbone, kind, side, self.cache).get
+        return store_for(backbone, f"{kind} at {side}", self.cache).get
 
     def counter(self, total: int, doing: str = "embedding") -> Callable[[int], None]:
         return lambda done: self.progress(f"{self.backbone.name}: {doing}", done, total)

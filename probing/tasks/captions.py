@@ -24,7 +24,7 @@ from datamodules.synthetic.stimuli import Canvas, Drawn, Look, Placed, place
 from datamodules.utils.draws import Draws
 from probing.backbones import Backbone
 from probing.backbones.base import DualEncoder
-from probing.backbones.identity import digest
+from probing.backbones.digests import digest
 from probing.device import evaluating, exact_float32
 from probing.features.cache import Features
 from probing.features.embedding import embed_all, require_finite

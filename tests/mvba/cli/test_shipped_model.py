@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from skimage import data
 
 import mvba
-from mvba.checkpoint import locate, read_checkpoint, restore, stored_config
+from mvba.training.checkpoint import locate, read_checkpoint, restore, stored_config
 from mvba.config.effects import experiment_changes
 from mvba.config.options import Config
 from mvba.config.resolving import resolve

@@ -9,7 +9,7 @@ import pytest
 
 from mvba.config.options import TrainerOptions
 from mvba.config.reading import build
-from mvba.hardware import loader_workers
+from mvba.training.hardware import loader_workers
 from mvba.models.options import VARIANTS
 from mvba.study import launch, published
 from tests.support import TINY

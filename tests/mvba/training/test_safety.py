@@ -17,7 +17,7 @@ from PIL import Image
 from datamodules import DataOptions, SceneDataModule
 from datamodules.order import Order
 from mvba.callbacks import health
-from mvba.launcher import launch
+from mvba.training.launcher import launch
 from tests.datamodules.readers.writers import WRITERS, drawn, save
 from tests.support import TINY, assert_same_run, read
 
@@ -144,7 +144,7 @@ def test_predict_gives_each_image_a_name_of_its_own(cli, trained):
 )
 def test_the_leader_is_lightnings_first_rank(variables, is_first, monkeypatch):
     from mvba.config.options import TrainerOptions
-    from mvba.hardware import cluster
+    from mvba.training.hardware import cluster
 
     for name, value in (text.split("=") for text in variables.split()):
         monkeypatch.setenv(name, value)

@@ -8,15 +8,14 @@ from torch import Tensor
 
 from datamodules.batches import Batch as SceneBatch
 from datamodules.utils.errors import require
-from mvba.models.base import checked_images
+from mvba.models.base import Inputs, checked_images
 
 
 class Batch(NamedTuple):
     images: Tensor  # B x 3 x H x W in [0, 1]
     masks: Tensor | None  # B x H x W, the true ones. Training never looks at them.
     position: Tensor  # B: each scene's index in its split; all 0 from a loader of the user's
-    inputs: Tensor | None = None  # the model's inputs, if they were cached
-    pseudo_labels: Tensor | None = None  # the teacher's, likewise
+    inputs: Inputs | None = None  # the model's, if they were cached
     frames: int = 1  # of each clip, if a loader of the user's gave B x T x 3 x H x W
 
 

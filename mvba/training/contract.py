@@ -6,7 +6,7 @@ from typing import Any
 from mvba.callbacks.custom import build_callbacks
 from mvba.config.reading import checked
 from mvba.config.resolving import resolve
-from mvba.models.build import backbone_name, build_model, has_variants
+from mvba.models.build import build_model, takes
 from mvba.models.checks import check_model
 
 
@@ -25,7 +25,7 @@ def check_contract(settings: Mapping[str, Any] | None = None, config: str = "fas
     """
     given = checked(settings or {})
     resolved = resolve(given, config)
-    takes_any_size = has_variants(resolved.model) and not backbone_name(resolved.model)
+    takes_any_size = takes(resolved.model, "stages") and not resolved.model.backbone
     if takes_any_size and "data.image_size" not in given:
         resolved.data.image_size = 32  # for speed
     model = build_model(resolved)

@@ -10,17 +10,18 @@ import torch
 from datamodules.utils.errors import InputError, first_line, require, require_known_version
 from datamodules.utils.files import write_file
 from mvba.config.options import Config, config_from
-from mvba.console import warn
+from mvba.migrate import upgrade_checkpoint
 from mvba.models.base import SlotModel
 from mvba.models.build import build_model, custom_classes
-from mvba.models.mvba_stages import FORMS
+from mvba.models.stages import FORMS
 from mvba.nn.weights import load_with_other_slots
+from mvba.report.console import warn
 from probing.backbones.weights import require_fit
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 Checkpoint = dict[str, Any]
 SHIPPED_MODELS = {
-    f"mvba-{file.stem}": file for file in Path(__file__).with_name("weights").iterdir()
+    f"mvba-{file.stem}": file for file in (Path(__file__).parents[1] / "weights").iterdir()
 }
 
 
@@ -68,6 +69,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise DamagedCheckpoint(f"{path}: {problem}") from error
     version = content.get("format_version") if isinstance(content, dict) else None
     require_known_version(version, CHECKPOINT_VERSION, path)
+    upgrade_checkpoint(content)
     return dict(content)
 
 
@@ -154,9 +156,9 @@ def seed_weights(model: SlotModel, source: str) -> list[str]:
     """Copies the weights that another run shares with `model`. Returns what that run lacked."""
     option = f"trainer.init_from: {source}"
     checkpoint = read_checkpoint(checkpoint_file(source))
-    their_stages = stored_config(checkpoint, option, allow_imports=True).model.custom_stages()
+    their_stages = stored_config(checkpoint, option, allow_imports=True).model.stages()
     # Between a user's class and ours, the names of weights can match only by chance.
-    custom_in_theirs = {FORMS[name].attribute for name in their_stages}
+    custom_in_theirs = {FORMS[name].attribute for name, x in their_stages.items() if x.is_custom}
     unlike = custom_in_theirs ^ (model.custom_components.keys() - {"net"})
     weights = model_weights(checkpoint)
     weights = {key: x for key, x in weights.items() if key.partition(".")[0] not in unlike}

@@ -7,10 +7,10 @@ import torch
 from lightning import LightningModule
 
 from datamodules.batches import FILLER
-from mvba.batch import Batch
 from mvba.metrics.segmentation import segmentation_scores, segments_at_size
 from mvba.models.base import SlotModel
 from mvba.models.decomposition import Decomposition
+from mvba.training.batch import Batch
 
 _SOURCES = ("decoder", "attention")
 
@@ -38,7 +38,7 @@ def choose_masks(
         truth = batch.masks.cpu()
         for index, source in enumerate(_SOURCES):
             model.masks_from = source
-            scores = segmentation_scores(segments_at_size(decompose(batch).masks, truth), truth)
+            scores = segmentation_scores(segments_at_size(decompose(batch).segments, truth), truth)
             totals[index] += (scores["fg_ari"] + scores["mbo"])[batch.position != FILLER].nansum()
     totals = trainer.strategy.reduce(totals.to(module.device))
     model.masks_from = _SOURCES[int(totals.argmax())] if totals.any() else previous

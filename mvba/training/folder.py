@@ -12,14 +12,14 @@ from filelock import FileLock, Timeout
 
 from datamodules.utils.errors import InputError, first_line, require, require_known_version
 from datamodules.utils.files import read_json, write_file, write_json
-from mvba.compat import with_older_values
-from mvba.config.files import read_settings
-from mvba.config.options import Config
+from mvba.config.files import read_configs
+from mvba.config.options import Config, Settings, settings_of
 from mvba.config.reading import build, to_yaml
 from mvba.loggers.wandb_run import random_id
+from mvba.migrate import as_stored, first_version, kept_settings
 
-RUN_VERSION = 1
-EVALUATION_VERSION = 1
+RUN_VERSION = 2
+EVALUATION_VERSION = 2
 
 
 class FolderBusy(InputError):
@@ -135,11 +135,17 @@ class RunFolder:
 
     def config(self) -> Config:
         self.info()
-        config: Config = build(with_older_values(read_settings(self.path / "config.yaml")))
+        files = read_configs(self.path / "config.yaml", upgrade=as_stored)
+        config: Config = build(*(file.settings for file in files))
         return config
 
+    def kept_settings(self) -> Settings:
+        """What this run began with, where a default has changed since."""
+        return kept_settings(settings_of(self.config()), self.info())
+
     def write(self, config: Config, info: dict[str, Any]) -> None:
-        write_json(self.path / "run.json", {**info, "format_version": RUN_VERSION})
+        versions = {"first_format_version": first_version(info) or RUN_VERSION}
+        write_json(self.path / "run.json", info | versions | {"format_version": RUN_VERSION})
         write_file(self.path / "config.yaml", to_yaml(config))
 
     def record(self, facts: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from datamodules.utils.cores import usable_cores
 from datamodules.utils.errors import require
 from mvba.config.options import TrainerOptions
-from mvba.launcher import launch
+from mvba.training.launcher import launch
 from probing.device import pick_device
 
 # The names of two settings of glibc's allocator.

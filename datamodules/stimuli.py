@@ -1,5 +1,0 @@
-"""Where released programs find `Canvas`, for `PairDataModule(canvas=...)`."""
-
-from datamodules.synthetic.stimuli import Canvas
-
-__all__ = ["Canvas"]

@@ -1,0 +1,130 @@
+"""The inputs of a model on a frozen backbone, computed once for each image and kept on disk."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from datamodules.batches import Batch as SceneBatch
+from datamodules.batches import as_floats
+from datamodules.order import batches_in_order
+from datamodules.sample import ENDLESS, Split
+from datamodules.scenes import SceneDataModule
+from datamodules.utils.draws import stable_hash
+from datamodules.utils.files import write_file
+from mvba.models.base import Inputs, SlotModel
+from probing.backbones.digests import source_digest
+from probing.features.cache import FeatureCache, Features, cache_folder, read_chunk, write_chunk
+
+_BYTES_IN_MEMORY = 2**30
+_IMAGES_AT_ONCE = 16
+
+
+class WithInputs(NamedTuple):
+    """A batch of scenes, with what the cache holds for them. Its floats are in half precision."""
+
+    scenes: SceneBatch
+    inputs: Inputs | None
+
+
+@dataclass
+class FeatureLookup:
+    """Adds cached inputs to a batch. It holds no model, so a loader's worker can run it."""
+
+    cache: FeatureCache
+    bytes_left: int  # for keeping features in memory
+    _kept: dict[Path, Features] = field(default_factory=dict)
+
+    def __call__(self, scenes: SceneBatch) -> WithInputs:
+        """If an image is not in the cache, the model is left to compute the whole batch."""
+        rows = [self._read(self.cache.path(pixels)) for pixels in scenes.pixels]
+        return WithInputs(scenes, _stacked(rows) if all(rows) else None)
+
+    def _read(self, path: Path) -> Features:
+        if path in self._kept:
+            return self._kept[path]
+
+        features = read_chunk(path) or {}
+        if features and self.bytes_left > 0:
+            self._kept[path] = features
+            self.bytes_left -= sum(values.nbytes for values in features.values())
+        return features
+
+
+class FeatureStore:
+    """Caches `model.inputs_from` for the scenes of one data module.
+
+    Inputs are found by an image's pixels, so no loader can be given another image's. Models whose
+    inputs have the same names on the same backbone share them.
+    """
+
+    def __init__(self, model: SlotModel, data: SceneDataModule, device: torch.device | str) -> None:
+        assert model.backbone is not None
+        self.model = model
+        self.data = data
+        self.device = device
+        backbone = model.backbone.backbone
+        backbone.module.to(device)
+        size = model.image_size
+        names = sorted(model.inputs_from(torch.zeros(1, 3, size, size, device=device)))
+        # An edit to a model's trainable layers should not cost hours of embedding.
+        code = source_digest("mvba/nn/frozen.py", "mvba/losses/*.py")
+        self._cache = FeatureCache(cache_folder(), repr([backbone.identity(), code, names, size]))
+
+    def lookup(self) -> FeatureLookup:
+        return FeatureLookup(self._cache, _BYTES_IN_MEMORY // max(1, self.data.workers))
+
+    def inputs_for(self, pixels: Tensor) -> Inputs:
+        """The inputs of 8-bit images B x H x W x 3, on the CPU."""
+        return in_float32(_stacked(self._read_or_embed(pixels)))
+
+    def fill(
+        self,
+        splits: Iterable[Split],
+        rank: int,
+        world_size: int,
+        report: Callable[[str, int, int], None],
+    ) -> None:
+        """Embeds what is missing of this rank's share of each finite split.
+
+        A share that is done leaves a marker, so that a resume does not read every image again.
+        """
+        for split in splits:
+            count = len(self.data.scenes(split))
+            share = stable_hash(self.data.identity(), split, rank, world_size)
+            marker = self._cache.folder / f"{share:x}.complete"
+            if count in (0, ENDLESS) or marker.exists():
+                continue
+
+            batches = batches_in_order(count, _IMAGES_AT_ONCE)[rank::world_size]
+            for batch in self.data.loader(split, batches, self.data.workers):
+                self._read_or_embed(batch.pixels)
+                report(f"Embedding {split}", int(batch.position[-1]) + 1, count)
+            write_file(marker, "")
+
+    def _read_or_embed(self, pixels: Tensor) -> list[Features]:
+        files = [self._cache.path(image) for image in pixels]
+        rows = [read_chunk(file) or {} for file in files]
+        if all(rows):
+            return rows
+
+        inputs = self.model.inputs_from(as_floats(pixels.to(self.device)))
+        fresh = {
+            name: (x.half() if x.is_floating_point() else x).cpu() for name, x in inputs.items()
+        }
+        for index, file in enumerate(files):
+            if not rows[index]:
+                rows[index] = {name: values[index] for name, values in fresh.items()}
+                write_chunk(file, rows[index])
+        return rows
+
+
+def in_float32(inputs: Inputs) -> Inputs:
+    return {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}
+
+
+def _stacked(rows: list[Features]) -> Inputs:
+    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}

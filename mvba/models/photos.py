@@ -1,0 +1,143 @@
+"""`photos`, the model for photographs: `fast` on a frozen backbone's patches, with a teacher.
+
+The teacher clusters the backbone's own attention, and the encoder and the maps learn how often two
+patches fall together. Slots start from clusters of the encoder's features.
+"""
+
+from typing import Literal
+
+from torch import Tensor
+
+from datamodules.utils.errors import require
+from mvba.losses.teacher import pseudo_labels_from, teacher_loss
+from mvba.models.base import Inputs
+from mvba.models.binding_model import FixedAlpha
+from mvba.models.decomposition import Decomposition
+from mvba.models.fast import Fast
+from mvba.models.stages import Stages
+from mvba.nn.clustered_attention import ClusteredSlotAttention
+from mvba.nn.frozen import FrozenBackbone
+from mvba.nn.slot_attention import Grouping
+
+
+class Photos(Fast):
+    """It needs a vision transformer as its backbone.
+
+    Args:
+        width: Channels of the encoder.
+        binding_width: Hidden size of the MLPs in WHAT.
+        decoder_width: Hidden size of the decoder.
+        feature_dropout: The share of the backbone's channels that the encoder loses in training.
+        join_above: Clusters whose cosine is above this share one slot; 1 to use every slot.
+        place_weight: How much the distance between two patches keeps them out of one cluster.
+        guide_weight: Outside training, keeps two patches out of one cluster when the backbone
+            attends to them differently.
+        teacher_cost: Weight of the cost of grouping patches unlike the backbone's own attention.
+        pixels: Patches sampled from each image for the loss; 0 for all.
+        edge_share: Share of those samples that goes to edges.
+        segment_cost: Weight of the cost of splitting a region among slots.
+        blur_cost: Weight of the cost of sharing a patch among slots.
+        cost_ramp: Steps over which those two costs and the contrast grow to full weight.
+        carry: In a clip, cluster patches more readily if they shared a slot in the frame before.
+        contrast_cost: Weight of the cost of a carried slot that is unlike itself a frame later.
+        alpha: Give every slot this α, in place of its variant's learned α or 1. Of two numbers,
+            the first is for WHERE and the second for WHAT.
+        alpha_min: The lowest α that can be learned. It starts near 1.6 and stays under 3.
+        alpha_as: Use α as the exponent, or as a plain gain on the normalised signal.
+    """
+
+    backbone: FrozenBackbone
+    usual_attention = ClusteredSlotAttention
+
+    def __init__(
+        self,
+        image_size: int,
+        stages: Stages,
+        backbone: FrozenBackbone,
+        frames: int = 1,
+        variant: str = "full",
+        slots: int = 7,
+        slot_dim: int = 64,
+        iterations: int = 1,
+        width: int = 64,
+        binding_width: int = 64,
+        decoder_width: int = 64,
+        feature_dropout: float = 0.25,
+        join_above: float = 0.7,
+        place_weight: float = 0.15,
+        guide_weight: float = 0.0,
+        teacher_cost: float = 10.0,
+        pixels: int = 32,
+        edge_share: float = 0.0,
+        segment_cost: float = 0.0,
+        blur_cost: float = 0.0,
+        cost_ramp: int = 300,
+        carry: bool = False,
+        contrast_cost: float = 0.0,
+        alpha: FixedAlpha = None,
+        alpha_min: float = 1.0,
+        alpha_as: Literal["power", "gain"] = "power",
+    ) -> None:
+        require(feature_dropout < 1, "experimental.feature_dropout must be below 1")
+        require(
+            backbone.has_attention or not (teacher_cost or guide_weight),
+            f"experimental.teacher_cost: {backbone.name} has no attention among all its patches "
+            "to learn from; use a vision transformer, or --config features",
+        )
+        super().__init__(
+            image_size,
+            stages,
+            frames,
+            backbone,
+            variant,
+            slots,
+            slot_dim,
+            iterations,
+            width,
+            binding_width,
+            decoder_width,
+            pixels=pixels,
+            edge_share=edge_share,
+            segment_cost=segment_cost,
+            blur_cost=blur_cost,
+            cost_ramp=cost_ramp,
+            carry=carry,
+            contrast_cost=contrast_cost,
+            alpha=alpha,
+            alpha_min=alpha_min,
+            alpha_as=alpha_as,
+            feature_dropout=feature_dropout,
+            join_above=join_above,
+            place_weight=place_weight,
+            guide_weight=guide_weight,
+        )
+        self.teacher_cost = teacher_cost
+        keeps_the_grid = "encoder" not in self.custom_components
+        self.is_guided = guide_weight > 0 and keeps_the_grid and self.attention_takes("guide")
+
+    def inputs_from(self, images: Tensor) -> Inputs:
+        if not (self.teacher_cost or self.is_guided):
+            return super().inputs_from(images)
+
+        patches, attention = self.backbone.with_attention(self.at_image_size(images))
+        inputs = {"image": patches}
+        if self.teacher_cost:
+            inputs["pseudo_labels"] = pseudo_labels_from(attention, self.input_size)
+        if self.is_guided:
+            inputs["attention"] = attention
+        return inputs
+
+    def bind(self, inputs: Inputs, state: Grouping | None = None) -> Decomposition:
+        features = self.encoder(inputs["image"]).float()
+        return self.correct(self.group(features, previous=state, guide=inputs.get("attention")))
+
+    def with_further_terms(
+        self, losses: dict[str, Tensor], inputs: Inputs, out: Decomposition, pixels: Tensor | None
+    ) -> dict[str, Tensor]:
+        if not self.teacher_cost:
+            return losses
+
+        assert out.maps is not None
+        teacher = teacher_loss(out.state.features, out.maps, inputs["pseudo_labels"], pixels)
+        total = losses["loss"] + self.teacher_cost * teacher
+        return losses | {"loss": total, "teacher_cost": teacher}

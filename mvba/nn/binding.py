@@ -1,0 +1,240 @@
+"""MVBA's two binding streams, WHERE and WHAT, their power law, and the seven variants."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mvba.nn.layers import MLP, dot_products, full_precision, mean_under, tokens
+from mvba.nn.power_sums import TINY, power_sums
+from mvba.nn.weights import draw_xavier
+
+LARGEST_ALPHA = 3
+_FIRST_ALPHA = 1 + 2 / (1 + math.exp(0.85))  # about 1.6: the paper's last bias is -0.85
+_EPS = 1e-8
+
+
+class Variant(NamedTuple):
+    """One of the seven models of the MVBA paper's ablation."""
+
+    where: bool
+    what: bool
+    learned_alpha: bool
+
+    @property
+    def streams(self) -> list[str]:
+        return [name for name in ("where", "what") if getattr(self, name)]
+
+
+VARIANTS = {
+    "baseline": Variant(where=False, what=False, learned_alpha=False),
+    "spatial_fixed": Variant(where=True, what=False, learned_alpha=False),
+    "feature_fixed": Variant(where=False, what=True, learned_alpha=False),
+    "full_fixed": Variant(where=True, what=True, learned_alpha=False),
+    "spatial": Variant(where=True, what=False, learned_alpha=True),
+    "feature": Variant(where=False, what=True, learned_alpha=True),
+    "full": Variant(where=True, what=True, learned_alpha=True),
+}
+
+
+class Alpha(nn.Module):
+    """Predicts each slot's exponent: α = low + (3 - low) sigmoid(MLP(slot)), B x K x D -> B x K."""
+
+    def __init__(self, slot_dim: int, low: float = 1.0, as_released: bool = False) -> None:
+        super().__init__()
+        self.low = low
+        if as_released:
+            self.mlp = MLP(slot_dim, 256, 128, 1, norm=True)
+            draw_xavier(self)
+        else:
+            self.mlp = MLP(slot_dim, 64, 1)
+
+        first_logit = math.log((_FIRST_ALPHA - low) / (LARGEST_ALPHA - _FIRST_ALPHA))
+        nn.init.constant_(self.mlp[-1].get_parameter("bias"), first_logit)
+
+    def forward(self, slots: Tensor) -> Tensor:
+        return self.low + (LARGEST_ALPHA - self.low) * self.mlp(slots)[..., 0].sigmoid()
+
+
+class PowerLaw(nn.Module):
+    """f(x) = sign(x) |x|^α. `alpha` broadcasts against `x`."""
+
+    def forward(self, x: Tensor, alpha: Tensor) -> Tensor:
+        return x.sign() * torch.exp(alpha * x.abs().clamp(min=TINY).log())
+
+
+@dataclass
+class Enhancer:
+    """An enhancement function together with each slot's α, as WHERE and WHAT receive it."""
+
+    function: nn.Module
+    alpha: Tensor  # B x K
+    alpha_is_one: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """f(x, α) divided by its mean magnitude for each slot. `x` is B x K x anything."""
+        with full_precision(x):
+            x = x.float()
+            if not (self.alpha_is_one and type(self.function) is PowerLaw):
+                x = self.function(x, _for_each_slot(self.alpha, x))
+            size = x.abs().flatten(2).mean(2)
+            return x / (_for_each_slot(size, x) + _EPS)
+
+    def pool(self, features: Tensor, gain: Tensor, weights: Tensor) -> Tensor:
+        """Σ_n weights · self(gain · features), for features B x N x C and B x K x N others.
+
+        For the power law and a positive gain, |g f|^α = g^α |f|^α, which saves most of the work.
+        """
+        with full_precision(features):
+            features = features.float()
+            if type(self.function) is not PowerLaw:
+                enhanced = self(gain[..., None] * features[:, None])  # B x K x N x C
+                return (weights[:, :, None] @ enhanced)[:, :, 0]
+
+            if self.alpha_is_one:
+                total = (weights * gain) @ features
+                size = gain @ features.abs().sum(2, keepdim=True)
+            else:
+                gain = gain ** self.alpha[..., None]
+                total, size = power_sums(features, self.alpha, weights * gain, gain)
+            return total / (size / (features.shape[1] * features.shape[2]) + _EPS)
+
+
+class Amplifier(Enhancer):
+    """A control: α scales the signal and leaves its shape alone.
+
+    It comes after the division by mean magnitude, which would cancel it.
+    """
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._linear()(x) * _for_each_slot(self.alpha, x)
+
+    def pool(self, features: Tensor, gain: Tensor, weights: Tensor) -> Tensor:
+        return self._linear().pool(features, gain, weights) * self.alpha[..., None]
+
+    def _linear(self) -> Enhancer:
+        return Enhancer(self.function, torch.ones_like(self.alpha), alpha_is_one=True)
+
+
+def _for_each_slot(values: Tensor, like: Tensor) -> Tensor:
+    """Shapes values B x K so that they broadcast against B x K x anything."""
+    return values.view(*like.shape[:2], *[1] * (like.ndim - 2))
+
+
+class Where(nn.Module):
+    """Spatial binding: maps = softmax over slots of refine(enhance(query(slot) · key(feature))).
+
+    Args:
+        kernels: A residual block of two convolutions refines the map at each of these sizes.
+        channels: Hidden channels of those blocks.
+        build_on_slots: Add Slot Attention's log map before the softmax. A product of features
+            alone cannot tell two objects of one look apart.
+    """
+
+    def __init__(
+        self,
+        feature_dim: int,
+        slot_dim: int,
+        kernels: Iterable[int] = (),
+        channels: int = 16,
+        build_on_slots: bool = True,
+        as_released: bool = False,
+    ) -> None:
+        super().__init__()
+        self.build_on_slots = build_on_slots
+        self.query = MLP(slot_dim, 64, 32, norm=as_released)
+        self.key = nn.Linear(feature_dim, 32)
+        self.refine = nn.ModuleList(_RefiningBlock(size, channels) for size in kernels)
+        if as_released:
+            draw_xavier(self)
+
+    def forward(self, features: Tensor, slots: Tensor, maps: Tensor, enhance: Enhancer) -> Tensor:
+        """Features B x C x h x w, slots B x K x D, maps B x K x h x w -> new maps."""
+        with full_precision(features):
+            query = self.query(slots) * 32**-0.5
+            logits = dot_products(query @ self.key.weight, tokens(features))
+            logits = logits + query @ self.key.bias[:, None]
+
+        logits = enhance(logits).view(-1, 1, *maps.shape[2:])  # BK x 1 x h x w
+        for block in self.refine:
+            logits = logits + 0.1 * block(logits)
+
+        logits = logits.view(maps.shape)
+        if self.build_on_slots:
+            logits = logits + torch.log(maps + _EPS)
+        return logits.softmax(1)
+
+
+class _RefiningBlock(nn.Sequential):
+    def __init__(self, size: int, channels: int) -> None:
+        super().__init__(
+            nn.Conv2d(1, channels, size, padding="same"),
+            nn.GroupNorm(4, channels),
+            nn.ReLU(inplace=True),
+            # It has no bias, since the softmax over slots would cancel one.
+            nn.Conv2d(channels, 1, size, padding="same", bias=False),
+        )
+
+    def forward(self, logits: Tensor) -> Tensor:
+        widen, norm, relu, narrow = self
+        # One channel has no layout of its own, and channels-last is the faster one.
+        hidden = widen(logits).contiguous(memory_format=torch.channels_last)
+        return narrow(relu(norm(hidden)))
+
+
+class What(nn.Module):
+    """Feature binding: p = Σ_n softmax_n(map / 0.1) · enhance((map + 0.1) · MLP(f_n)).
+
+    The new slot is MLP(gate · p), where the gate is a sigmoid of [slot, p].
+
+    Args:
+        width: Hidden size of the MLPs.
+        build_on_slots: Add the result to the slot, and do not replace it.
+        dropout: In the MLPs of the authors' release.
+    """
+
+    def __init__(
+        self,
+        feature_dim: int,
+        slot_dim: int,
+        width: int = 64,
+        build_on_slots: bool = True,
+        as_released: bool = False,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__()
+        self.build_on_slots = build_on_slots
+        drop = dropout if as_released else None
+        out_width = slot_dim if as_released else width
+        self.transform = MLP(feature_dim, width, feature_dim, norm=as_released, dropout=drop)
+        self.gate = MLP(slot_dim + feature_dim, width, feature_dim)
+        self.out = MLP(feature_dim, out_width, slot_dim, norm=as_released, dropout=drop)
+        if as_released:
+            draw_xavier(self)
+
+    def forward(self, features: Tensor, slots: Tensor, maps: Tensor, enhance: Enhancer) -> Tensor:
+        """Features B x C x h x w, slots B x K x D, maps B x K x h x w -> new slots."""
+        transformed = self.transform(tokens(features))  # B x N x C
+        maps = maps.flatten(2)  # B x K x N
+        with full_precision(features):
+            pooled = enhance.pool(transformed, gain=maps + 0.1, weights=(maps / 0.1).softmax(2))
+            gate = self.gate(torch.cat([slots, pooled], 2)).sigmoid()
+            bound = self.out(pooled * gate)
+            return slots + bound if self.build_on_slots else bound
+
+
+class WhereReadout(nn.Module):
+    """slot + MLP(features pooled under its map): how WHERE reaches the decoder without WHAT."""
+
+    def __init__(self, feature_dim: int, slot_dim: int, as_released: bool = False) -> None:
+        super().__init__()
+        self.mlp = MLP(feature_dim, slot_dim, slot_dim)
+        if as_released:
+            draw_xavier(self)
+
+    def forward(self, features: Tensor, slots: Tensor, maps: Tensor) -> Tensor:
+        with full_precision(features):
+            return slots + self.mlp(mean_under(maps, features))

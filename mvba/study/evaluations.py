@@ -1,0 +1,76 @@
+"""What a comparison takes from an evaluation's folder beside its scores, on the same terms."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mvba.config.options import config_from
+from mvba.metrics import RAW
+from mvba.study.scores import RunScores
+from mvba.study.terms import steps_of, without_postprocessing
+
+
+def baselines_of(scores: RunScores) -> pd.DataFrame:
+    """What each baseline scores on the evaluation's test set, with a column for each metric."""
+
+    def read(name: str) -> pd.DataFrame:
+        if scores.folder is None or not (scores.folder / name).is_file():
+            return pd.DataFrame()
+        table = pd.read_csv(scores.folder / name, index_col=0).drop(columns="model").T
+        # The mean image draws no object, so it never draws one in another's colour.
+        return table.drop(columns="conjunction_error", errors="ignore")
+
+    raw = read("floors_raw.csv")
+    if scores.takes_raw:
+        return raw
+    return read("floors.csv").join(raw.add_prefix(RAW)) if steps_of(scores) else read("floors.csv")
+
+
+def best_baselines(
+    runs: Sequence[RunScores], metric: str, lower_is_better: Collection[str]
+) -> pd.DataFrame:
+    """Every baseline that any arm had beside it.
+
+    Arms may differ in their slots and backbone, and so may their baselines. Of those that share a
+    name, the best is kept.
+    """
+    if len({scores.test_set for scores in runs} - {None}) != 1:
+        return pd.DataFrame()
+
+    table = pd.concat([baselines_of(scores) for scores in runs])
+    # Linking a model's own segments in another way is no rival that needs no training.
+    table = table.loc[[not str(name).startswith("frames linked by") for name in table.index]]
+    names = table.index.unique()
+    ranking = [name for name in dict.fromkeys([metric, "fg_ari"]) if name in table]
+    if ranking:
+        is_rising = [name in lower_is_better for name in ranking]
+        table = table.sort_values(ranking, ascending=is_rising, kind="stable")
+    return table[~table.index.duplicated()].reindex(names).dropna(axis=1, how="all")
+
+
+def history_of(scores: RunScores) -> pd.DataFrame:
+    """The logged rows, by step. Validation scores that had other terms are left out."""
+    assert scores.folder is not None
+    history = pd.read_csv(scores.folder / "history.csv", index_col="step")
+    trained = scores.meta.get("trained", scores.meta)["config"]
+    in_training = config_from(trained).postprocess.steps(is_video=False)
+    as_scored = config_from(scores.meta["config"]).postprocess.steps(is_video=False)
+    due = [] if scores.takes_raw else as_scored
+    if in_training == due:
+        return history
+
+    is_kept = [not name.startswith("val/") or name.startswith(f"val/{RAW}") for name in history]
+    history = history.loc[:, is_kept]
+    return history if due else without_postprocessing(history, "val/")
+
+
+def examples_of(scores: RunScores) -> dict[str, Any]:
+    """The arrays of the pictures."""
+    assert scores.folder is not None
+    with np.load(scores.folder / "examples.npz") as file:
+        arrays = dict(file)
+    if scores.takes_raw:
+        arrays |= {name.removeprefix(RAW): arrays[name] for name in arrays if name.startswith(RAW)}
+    return arrays

@@ -85,7 +85,8 @@ class HealthClock(Clock):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
         config = pl_module.config
-        masks = torch.rand(config.data.batch_size, config.model.slots, config.experimental.pixels)
+        model = pl_module.model
+        masks = torch.rand(config.data.batch_size, model.slot_count, model.draws_per_image)
         self._timed(lambda: ((masks.amax(2) > 0.5).sum() / 16, clip_gradients(optimizer, 0)))()
 
     def _timed(self, function: Any) -> Any:

@@ -19,6 +19,7 @@ from mvba.study.analysis import analyse
 from mvba.study.options import Plan
 from mvba.study.scores import read_scores
 from mvba.study.statistics import by_seed
+from mvba.study.terms import as_scored
 from probing.plotting.panels import panels
 
 STUDIES = ["power_law", "controls", "power_law_textured", "power_law_plain"]
@@ -56,7 +57,8 @@ def alpha_one(runs: Path) -> pd.DataFrame:
         scored = once(runs / "alpha_one" / run.name / "meta.json", "evaluate", run, "--alpha=1")
         for arm, source in (("alpha_one", scored), ("full", run)):
             inputs.append(replace(read_scores(source, metrics), arm=arm))
-    return analyse(inputs, Plan(["alpha_one", "full"], [("alpha_one", "full")])).comparisons
+    plan = Plan(["alpha_one", "full"], [("alpha_one", "full")])
+    return analyse(inputs, plan, as_scored(inputs)).comparisons
 
 
 def median_alphas(runs: Path, studies: list[str]) -> pd.DataFrame:

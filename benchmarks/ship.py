@@ -3,7 +3,12 @@
 import argparse
 from pathlib import Path
 
-from mvba.training.checkpoint import SHIPPED_MODELS, checkpoint_file, read_checkpoint, write_checkpoint
+from mvba.training.checkpoint import (
+    SHIPPED_MODELS,
+    checkpoint_file,
+    read_checkpoint,
+    write_checkpoint,
+)
 
 KEPT = ["format_version", "state_dict", "config", "global_step", "epoch", "masks_from"]
 KEPT += ["backbone_digest", "pytorch-lightning_version"]

@@ -16,8 +16,8 @@ from typing import Any
 import pandas as pd
 import torch
 
+from mvba.nn.binding import VARIANTS
 from mvba.training import hardware
-from mvba.models.options import VARIANTS
 from probing.device import pick_device
 
 Row = dict[str, Any]

@@ -1,4 +1,4 @@
-"""The optimiser and its schedule: Adam or AdamW, with Muon for weight matrices if the config asks."""
+"""The optimiser and its schedule: Adam or AdamW, alone or with Muon for weight matrices."""
 
 import math
 from collections import defaultdict

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mvba.models.plain_attention import PlainSlotAttention
+
 
 def enhance(x: Tensor, alpha: Tensor) -> Tensor:
     """sign(x) |x|^α over its mean magnitude, for one slot: x is B x anything, α is B."""
@@ -21,6 +23,7 @@ def slot_attention(stage: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
     noise = stage.fixed_noise.expand(len(inputs), -1, -1)
     noise = torch.randn_like(noise) if stage.training else noise
     slots = stage.first_slots(noise)
+    is_plain = isinstance(stage, PlainSlotAttention)
 
     def heads(x: Tensor) -> Tensor:
         return x.unflatten(2, (stage.heads, -1)).transpose(1, 2)
@@ -30,9 +33,7 @@ def slot_attention(stage: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
         keys = heads(stage.key(inputs))
         values = heads(stage.value(inputs))
         attention = (query @ keys.mT / query.shape[3] ** 0.5).softmax(2)
-        weights = (
-            attention / (attention.sum(3, keepdim=True) + 1e-8) if stage.is_plain else attention
-        )
+        weights = attention / (attention.sum(3, keepdim=True) + 1e-8) if is_plain else attention
         slots = stage.update(slots, (weights @ values).transpose(1, 2).flatten(2))
     return slots, attention.mean(1)
 

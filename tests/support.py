@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -37,15 +38,13 @@ def wait_for(condition, process, pause=0.005):
 
 
 def assert_same_run(first, second):
-    import torch
-
     a, b = (torch.load(Path(run, "checkpoints/last.ckpt"))["state_dict"] for run in (first, second))
     assert a.keys() == b.keys()
     assert all(torch.equal(a[key], b[key]) for key in a)
     for name in ("metrics.csv", "evaluation/per_image.csv"):
         a, b = (pd.read_csv(Path(run, name), dtype=str) for run in (first, second))
-        timed = {"columns": "train/images_per_second", "errors": "ignore"}
-        pd.testing.assert_frame_equal(a.drop(**timed), b.drop(**timed))
+        free = {"columns": ["train/images_per_second", "file"], "errors": "ignore"}
+        pd.testing.assert_frame_equal(a.drop(**free), b.drop(**free))
 
 
 def assert_same_course(first, second, tolerance):
@@ -54,10 +53,10 @@ def assert_same_course(first, second, tolerance):
         np.testing.assert_allclose(a[key], b[key], rtol=tolerance, err_msg=key)
 
 
-def losses_of(model, inputs, ramp=1.0, **others):
-    """The training losses of an MVBA, with the random pixels that the test gives."""
-    others = {name: value for name, value in others.items() if value is not None}
-    return model.training_losses(inputs, ramp=ramp, **others)
+def losses_of(model, image, draws=None):
+    """The training losses of a prepared image, with all costs at their full weight."""
+    draws = torch.empty(len(image), 0) if draws is None else draws
+    return model.loss({"image": image}, torch.tensor(10**6), draws)
 
 
 def planted(seed, noise, interaction, per_class=45, dim=32, classes=(4, 3), effect=1.0):

@@ -7,14 +7,14 @@ from mvba.config.reading import documented_keys
 from mvba.study.options import StudyConfig
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("kind", [StudyConfig, ProbeConfig])
 def test_every_stable_key_is_listed_with_its_default(kind):
     page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
     for key, default, _ in documented_keys(kind):
-        assert key.startswith("experimental.") or f"| `{key}` | `{default}` |" in page
+        assert f"| `{key}` | `{default}` |" in page
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

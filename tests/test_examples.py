@@ -83,3 +83,21 @@ def test_the_python_page_runs(monkeypatch):
     code = code.replace("every=250", "every=250, image_size=32, single_images=1, bags=3")
     exec(code, {})
     assert read("runs/demo/evaluation/meta.json")["step"] == 2
+
+
+def test_a_video_model_goes_through_train_study_and_compare(cli):
+    """The commands of docs/your_model.md, with fewer clips, steps and seeds."""
+    shutil.copytree(ROOT / "examples", "examples")
+    source = Path("examples/my_video_model.py").read_text()
+    assert len(source.splitlines()) < 80 and not re.search("(import|from) mvba", source)
+    page = (ROOT / "docs/your_model.md").read_text(encoding="utf-8")
+    commands = re.findall(r"^mvba (.*my_video.*)", page, re.MULTILINE)
+    brief = ["--data.val_scenes=1", "--data.test_scenes=3", "--data.image_size=16"]
+    brief.append("--trainer.max_steps=2")
+    for command, options in zip(commands, [brief, [*brief, "--seeds=1"], []], strict=True):
+        cli(*command.split(), *options).ok()
+    alone = read("runs/my_video_model/evaluation/summary.json")["video_fg_ari"]
+    for folder in ("my_video_study", "my_video_compared"):
+        scores = pd.read_csv(f"runs/{folder}/seeds.csv").query("arm != 'full'")["video_fg_ari"]
+        assert scores.tolist() == pytest.approx([alone])
+        assert "Video FG-ARI ↑ | Video mBO ↑" in Path(f"runs/{folder}/results.md").read_text()

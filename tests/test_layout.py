@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +13,13 @@ from tests.support import ROOT, TINY
 
 LAYERS = {
     "datamodules": "utils sample vocabulary options synthetic discovery readers inspection batches "
-    "order loading clips scenes pairs stimuli export",
+    "augment order loading clips scenes pairs export",
     "probing": "device options result heads backbones intervention features measures plotting "
     "tasks activations pipeline monitor report",
-    "mvba": "import_fallback console signals intervals plugins compat nn metrics losses "
-    "postprocess models config loggers folder launcher hardware report checkpoint batch features "
-    "optim mask_choice module callbacks contract evaluation training study cli __main__",
+    "mvba": "import_fallback migrate report.console nn metrics losses models.decomposition "
+    "postprocess models config loggers training.batch training.signals training.folder "
+    "training.checkpoint training.launcher training.hardware report optim callbacks module "
+    "evaluation training study cli __main__",
 }
 ORDER = [f"{package}.{name}" for package, names in LAYERS.items() for name in names.split()]
 FILES = {
@@ -40,7 +42,8 @@ def imports(module):
 
 def test_no_layer_imports_a_later_one():
     def layer(module):
-        return ORDER.index(".".join(module.split(".")[:2]))
+        """A file that is listed by itself comes before its folder."""
+        return ORDER.index(module if module in ORDER else ".".join(module.split(".")[:2]))
 
     for module in FILES.keys() - LAYERS.keys():
         for other in imports(module):
@@ -54,9 +57,20 @@ def test_no_modules_import_each_other():
 
 
 def test_only_the_models_know_which_model_they_are():
-    named = {f"mvba.models.{name}" for name in ("mvba", "slot_attention", "dinosaur", "custom")}
-    for module in FILES:
+    models = ("mvba", "fast", "photos", "binding_model", "stages", "slot_attention", "dinosaur")
+    named = {"mvba.nn.binding", *(f"mvba.models.{name}" for name in models)}
+    for module in FILES.keys() - {"mvba"}:
         assert module.startswith("mvba.models") or not named & set(imports(module)), module
+
+
+def test_the_suite_names_no_variant_or_stage_of_a_model():
+    names = re.compile(
+        r"(spatial|feature|full)_fixed|alpha_wh|\.(where|what|slot_attention)\b(?!\()"
+    )
+    allowed = ("mvba.models", "mvba.nn", "mvba.migrate", "mvba.study.ablation")
+    for module, path in FILES.items():
+        found = names.search(path.read_text(encoding="utf-8"))
+        assert module.startswith(allowed) or not found, (module, found)
 
 
 @pytest.fixture

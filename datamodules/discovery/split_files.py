@@ -63,7 +63,7 @@ def read_list(source: Source, name: str) -> Listing:
     if name.lower().endswith((".csv", ".tsv")):
         header = re.split(r"[,;\t]", next(iter(_lines(path)), "").lower())
         if {cell.strip(' "') for cell in header} & set(_NAME_COLUMNS):
-            table = read_table(path)
+            table = read_table(path, _NAME_COLUMNS)
             return Listing(name, table.columns[table.need(*_NAME_COLUMNS)])
     return Listing(name, _lines(path))
 
@@ -120,7 +120,7 @@ def _from_table(path: Path) -> dict[Split, list[str]]:
         start = file.read(2**12).replace(b"\0", b"").lower()
     if not any(word.encode() in start for word in _SPLIT_COLUMNS):
         return {}
-    table = read_table(path)
+    table = read_table(path, _SPLIT_COLUMNS)
     name_column = table.find(*_NAME_COLUMNS)
     split_column = table.find(*_SPLIT_COLUMNS)
     if not (name_column and split_column):

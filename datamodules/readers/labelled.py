@@ -20,6 +20,7 @@ from datamodules.utils.files import read_json
 from datamodules.utils.tables import FILE_COLUMNS, Table, column_key, read_table
 
 _NO_CONCEPTS = (*FILE_COLUMNS, "index", "row", "id", "name", "split", "note", "notes", "comment")
+_USUAL_COLUMNS = (*FILE_COLUMNS, "index", "colour", "color", "shape")
 _SAME = dict.fromkeys(("1", "same", "true", "yes"), 1)
 _SAME |= dict.fromkeys(("0", "different", "false", "no"), 0)
 Labels = dict[str, list[str]]
@@ -94,7 +95,7 @@ def _concept_labels(table: Table, concepts: Sequence[str] | None) -> Labels:
 
 def read_feature_labels(path: Path, concepts: Sequence[str] | None) -> tuple[Labels, list[str]]:
     """A row for each row of the features: in order, or as an `index` column numbers them."""
-    table = read_table(path)
+    table = read_table(path, [*_USUAL_COLUMNS, *map(column_key, concepts or ())])
     labels = _concept_labels(table, concepts)
     if not table.find("index"):
         return labels, table.notes
@@ -127,7 +128,7 @@ def read_labelled_images(
         if crowded := scenes - len(table.lines):
             notes.append(f"{crowded:,} of {scenes:,} scenes hold other than one object: left out.")
     else:
-        table = read_table(path)
+        table = read_table(path, FILE_COLUMNS)
     paths = _locate(table.columns[table.need(*FILE_COLUMNS)], folder, path)
     repeated, times = Counter(paths).most_common(1)[0]
     require(times == 1, f"{path}: lists {repeated.name} {times} times")
@@ -154,7 +155,7 @@ def read_labelled_pairs(
     path: Path, folder: Path, seed: int
 ) -> tuple[list[Path], dict[str, Pairs], list[str]]:
     """The files, balanced `train` and `test` pairs that share no image, and what that cost."""
-    table = read_table(path)
+    table = read_table(path, ["same", "label"])
     sides = [
         _locate(table.columns[table.need(x, f"image_{x}", f"file_{x}", f"image{n}")], folder, path)
         for n, x in enumerate("ab", 1)

@@ -1,18 +1,17 @@
 """Reads of a limited size, and writes that a kill or a full disk cannot leave half done."""
 
 import json
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from datamodules.utils.errors import InputError, first_line, require
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_ENCODINGS = ["utf-8", "cp1252"]  # in this order, unless the file has a BOM
 
 
 @contextmanager
@@ -61,9 +60,11 @@ def read_text(path: Path, limit: int) -> str:
             path.stat().st_size <= limit,
             f"{path}: larger than the limit of {limit / 2**20:.0f} MiB",
         )
-        readings = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf)
+        reading = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS)
     except OSError as error:
         raise InputError(f"{path}: cannot read it ({first_line(error)})") from error
-    require(readings, f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    # Its own best match reads UTF-8's minus sign as three letters of Windows-1252.
-    return str(min(readings, key=lambda match: match.encoding == "cp1252"))
+    require(
+        reading.original_encoding in (None, *_ENCODINGS, "utf-16le", "utf-16be"),
+        f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8",
+    )
+    return reading.unicode_markup or ""

@@ -6,6 +6,7 @@ import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import islice
@@ -18,10 +19,10 @@ from datamodules.utils.files import read_text, write_file
 MAX_BYTES = 128 * 2**20
 MAX_COLUMNS = 1000
 FILE_COLUMNS = ("file", "image", "path", "filename", "file_name", "image_filename", "image_path")
-_SNIFFED = 200  # rows from which the separator is worked out
-_LOOK_AHEAD = 5000  # and the header
+_SNIFFED = 200  # rows from which the separator and the number of columns are worked out
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—"}
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?\d[\d.,]*([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. '])\d{3}(\1\d{3})*")
 
 Row = tuple[int, list[str]]  # a line number and its cells
@@ -124,8 +125,11 @@ def _plain(cell: str) -> str:
     return f"-{match[1] or match[2]}" if match else cell
 
 
-def read_table(path: Path) -> Table:
-    """Separated by , ; tab or |. Titles, notes, units, totals and empty rows are skipped."""
+def read_table(path: Path, due: Collection[str] = ()) -> Table:
+    """Separated by , ; tab or |. Titles, notes, units, totals and empty rows are skipped.
+
+    The header is the first whole row with one of the columns that are `due`.
+    """
     text = read_text(path, MAX_BYTES)
     require("\0" not in text, f"{path}: not a CSV file (it holds binary data); export it as CSV")
     try:
@@ -134,7 +138,7 @@ def read_table(path: Path) -> Table:
         raise InputError(f"{path}: not a readable CSV file ({error})") from error
     rows = _content(rows)
     require(len(rows) > 1, f"{path}: has no rows of data below a header")
-    header, body = _header_and_body(path, rows)
+    header, body = _header_and_body(path, rows, due)
     while body and _SUMMARY.fullmatch(word := next(filter(None, body[-1][1]))):
         if any(word in cells for _, cells in body[:-1]):  # a class, such as the size 'average'
             break
@@ -192,35 +196,19 @@ def _is_content(cells: list[str]) -> bool:
     return not all(re.fullmatch(r"[-=_*:]{3,}", cell) for cell in filled)
 
 
-def _header_and_body(path: Path, rows: list[Row]) -> tuple[list[str], list[Row]]:
-    """Data holds numbers, or labels that recur; the header is the widest row above it."""
-    sample = rows[:_LOOK_AHEAD]
-    seen = Counter(cell for _, cells in sample for cell in enumerate(cells) if cell[1])
-    filled = [sum(map(bool, cells)) for _, cells in sample]
-    usual = Counter(filled[1:]).most_common(1)[0][0]
-    is_data = [
-        any(
-            seen[index, cell] > 2 or re.fullmatch(r"[+-]?\d[\d.,]*([eE][+-]?\d+)?", cell)
-            for index, cell in enumerate(cells)
-        )
-        for _, cells in sample
-    ]
-    start = next(
-        (
-            index
-            for index in range(len(sample))
-            if filled[index] >= usual and all(is_data[index : index + 5])
-        ),
-        1,
+def _header_and_body(
+    path: Path, rows: list[Row], due: Collection[str]
+) -> tuple[list[str], list[Row]]:
+    widths = [max(i + 1 for i, cell in enumerate(cells) if cell) for _, cells in rows[:_SNIFFED]]
+    usual_width = Counter(widths[1:]).most_common(1)[0][0]
+    whole = [index for index, width in enumerate(widths) if width >= usual_width]
+    with_due = [index for index in whole if {*map(column_key, rows[index][1])} & {*due}]
+    first = (with_due or whole)[0]
+    require(
+        any(cell and not _NUMBER.fullmatch(cell) for cell in rows[first][1]),
+        f"{path}: its first row must name the columns",
     )
-    above = [index for index in range(start) if not is_data[index]]
-    require(above, f"{path}: its first row must name the columns")
-    widest = [index for index in above if filled[index] == max(filled[other] for other in above)]
-    # Of equals, the first after the last gap: notes stand apart above it, and units follow it.
-    first = max(
-        (index for index in widest[1:] if rows[index][0] > rows[index - 1][0] + 1),
-        default=widest[0],
-    )
+
     body = rows[first + 1 :]
     if body and all(re.fullmatch(r"|-|[(\[].*[)\]]", cell) for cell in body[0][1]):
         body = body[1:]

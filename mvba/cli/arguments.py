@@ -1,13 +1,33 @@
 """Argument parsing that the commands share."""
 
 import argparse
+import itertools
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
 from datamodules.utils.errors import InputError, require
-from mvba.config.options import Config, Settings, WandbOptions
-from mvba.config.reading import build, checked, documented_keys, require_known
+from mvba.config.files import read_settings
+from mvba.config.options import ARCHITECTURE, Config, Settings, WandbOptions, merged
+from mvba.config.reading import (
+    DocumentedKey,
+    build,
+    checked,
+    documented_arguments,
+    documented_keys,
+    key_types,
+    require_known,
+)
+from mvba.models.build import ARCHITECTURES, argument_parser
+from mvba.models.options import DEFAULT_ARCHITECTURE
+
+_ALL_HELP = (("--help", "all"), ("-h", "all"))
+_MAIN_KEYS = (
+    *("seed", ARCHITECTURE, "model.variant", "model.slots", "postprocess"),
+    *("data.root", "data.image_size", "data.batch_size", "optimizer.lr", "trainer.max_steps"),
+    *("wandb.mode", "wandb.project", "study.arms", "study.metric", "tasks", "layers"),
+)
 
 
 def path(text: str) -> Path:
@@ -49,15 +69,25 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see {self.prog} --help)")
 
     def format_help(self) -> str:
+        """One screen, with the keys that most people need."""
         text = super().format_help()
         if self.keys is None:
             return text
-        lines = [
-            f"  --{key} {default}\n{textwrap.indent(textwrap.fill(about, 80), ' ' * 8)}"
-            for key, default, about in documented_keys(self.keys)
-            if key.startswith(self.prefix)
-        ]
-        return "\n".join([text, "config keys, with their defaults:", *lines, ""])
+        main_keys = [row for row in self._documented_keys() if row[0] in _MAIN_KEYS]
+        last_line = f"`{self.prog} --help all` lists every key.\n"
+        return "\n".join([text, *_listing("the main config keys", main_keys), "", last_line])
+
+    def print_all_help(self, architecture: str | None) -> NoReturn:
+        lines = [super().format_help(), *_listing("config keys", self._documented_keys())]
+        if architecture in ARCHITECTURES:
+            arguments = documented_arguments(argument_parser(architecture), "experimental.")
+            lines += ["", *_listing(f"arguments of the model {architecture}", arguments)]
+        print("\n".join(lines))
+        self.exit()
+
+    def _documented_keys(self) -> list[DocumentedKey]:
+        assert self.keys is not None
+        return [row for row in documented_keys(self.keys) if row[0].startswith(self.prefix)]
 
     def add_config(self) -> None:
         self.add_argument(
@@ -97,6 +127,10 @@ class Parser(argparse.ArgumentParser):
     def parse(self, argv: list[str]) -> tuple[argparse.Namespace, Settings]:
         """Returns the command's own options, and the config keys that were given."""
         own_options = {name for action in self._actions for name in action.option_strings}
+        wants_all_help = any(pair in _ALL_HELP for pair in itertools.pairwise(argv))
+        if wants_all_help and self.keys:
+            self.print_all_help(self._named_architecture(argv))
+
         own_words = []
         keys_and_values = []
         words = iter(argv)
@@ -117,3 +151,25 @@ class Parser(argparse.ArgumentParser):
         for key in settings:
             require(key.startswith(self.prefix), f"{self.prog} does not take --{key}")
         return arguments, settings
+
+    def _named_architecture(self, argv: list[str]) -> str | None:
+        """The model that a command which trains would build."""
+        if not (self.keys and ARCHITECTURE in key_types(self.keys) and self.prefix == ""):
+            return None
+        given, settings = self.parse([word for word in argv if word not in ("--help", "-h", "all")])
+        layers = merged(read_settings(given.config, self.keys), settings)
+        return str(layers.get(ARCHITECTURE, DEFAULT_ARCHITECTURE))
+
+
+def _listing(title: str, keys: Iterable[DocumentedKey]) -> list[str]:
+    lines = [
+        textwrap.fill(
+            about,
+            100,
+            initial_indent=f"  --{key} {default}  ".ljust(32),
+            subsequent_indent=" " * 32,
+        )
+        or f"  --{key} {default}"
+        for key, default, about in keys
+    ]
+    return [f"{title}, with their defaults:", *lines]

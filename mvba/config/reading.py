@@ -28,7 +28,9 @@ from mvba.config.options import (
 )
 from mvba.models.build import table_name
 from mvba.models.plugins import class_path_of
-from mvba.postprocess.options import NAMES
+from mvba.postprocess.options import ABOUT_NAMES, NAMES
+
+DocumentedKey = tuple[str, str, str]  # a key, its default and its meaning
 
 _CALLBACKS = "trainer.callbacks"
 
@@ -69,17 +71,28 @@ def _parser(kind: type) -> ArgumentParser:
     return parser
 
 
-def documented_keys(kind: type) -> Iterator[tuple[str, str, str]]:
+def documented_keys(kind: type) -> Iterator[DocumentedKey]:
     """Yields each key, its default, and what its class's docstring says about it."""
     types = key_types(kind)
     defaults = settings_of(kind())
     for action in _parser(kind)._actions:
         if action.dest not in types:
             continue
+        if action.dest == "postprocess.restarts":
+            yield "postprocess", "null", ABOUT_NAMES
+
         text = " ".join(str(action.help).split())
         if get_origin(types[action.dest]) is Literal:
             text += f" ({', '.join(get_args(types[action.dest]))})"
         yield action.dest, json.dumps(defaults[action.dest]), text
+
+
+def documented_arguments(parser: ArgumentParser, prefix: str) -> list[DocumentedKey]:
+    """The same for the arguments of a constructor."""
+    return [
+        (prefix + action.dest, json.dumps(action.default), " ".join(str(action.help).split()))
+        for action in parser._actions
+    ]
 
 
 def checked(

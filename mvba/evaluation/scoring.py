@@ -80,7 +80,7 @@ class Evaluation:
         baselines, baseline_settings = scorer.score_all(model)
         summary, raw_summary = self._summaries(baselines)
         examples = _choose_examples(self.table)
-        meta = self._meta(checkpoint, source) | {
+        meta: dict[str, Any] = self._meta(checkpoint, source) | {
             "test_set_hash": scorer.test_set_hash,
             "floor_settings": baseline_settings,
             "examples": examples,

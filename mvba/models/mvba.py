@@ -57,7 +57,7 @@ class MVBA(BindingModel):
         self.slot_dim = slot_dim
         feature_dim = self.add_encoder(stages, Encoder, width=width, as_released=as_released)
 
-        shared = {"feature_dim": feature_dim, "slot_dim": slot_dim}
+        shared: dict[str, Any] = {"feature_dim": feature_dim, "slot_dim": slot_dim}
         shared |= {"dropout": dropout, "as_released": as_released}
         self.slot_attention = stages.build(
             "attention", SlotAttention, slots=slots, iterations=iterations, heads=heads, **shared

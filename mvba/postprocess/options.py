@@ -7,7 +7,10 @@ from typing import Any
 from datamodules.utils.errors import require
 
 NAMES = ("none", "colours", "edges")
-"""What `--postprocess` takes."""
+ABOUT_NAMES = (
+    "none, colours or edges, for any model. Unless it is given, a single run has what its model "
+    "usually has, and a study has none."
+)
 
 RELINKING = "relinking"
 COLOUR_NOISE = 0.05

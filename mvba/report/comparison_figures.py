@@ -42,7 +42,9 @@ def wrapped(name: str, width: int) -> str:
     return literal("\n".join(line for part in parts for line in textwrap.wrap(part, width)))
 
 
-def add_legend(figure: Figure, lines: Mapping[str, Any], place: str = "lower") -> None:
+def add_legend(
+    figure: Figure, lines: Mapping[str, Any], place: Any = "outside lower center"
+) -> None:
     """Makes the figure as much higher as its legend needs, so that no arm is cut off."""
     width, height = figure.get_size_inches()
     size = rcParams["font.size"]
@@ -50,9 +52,7 @@ def add_legend(figure: Figure, lines: Mapping[str, Any], place: str = "lower") -
     longest = min(max(map(len, lines)), letters_across - 8)
     columns = max(1, min(4, letters_across // (longest + 8)))
     labels = [wrapped(arm, longest) for arm in lines]
-    legend = figure.legend(
-        lines.values(), labels, loc=f"outside {place} center", ncols=columns, frameon=False
-    )
+    legend = figure.legend(lines.values(), labels, loc=place, ncols=columns, frameon=False)
     figure.set_size_inches(width, height + legend.get_window_extent().height / figure.dpi)
 
 

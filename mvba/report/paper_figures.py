@@ -50,7 +50,7 @@ def curves_with_bands(histories: Histories) -> Figure | None:
         axis.set(ylabel=CURVES[key], yscale="log" if "mse" in key else "linear")
         axis.tick_params(which="both", labelsize=6)
     axes[-1].set_xlabel("step")
-    add_legend(figure, lines, "upper")
+    add_legend(figure, lines, "outside upper center")
     return figure
 
 

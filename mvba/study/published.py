@@ -37,7 +37,7 @@ def read_published(folder: Path) -> PaperResults:
     for file in [*files.values(), losses]:
         require(file.is_file(), f"--published: {file} is missing")
     scores = {name: read_scores(file, _METRICS).table.mean() for name, file in files.items()}
-    table = read_table(losses)
+    table = read_table(losses, ["epoch"])
     epochs = pd.Index(table.whole_numbers(table.need("epoch")), name="epoch")
     columns = {name: table.numbers(table.need(name)) for name in VARIANTS}
     return PaperResults(pd.DataFrame(scores).T.add_prefix("paper_"), pd.DataFrame(columns, epochs))

@@ -87,9 +87,8 @@ def save_comparison(
     scores = printed["table1"].filter(["arm", "n", metric, RAW + metric])
     say(scores.dropna(subset=metric).to_string(index=False, na_rep=""))
     if len(planned):
-        say(
-            f"{metric}:\n{printed['contrasts'].to_string(index=False, float_format='{:.3g}'.format)}"
-        )
+        contrasts = printed["contrasts"].to_string(index=False, float_format="{:.3g}".format)
+        say(f"{metric}:\n{contrasts}")
     say(analysis.terms.sentence())
     if analysis.shifts is not None:
         own = analysis.shifts[analysis.shifts["metric"] == metric].drop(columns="metric")

@@ -91,7 +91,7 @@ def _evaluation_folder(path: Path) -> Path | None:
 
 def _read_csv(path: Path, metrics: Collection[str], prefers_index: bool) -> list[RunScores]:
     """Returns the scores of each run in the file."""
-    table = read_table(path)
+    table = read_table(path, {*metrics, *_KEY_COLUMNS})
     columns = {name: table.numbers(name) for name in table.columns if name in metrics}
     require(
         columns,

@@ -50,9 +50,7 @@ def put_on_same_terms(inputs: Sequence[RunScores], name: str | None) -> Terms:
         for scores in refined:
             scores.table = without_postprocessing(scores.table)
             scores.takes_raw = True
-        note = (
-            f"{len(refined)} inputs were post-processed, so their raw scores are compared."
-        )
+        note = f"{len(refined)} inputs were post-processed, so their raw scores are compared."
         return Terms([], [note] if refined else [], is_known)
 
     if name == "none" or (name is None and _unlike_pair(runs)):

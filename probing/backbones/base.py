@@ -186,5 +186,5 @@ class Backbone:
     def identity(self) -> str:
         """Changes with anything that changes the features of given pixels, but a user's code."""
         units = self.mean, self.std, self.order, self.patch, self.fixed_size
-        code = type(self).__name__, type(self.module).__name__, source_digest("probing/**/*.py")
+        code = type(self).__name__, repr(self.module), source_digest("probing/**/*.py")
         return repr([units, code, self.weights_digest(), self.settings(), self.device.type])

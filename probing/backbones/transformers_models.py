@@ -62,9 +62,7 @@ def open_transformers(
     return adapt_transformers(name, model, address, to_answer)
 
 
-def adapt_transformers(
-    name: str, model: Any, address: str, to_answer: bool
-) -> Backbone:
+def adapt_transformers(name: str, model: Any, address: str, to_answer: bool) -> Backbone:
     if to_answer and model.can_generate():
         try:
             processor = _fetch(transformers.AutoProcessor, address)

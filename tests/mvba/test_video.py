@@ -107,7 +107,13 @@ def test_stored_clips_score_as_the_drawn_ones(cli):
     cli("evaluate", "colour_components", "--video", "--data.root=set", "--out=stored").ok()
     cli("evaluate", "colour_components", "--video", "--data.test_scenes=3", "--out=drawn").ok()
     assert read("stored/summary.json") == pytest.approx(read("drawn/summary.json"))
-    assert list(pd.read_csv("drawn/floors.csv")) == ["metric", "model", "overlap", "colour"]
+    assert list(pd.read_csv("drawn/floors.csv"))[-2:] == [
+        "frames linked by overlap",
+        "frames linked by colour",
+    ]
+    assert (
+        pd.read_csv("stored/per_image.csv")["file"].str.endswith(("clip0", "clip1", "clip2")).all()
+    )
 
 
 def test_predict_reads_a_gif_a_folder_and_a_video(cli):

@@ -1,7 +1,5 @@
 import argparse
-import operator
 import pickle
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +12,6 @@ from torch import nn
 
 from datamodules import InputError
 from probing.backbones import open_backbone
-from probing.features.embedding import embedder
 
 IMAGES = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 SIZES = {
@@ -282,30 +279,18 @@ def test_weights_are_chosen_from_a_training_checkpoint():
     assert torch.equal(own[0].weight, before)
 
 
-class Tuned(nn.Module):
+class Counting(nn.Module):
     def __init__(self):
         super().__init__()
-        self.act = torch.tanh
-        self.cfg = argparse.Namespace(inner=argparse.Namespace(gain=1.0))
         self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, x):
         self.seen += 1
-        return self.act(x) * self.cfg.inner.gain
+        return x.tanh()
 
 
-def scaled(gain):
-    return lambda x: gain * x
-
-
-def test_the_cache_follows_any_attribute(tmp_path):
-    model = Tuned()
-    pixels = (255 * IMAGES).byte().permute(0, 2, 3, 1)
-    acts = [torch.sin, partial(torch.pow, exponent=2), partial(torch.pow, exponent=3)]
-    acts += [scaled(2), scaled(3), operator.methodcaller("cos"), operator.methodcaller("exp")]
-    for act, gain in [(torch.tanh, 1.0), (torch.tanh, 2.0), *((act, 1.0) for act in acts)]:
-        model.act = act
-        model.cfg.inner.gain = gain
-        found = embedder(open_backbone(model), "mean", None, 32, tmp_path)(pixels)["output"]
-        torch.testing.assert_close(found, gain * act(pixels / 255).mean((1, 2)))
+def test_a_buffer_that_a_pass_changes_is_put_back():
+    model = Counting()
+    found = open_backbone(model).embed(IMAGES, "mean")["output"]
+    torch.testing.assert_close(found, IMAGES.tanh().mean((2, 3)))
     assert model.seen == 0

@@ -33,7 +33,7 @@ def test_each_image_is_embedded_once_until_the_model_changes(counted):
 
     def cost(**settings):
         seen.clear()
-        return probing.probe(model, **QUICK | settings), sum(seen)
+        return probing.probe(model, **QUICK | {"cache_key": "first"} | settings), sum(seen)
 
     first, images = cost()
     assert images == 144 + first.pairs["test_pairs"][0] // 2
@@ -43,8 +43,8 @@ def test_each_image_is_embedded_once_until_the_model_changes(counted):
     assert none == cost(l2=0.1, pair_rank=4, variants=["swapped"])[1] == 0
     model[0].bias.data[0] += 1
     assert cost()[1] == images
-    model[1].negative_slope = 0.5
-    assert cost()[1] == images
+    assert cost(cache_key="second")[1] == images
+    assert cost(cache_key=None)[1] == cost(cache_key=None)[1] == images
 
 
 def test_an_ablation_by_a_hook_is_not_answered_from_the_cache(counted):
@@ -59,14 +59,20 @@ def test_an_ablation_by_a_hook_is_not_answered_from_the_cache(counted):
     assert not whole["near_chance"][0] and ablated["near_chance"][0]
 
 
+def test_a_named_model_is_cached_without_a_key(tiny_vit, monkeypatch):
+    settings = QUICK | {"variants": []}
+    first = probing.probe(str(tiny_vit), **settings)
+    monkeypatch.delattr("probing.backbones.base.Backbone.embed")
+    pd.testing.assert_frame_equal(first.layers, probing.probe(str(tiny_vit), **settings).layers)
+
+
 def test_a_damaged_cache_file_is_made_again(counted):
     model, seen = counted
-    first = probing.probe(model, **QUICK | {"variants": []})
+    settings = QUICK | {"variants": [], "cache_key": "mine"}
+    first = probing.probe(model, **settings)
     (path,) = Path("cache").rglob("*.safetensors")
     path.write_bytes(path.read_bytes()[:-4] + b"\1\2\3\4")
-    pd.testing.assert_frame_equal(
-        first.layers, probing.probe(model, **QUICK | {"variants": []}).layers
-    )
+    pd.testing.assert_frame_equal(first.layers, probing.probe(model, **settings).layers)
     assert seen == [144, 144]
 
 

@@ -95,4 +95,5 @@ def test_stored_scenes_score_as_the_drawn_ones(name, cli, trained):
     ours, theirs = (
         pd.read_csv(f / "per_image.csv") for f in (trained / "evaluation", Path("scores"))
     )
+    assert theirs.pop("file").is_unique
     pd.testing.assert_frame_equal(ours, theirs)

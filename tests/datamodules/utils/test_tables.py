@@ -13,7 +13,7 @@ LABELS = "colour,shape\n" + "red,circle\nblue,square\n" * 4
 
 def table(text, encoding="utf-8"):
     Path("t.csv").write_bytes(text.encode(encoding))
-    return read_table(Path("t.csv"))
+    return read_table(Path("t.csv"), ["mse", "colour", "x"])
 
 
 @pytest.mark.parametrize(

@@ -199,7 +199,8 @@ def test_the_feature_recipe_embeds_each_image_once(cli, tiny_vit, monkeypatch):
         FrozenBackbone, "__call__", lambda self, x: seen.append(len(x)) or embed(self, x)
     )
     cli("train", *options, "--model.variant=spatial", "--out", "second").ok()
-    assert seen == [1, 6]  # the blank image that gives the size, and the report's examples
+    # Blank images give the sizes of the inputs, and the last call is for the report's examples.
+    assert seen == [1, 1, 1, 6]
     weights = Path("vit/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-4000] + bytes(4000))
     cli("evaluate", "run").refused("no longer has the weights")

@@ -10,10 +10,9 @@ from PIL import Image, ImageDraw
 from skimage import data
 
 import mvba
-from mvba.training.checkpoint import locate, read_checkpoint, restore, stored_config
 from mvba.config.effects import experiment_changes
-from mvba.config.options import Config
 from mvba.config.resolving import resolve
+from mvba.training.checkpoint import locate, read_checkpoint, restore, stored_config
 from tests.support import SMALL_PROBE_FLAGS, read
 
 needs_backbone = pytest.mark.skipif(
@@ -25,8 +24,8 @@ needs_backbone = pytest.mark.skipif(
 def test_it_is_small_and_is_the_default_run():
     assert locate("mvba-full").stat().st_size < 2e6
     _, config, checkpoint = restore(locate("mvba-full"), allow_imports=False)
-    after_training = {"experimental.retries", "experimental.colour_noise"}
-    assert experiment_changes(Config(), config).keys() == after_training
+    raw_run = resolve({"postprocess": "none", "postprocess.relink": True})
+    assert experiment_changes(raw_run, config).keys() == {"trainer.val_loss"}
     assert checkpoint["global_step"] == 2000
 
 
@@ -60,7 +59,8 @@ def test_a_folder_of_that_name_comes_first(trained):
 def test_a_model_for_photographs_is_small_and_is_its_recipe(name, recipe):
     path = locate(name)
     config = stored_config(read_checkpoint(path), path, allow_imports=False)
-    assert path.stat().st_size < 10e6 and not experiment_changes(resolve({}, recipe), config)
+    assert path.stat().st_size < 10e6
+    assert experiment_changes(resolve({}, recipe), config).keys() == {"trainer.val_loss"}
 
 
 @needs_backbone

@@ -15,7 +15,7 @@ from mvba.metrics.conjunctions import conjunction_scores
 from mvba.metrics.reconstruction import reconstruction_scores, slot_mse
 from mvba.metrics.segmentation import segmentation_scores
 from mvba.models.baselines import ColourComponents
-from mvba.postprocess.refinement import Refinement
+from mvba.postprocess.options import PostprocessOptions
 
 
 def test_reconstruction_scores_are_scikit_images():
@@ -97,7 +97,7 @@ def test_colour_components_are_scikit_images():
 
 def test_the_baselines_on_the_published_images(published):
     data = SceneDataModule(DataOptions(root=str(published)))
-    baselines, _ = BaselineScorer(data, None, Refinement()).score_all(MVBAModule().model)
+    baselines, _ = BaselineScorer(data, "cpu", PostprocessOptions()).score_all(MVBAModule().model)
     assert baselines["mean image"]["paper_mse"] == pytest.approx(1.255, abs=0.001)
     assert baselines["colour components"]["fg_ari"] == pytest.approx(0.961, abs=0.001)
 

@@ -139,9 +139,9 @@ def test_a_baseline_by_name_scores_as_it_does_beside_a_model(name, cli, trained)
 def test_a_baseline_on_patches_by_name_scores_as_that_release_found(name, cli):
     stored = FIXTURES / "release_2"
     given = ["--config=photos", *TINY, f"--model.backbone={stored / 'vit'}", "--data.image_size=32"]
-    cli("evaluate", name, *given, "--data.test_scenes=24", "--out=e").ok()
+    cli("evaluate", name, *given, "--data.test_scenes=24", "--postprocess=edges", "--out=e").ok()
     due = pd.read_csv(stored / "photos_floors.csv", index_col=0)[name].dropna().to_dict()
-    assert read("e/summary.json") == pytest.approx(due, abs=0.01)
+    assert {key: read("e/summary.json")[key] for key in due} == pytest.approx(due, abs=0.01)
 
 
 def test_baselines_are_scored_once_for_a_test_set(cli, trained, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mvba
-from mvba.models.options import VARIANTS
+from mvba.nn.binding import VARIANTS
 from tests.support import ROOT
 
 
@@ -32,17 +32,17 @@ def test_the_release_has_the_papers_size_and_first_weights():
 @pytest.mark.parametrize(
     "prior",
     [
-        {"seeding": False},
-        {"locality": 0},
-        {"rivalry": False},
-        {"attention": "plain", "decoder": "broadcast"},
+        {"experimental.seeding": False},
+        {"experimental.locality": 0},
+        {"experimental.rivalry": False},
+        {"model.attention": "plain", "model.decoder": "broadcast"},
     ],
 )
 def test_each_prior_can_be_switched_off(prior):
-    mvba.check_contract({"experimental": prior, "data.image_size": 16})
+    mvba.check_contract(prior | {"data.image_size": 16})
     images = torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     usual = mvba.MVBAModule()(images).attention
-    without = mvba.MVBAModule({"experimental": prior})(images).attention
+    without = mvba.MVBAModule(prior)(images).attention
     assert (usual - without).abs().max() > 0.01
 
 

@@ -7,7 +7,7 @@ import mvba
 from mvba.config.files import read_settings
 from mvba.config.reading import build
 from mvba.models.build import build_model
-from mvba.nn.enhancement import Alpha, Amplifier, PowerLaw
+from mvba.nn.binding import Alpha, Amplifier, PowerLaw
 from mvba.study.design import expand
 from mvba.study.options import StudyConfig
 

@@ -180,9 +180,10 @@ def test_a_wrong_output_is_refused_before_training(name, old, new, words, cli):
     [
         ("train --model.architecture=mine.py:Net --model.slots=7", ["model.slots", "init_args"]),
         ("train --model.architecture=dinosaur --model.variant=spatial", ["model.variant"]),
-        ("train --model.architecture=slot_attention --experimental.width=8", ["experimental"]),
+        ("train --model.architecture=slot_attention --experimental.pixels=8", ["mlp_width"]),
         ("train --model.architecture=nothing", ["nothing", "dinosaur"]),
-        ("train --model.architecture.init_args.width=8", ["takes none"]),
+        ("train --model.architecture.init_args.widht=8", ["widht", "binding_width"]),
+        ("train --experimental.width=wide", ["experimental", "width"]),
         ("evaluate mine.py:Net --model.slots=7 --out=e", ["another number of slots"]),
         ("evaluate mine.py:Net --alpha=1 --out=e", ["--alpha"]),
         ("evaluate mvba-full --weights=mine.py --out=e", ["--weights"]),

@@ -1,4 +1,4 @@
-"""All seven stages and the callbacks as the user's own, and options that cannot act."""
+"""All the stages and the callbacks as the user's own, and options that cannot act."""
 
 import shutil
 from dataclasses import replace
@@ -12,11 +12,7 @@ import yaml
 from PIL import Image
 
 import mvba
-from mvba.config.effects import unused_keys
-from mvba.config.files import read_settings
-from mvba.config.options import Config, settings_of
-from mvba.config.reading import build
-from mvba.models.build import build_model
+from mvba.config.resolving import resolve
 from mvba.models.options import STAGES
 from tests.support import FIXTURES, TINY, assert_same_run, losses_of, read
 
@@ -66,10 +62,10 @@ def test_a_resume_says_that_the_file_has_changed(cli, crash_at):
 
 def test_a_loss_term_is_added_and_sees_whole_masks():
     images = torch.rand(2, 3, 16, 16)
-    jitter = torch.rand(2, 32)
+    draws = torch.rand(2, 32)
     settings = {"experimental.retries": 0}, {"model.loss": "mine.py:Loss"}
     plain, own = (mvba.MVBAModule(s, CONFIG).model for s in settings)
-    before, after = (losses_of(m, m.prepare(images), jitter=jitter) for m in (plain, own))
+    before, after = (losses_of(m, m.prepare(images), draws) for m in (plain, own))
     out = plain.decompose(images)
     term = out.painted_masks.diff(dim=3).abs().mean() + out.slots.mean() ** 2
     torch.testing.assert_close([after["loss"] - before["loss"], after["loss_Loss"]], [term] * 2)
@@ -130,15 +126,13 @@ def test_a_stage_of_the_wrong_form_is_named_before_training(stage, old, new, wor
     [
         ("train --model.variant=spatial --model.what=a.B", ["model.what", "spatial"]),
         ("train --config=slot_attention --model.where=a.B", ["model.where", "baseline"]),
-        ("train --config=paper --experimental.locality=0", ["experimental.locality", "paper"]),
-        ("train --model.attention=a.B --model.iterations=5", ["model.iterations"]),
-        ("train --model.variant=full_fixed --experimental.alpha_min=0.5", ["alpha_min"]),
+        ("train --model.variant=full_fixed --model.exponent=a.B", ["model.exponent"]),
         ("train --config=paper --optimizer.muon_factor=2", ["optimizer.muon_factor"]),
         ("train --data.root=. --data.same_colour=true", ["data.same_colour", "data.root"]),
         ("evaluate mvba-full --data.fit=crop --out=e", ["data.fit"]),
         ("study --study.arms=baseline,spatial --model.what=a.B", ["model.what"]),
         ('study --study.arms={"x":{"config":"slot_attention","model.where":"a.B"}}', ["arm x"]),
-        ('study --study.arms=baseline --study.axes={"experimental.alpha":[1,2]}', ["alpha"]),
+        ('study --study.arms=baseline --study.axes={"model.what":["a.B","a.C"]}', ["model.what"]),
     ],
 )
 def test_an_option_that_cannot_act_is_refused(arguments, words, cli):
@@ -151,48 +145,30 @@ def test_a_recipe_may_hold_more_than_one_variant_needs(cli):
     assert (
         not cli("train", "--config=c.yaml", "--model.variant=baseline", "--print_config").ok().err
     )
-    Path("c.yaml").write_text("experimental: {attention: plain, locality: 0}")
-    assert "experimental.locality" in cli("train", "--config=c.yaml", "--print_config").ok().err
+    Path("c.yaml").write_text("model: {architecture: dinosaur, variant: spatial}")
+    assert "model.variant" in cli("train", "--config=c.yaml", "--print_config").ok().err
     Path("c.yaml").write_text("model: {variant: feature, where: a.B}")
     cli("train", "--config=c.yaml").refused("model.where")
     cli("study", "--model.what=a.B", "--dry_run").ok()  # it acts in four of the seven arms
 
 
-OTHER = {"standardise": "published", "encoder": "paper", "attention": "plain", "decoder": "paper"}
-OTHER |= {"alpha": 2.0, "alpha_as": "gain", "where_kernels": [3], "alpha_min": 0.5, "stride": 4}
-OTHER |= {"dropout": 0.5, "edge_share": 0.1, "heads": 2, "position_channels": 4}
-OTHER |= {"first_weights": "release", "mlps": "release", "feature_dropout": 0.5, "join_above": 0.5}
+OTHER = {"standardise": "published", "alpha": 2.0, "alpha_as": "gain", "alpha_min": 0.5}
+OTHER |= {"dropout": 0.5, "edge_share": 0.1, "heads": 2, "contrast_cost": 0.5}
 
 
-@pytest.mark.parametrize("variant", ["baseline", "spatial", "feature_fixed", "full"])
-@pytest.mark.parametrize("recipe", ["fast", "paper"])
-def test_a_model_key_is_unused_just_where_it_changes_nothing(recipe, variant):
-    def loss(config):
-        model = build_model(config)
-        knobs = config.experimental
+@pytest.mark.parametrize("recipe", ["video", "paper"])
+def test_every_argument_of_a_model_changes_its_loss(recipe):
+    def loss(settings):
+        model = mvba.MVBAModule({"data.image_size": 16} | settings, recipe).model
         torch.manual_seed(0)
-        jitter = torch.rand(2, knobs.pixels) if knobs.pixels else None
-        images = torch.rand(2, 3, 16, 16)
-        inputs = model.prepare(images)
-        total = losses_of(model, inputs, 1 / knobs.cost_ramp, jitter=jitter)["loss"]
-        maps = model.bind(model.encoder(inputs)).maps
-        masks = model.decompose(images).masks
-        tracked = mvba.track(model, images).masks
-        return total.item(), *(x.double().square().sum().item() for x in (maps, masks, tracked))
+        inputs = model.inputs_from(torch.rand(8, 3, 16, 16))
+        draws = torch.rand(8, model.draws_per_image)
+        return model.loss(inputs, torch.tensor(100), draws)["loss"].item()
 
-    base = read_settings(recipe) | {"model.variant": variant, "data.image_size": 16}
-    config = build(base)
-    usual = loss(config)
-    unused = unused_keys(config)
-    for key, value in settings_of(config).items():
-        if key == "experimental.retries" and key not in unused:
-            continue  # no try helps an untrained model; test_masks.py has a trained one
-        if key.startswith("experimental.") or key == "model.iterations":
-            other = OTHER.get(key.partition(".")[2])
-            if other is None:
-                other = not value if isinstance(value, bool) else value + 8
-            other = settings_of(Config())[key] if other == value else other
-            assert (loss(build(base, {key: other})) == usual) == (key in unused), key
+    usual = loss({})
+    for name, value in resolve({}, recipe).model.architecture.init_args.items():
+        other = OTHER.get(name) or (not value if isinstance(value, bool) else value + 8)
+        assert loss({f"experimental.{name}": other}) != usual, name
 
 
 @pytest.mark.parametrize("name", ["mvba-full", "paper.ckpt", "features.ckpt"])

@@ -7,9 +7,7 @@ from mvba.config.files import read_settings
 from mvba.config.reading import build
 from mvba.losses.reconstruction import sample_pixels
 from mvba.models.build import build_model
-from mvba.models.options import VARIANTS
-from mvba.nn.enhancement import Enhancer, PowerLaw
-from mvba.nn.moments import map_moments
+from mvba.nn.binding import VARIANTS, Enhancer, PowerLaw
 from mvba.optim import StackedMatrices
 from tests import plain
 from tests.support import losses_of
@@ -48,11 +46,6 @@ def test_folded_attention(recipe):
     assert_same(stage(features)[0], theirs, [features, *stage.parameters()], 1e-9)
 
 
-def test_the_short_backward_pass_of_the_moments():
-    maps = torch.rand(2, 3, 4, 5, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(map_moments, maps)
-
-
 def test_the_decoder_gives_the_same_without_gradients():
     decoder = model_of("fast").decoder
     slots = torch.randn(3, 5, 64)
@@ -75,7 +68,7 @@ def test_stacked_muon_equals_one_matrix_at_a_time():
 
 
 def test_the_factored_power_law_with_zeros_among_the_features(monkeypatch):
-    monkeypatch.setattr("mvba.nn.enhancement._CPU_CACHE_FLOATS", 1)
+    monkeypatch.setattr("mvba.nn.power_sums._CPU_CACHE_FLOATS", 1)
     torch.manual_seed(0)
     features = (torch.randn(3, 20, 6) * (torch.rand(3, 20, 6) > 0.2)).requires_grad_()
     alpha, gain, weights = (
@@ -103,7 +96,7 @@ def test_sampled_pixels_keep_the_mean_unbiased():
 def test_a_step_compiles_as_one_graph(recipe):
     model = model_of(recipe)
     images = torch.randn(2, 3, 16, 16)
-    arguments = images, torch.tensor(0.5), torch.rand(2, 32) if recipe == "fast" else None
-    compiled = torch.compile(model.training_losses, fullgraph=True, backend="eager", dynamic=False)
-    plain_loss = model.training_losses(*arguments)["loss"]
+    arguments = {"image": images}, torch.tensor(150), torch.rand(2, model.draws_per_image)
+    compiled = torch.compile(model.loss, fullgraph=True, backend="eager", dynamic=False)
+    plain_loss = model.loss(*arguments)["loss"]
     assert_same(compiled(*arguments)["loss"], plain_loss, list(model.parameters()), 1e-3)

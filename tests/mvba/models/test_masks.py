@@ -82,8 +82,8 @@ def test_slot_mse_is_of_the_painted_masks(cli):
 
 
 def test_a_step_that_cannot_act_is_refused(cli):
-    cli("train", "--config=paper", "--experimental.retries=2").refused("retries", "attention")
-    cli("train", "--experimental.teacher_cost=1").refused("teacher_cost", "model.backbone")
+    cli("train", "--config=paper", "--experimental.retries=2").refused("restarts", "anew")
+    cli("train", "--experimental.teacher_cost=1").refused("teacher_cost", "no such argument")
     cli("train", "--data.any_colour=true", "--data.colours=red").refused("data.colours")
 
 

@@ -114,7 +114,7 @@ def test_a_backbone_without_attention_is_refused(cli):
 def test_the_protocols_use_this_recipe(name):
     own = resolve({}, name)
     due = resolve({}, "photos")
-    assert (own.experimental, own.optimizer) == (due.experimental, due.optimizer)
+    assert (own.model.architecture, own.optimizer) == (due.model.architecture, due.optimizer)
 
 
 def test_a_resume_does_not_read_the_training_images_again(cli, tiny_vit, monkeypatch):

@@ -9,9 +9,9 @@ import pytest
 
 from mvba.config.options import TrainerOptions
 from mvba.config.reading import build
-from mvba.training.hardware import loader_workers
-from mvba.models.options import VARIANTS
+from mvba.nn.binding import VARIANTS
 from mvba.study import launch, published
+from mvba.training.hardware import loader_workers
 from tests.support import TINY
 
 

@@ -30,6 +30,7 @@ def test_a_killed_study_gives_the_tables_of_an_unbroken_one(cli, spawn):
     runs = [(variant, seed) for variant in ("baseline", "full") for seed in (0, 1)]
     for variant, seed in runs:
         options = ["--trainer.max_steps=20", "--model.variant", variant, "--seed", seed]
+        options.append("--postprocess=none" if seed else "--postprocess=colours")  # raw ones count
         cli("train", *TINY, *options, "--out", f"{variant}{seed}").ok()
     cli("compare", *(f"{variant}{seed}" for variant, seed in runs[::-1]), "--out", "c").ok()
     for name in ("comparisons.csv", "summary.csv", "seeds.csv", "latex/table1.tex"):
@@ -101,7 +102,7 @@ def test_axes_multiply_arms_and_contrasts():
     )
     assert len({cell.name for cell in cells}) == 20
     assert {cell.config.seed for cell in cells} == set(range(100, 105))
-    assert (cells[3].config.model.slots, cells[3].config.experimental.attention) == (4, "plain")
+    assert (cells[3].config.model.slots, cells[3].config.model.attention.class_path) == (4, "plain")
     assert plan.contrasts == [(f"full,model.slots={k}", f"plain,model.slots={k}") for k in (3, 4)]
 
 

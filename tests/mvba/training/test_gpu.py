@@ -14,8 +14,7 @@ import probing
 from datamodules.vocabulary import COLOURS
 from mvba.cli import main
 from mvba.config.resolving import resolve
-from mvba.models.base import StepShare
-from mvba.models.build import backbone_name, build_model
+from mvba.models.build import build_model
 from mvba.optim import Optimizer
 from mvba.study import launch
 from mvba.training import graphed
@@ -45,7 +44,7 @@ def replays(monkeypatch):
 def small(config, tiny_vit):
     """The options of a shipped config at a tiny size, on the GPU."""
     options = ["--config", config, *TINY, *ON_GPU]
-    if backbone_name(resolve({}, config).model):
+    if resolve({}, config).model.backbone:
         options += [f"--model.backbone={tiny_vit}", "--data.image_size=32"]
     if config == "photos_fine":  # the shipped weights are for another backbone
         options += ["--trainer.init_from=null"]
@@ -89,14 +88,14 @@ def test_a_step_never_waits_for_the_gpu(recipe, tiny_vit):
     config = resolve({"data.image_size": 32, **on_patches}, recipe)
     model = build_model(config).cuda()
     optimizer = Optimizer(model, config.optimizer)
-    inputs = model.prepare(torch.rand(2, 3, 32, 32).cuda())
-    labels = {"pseudo_labels": torch.randint(3, (2, 3, 16)).cuda()} if on_patches else {}
+    inputs = model.inputs_from(torch.rand(2, 3, 32, 32).cuda())
     try:
         for mode in ("default", "error"):  # the first step sets things up
             torch.cuda.set_sync_debug_mode(mode)
-            arguments = model.step_inputs(StepShare(1, 2, 0, 1)) | labels
+            step = torch.full((), 1, device="cuda")
+            draws = torch.rand(2, model.draws_per_image, device="cuda")
             with torch.autocast("cuda", torch.bfloat16):
-                loss = model.training_losses(inputs, **arguments)["loss"]
+                loss = model.loss(inputs, step, draws)["loss"]
             loss.backward()
             optimizer.step()
     finally:

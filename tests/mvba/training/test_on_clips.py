@@ -13,10 +13,10 @@ import mvba
 from datamodules import DataOptions, SceneDataModule
 from datamodules.synthetic.moving import moving_scenes
 from mvba.losses.contrast import contrast_cost
-from mvba.models.video import CarriedSlots, scan
-from mvba.nn.carrying import CARRIED, Previous
 from mvba.nn.clustered_attention import ClusteredSlotAttention
-from mvba.nn.local_attention import LocalSlotAttention
+from mvba.nn.local_attention import CARRIED, LocalSlotAttention
+from mvba.nn.slot_attention import Grouping
+from mvba.postprocess.tracked import Tracked, Way
 from tests.datamodules.readers.writers import save
 from tests.support import FIXTURES, TINY, assert_same_course, read
 
@@ -98,13 +98,16 @@ def test_a_users_loader_of_clips_trains_as_ours_does():
 
 
 def test_training_and_tracking_carry_the_same_slots():
-    model = tiny_module(**{"experimental.retries": 0}).model
+    model = tiny_module(**{"postprocess": "none"}).model
     clips = [as_frames(drawn("val", index)[0][:3]) for index in range(2)]
     features = model.encoder(model.prepare(torch.cat(clips)))
-    _, maps = scan(model.slot_attention, features, 3)
+    model.clip_frames = 3
+    maps = model.group_clips(features).maps
+    way = Way("carried")
     for frames, due in zip(clips, maps.split(3), strict=True):
-        carried = CarriedSlots(model)
-        in_pieces = torch.cat([carried(piece).attention for piece in frames.split(2)])
+        tracked = Tracked(model, [way])
+        outs = [out for piece in frames.split(2) for out in tracked(piece)[way]]
+        in_pieces = torch.cat([out.attention for out in outs])
         torch.testing.assert_close(in_pieces, due)
         assert not torch.allclose(model.decompose(frames).attention[1:], due[1:], atol=1e-3)
     (gradient,) = torch.autograd.grad(maps[2].square().sum(), features)
@@ -117,7 +120,7 @@ def test_an_empty_slot_starts_on_the_object_that_no_slot_holds():
     before = torch.eye(3)[labels].permute(2, 0, 1)[None]
     labels[7:11, 7:11] = 2  # it looks like the first
     now = torch.eye(3)[labels].permute(2, 0, 1)[None]
-    previous = Previous(before, torch.zeros(1, 3, 8), before)
+    previous = Grouping(before, torch.zeros(1, 3, 8), before)
     background, fresh, held = LocalSlotAttention(3, 8, 3).first_places(now, previous)[0].tolist()
     assert background == held == CARRIED
     assert all(7 <= index < 11 for index in divmod(fresh, 12))
@@ -129,7 +132,7 @@ def test_the_frame_before_settles_which_of_two_like_parts_go_together():
     features = torch.stack([angles.cos(), angles.sin()], 1)
     attention = ClusteredSlotAttention(2, 8, 2, join_above=1)
     is_left = (angles < 0).float()
-    previous = Previous(features, torch.zeros(1, 2, 8), torch.stack([is_left, 1 - is_left], 1))
+    previous = Grouping(features, torch.zeros(1, 2, 8), torch.stack([is_left, 1 - is_left], 1))
     alone = attention(features)[1].argmax(1)[0, 0, ::4]
     carried = attention(features, previous)[1].argmax(1)[0, 0, ::4]
     assert (alone.tolist(), carried.tolist()) == ([0, 0, 1], [1, 0, 0])
@@ -169,3 +172,46 @@ def test_a_study_compares_video_scores(cli):
     arms = "--study.arms={carried: {}, alone: {experimental.carry: false}}"
     cli("study", *VIDEO, arms, "--seeds=1", "--trainer.max_steps=1", "--out=study").ok()
     assert "video_fg_ari" in set(pd.read_csv("study/comparisons.csv")["metric"])
+
+
+class ByColour(L.LightningModule):
+    """A perfect mask for each colour, under numbers that change from image to image."""
+
+    def forward(self, images):
+        colours = ((images > 0.6).long() * torch.tensor([1, 2, 4]).view(3, 1, 1)).sum(1)
+        return {"masks": (colours + torch.arange(len(images)).view(-1, 1, 1)) % 8}
+
+    def test_step(self, batch):
+        return self(batch.images)
+
+
+class OnClips(ByColour):
+    def __init__(self, has_time):
+        super().__init__()
+        self.has_time = has_time
+
+    def test_step(self, batch):
+        clips, _ = batch
+        masks = self(clips.flatten(0, 1))["masks"]
+        return {"masks": masks.unflatten(0, clips.shape[:2]) if self.has_time else masks}
+
+
+def video_fg_ari(module, data):
+    trainer = L.Trainer(accelerator="cpu", callbacks=[mvba.VideoMetrics()], **QUIET)
+    return trainer.test(module, data, verbose=False)[0]["test/video_fg_ari"]
+
+
+def test_video_metrics_score_a_users_lightning_module():
+    options = DataOptions(image_size=32, frames=2, test_scenes=3)
+    settings = {"data.image_size": 32, "data.test_scenes": 3, "data.train_scenes": 4}
+    due = read(mvba.evaluate(ByColour(), settings, out="e", video=True) / "summary.json")
+    assert video_fg_ari(ByColour(), SceneDataModule(options)) == pytest.approx(due["video_fg_ari"])
+
+    clips = [drawn("test", index, 32) for index in range(3)]
+    loader = DataLoader([(as_frames(x), torch.from_numpy(truth)) for x, truth in clips])
+    unlinked = []
+    for images, truth in clips:
+        found = ByColour()(as_frames(images))["masks"].numpy()
+        unlinked.append(adjusted_rand_score(truth[truth > 0], found[truth > 0]))
+    assert video_fg_ari(OnClips(has_time=True), loader) == pytest.approx(np.mean(unlinked))
+    assert video_fg_ari(OnClips(has_time=False), loader) > np.mean(unlinked) + 0.4

@@ -1,0 +1,8 @@
+# mvba study --config examples/my_video_model.yaml --out runs/my_video_study
+data: {frames: 4, image_size: 32, train_scenes: null, val_scenes: 20, test_scenes: 100}
+trainer: {max_steps: 1000}
+study:
+  seeds: 3
+  arms:
+    full: {experimental: {carry: true, contrast_cost: 0.02}}
+    mine: {model.architecture: "examples/my_video_model.py:Net"}

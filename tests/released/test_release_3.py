@@ -1,0 +1,99 @@
+"""What commit d3c15a7 stored. Its own code wrote tests/fixtures/release_3, which never changes."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mvba
+from datamodules import DataOptions, SceneDataModule
+from datamodules.synthetic.moving import moving_scenes
+from mvba.nn.binding import VARIANTS
+from tests.support import FIXTURES, read
+
+RUNS = ["video", "photos_fine", "mine", "own_loss", "plain", "slot_attention", "dinosaur"]
+CLIPS = ["--video", "--data.test_scenes=3", "--data.image_size=16"]
+
+
+@pytest.fixture(autouse=True)
+def stored_files(own_folders):
+    shutil.copytree(FIXTURES / "release_3", Path.cwd(), dirs_exist_ok=True)
+
+
+@pytest.fixture(scope="module")
+def images():
+    return SceneDataModule(DataOptions(image_size=32)).batch("test", range(2)).images
+
+
+def assert_holds_table(path, expected, without=(), **tolerance):
+    expected = pd.read_csv(expected).drop(columns=list(without))
+    pd.testing.assert_frame_equal(pd.read_csv(path)[expected.columns], expected, **tolerance)
+
+
+def assert_holds_parts(out, file):
+    for part, expected in np.load(file).items():
+        np.testing.assert_allclose(getattr(out, part), expected, atol=2e-3, rtol=1e-3, err_msg=part)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_gives_its_masks_and_slots(name, images):
+    assert_holds_parts(mvba.load(name, allow_imports=True).decompose(images), f"{name}.npz")
+
+
+@pytest.mark.parametrize("name", ["video", "photos_fine", "mine"])
+def test_a_run_tracks_as_it_did(name):
+    scenes = list(moving_scenes(DataOptions(image_size=32), "test", 0))[:5]
+    frames = torch.from_numpy(np.stack([x.image for x in scenes])).permute(0, 3, 1, 2) / 255
+    out = mvba.track(mvba.load(name, allow_imports=True), frames)
+    assert_holds_parts(out, f"{name}_tracked.npz")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_gives_its_scores(name):
+    mvba.evaluate(name, {"data.test_scenes": 24}, out="e", allow_imports=True)
+    assert_holds_table("e/per_image.csv", f"{name}.csv", rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_that_was_cut_off_ends_where_it_would_have(name, cli):
+    cli("train", "--resume", name).ok()
+    assert [start["step"] for start in read(f"{name}/run.json")["starts"]] == [0, 3]
+    timed = ["train/images_per_second"]
+    assert_holds_table(f"{name}/metrics.csv", f"{name}_metrics.csv", timed, rtol=2e-3, atol=2e-3)
+    weights = mvba.load(name, allow_imports=True).state_dict()
+    gaps = [(weights[key].numpy() - x).ravel() for key, x in np.load(f"{name}_weights.npz").items()]
+    # Not all: Adam moves a bias that a softmax cancels by rounding, which differs among CPUs.
+    assert np.quantile(np.abs(np.concatenate(gaps)), 0.995) < 2e-4
+
+
+def test_a_video_evaluation_is_found_again_and_can_be_compared(cli):
+    cli("evaluate", "colour_components", *CLIPS, "--out=now").ok()
+    before = read("video_evaluation_of_colours/summary.json")
+    assert {key: read("now/summary.json")[key] for key in before} == pytest.approx(before)
+
+    cli("compare", "video_evaluation", "video_evaluation_of_colours", "--out=c").ok()
+    means = pd.read_csv("c/seeds.csv", index_col="arm")["video_fg_ari"]
+    assert means["video_evaluation_of_colours"] == pytest.approx(before["video_fg_ari"])
+
+
+def test_refined_scores_without_raw_ones_meet_only_their_like(cli):
+    shutil.copytree("video_run_evaluation", "copy")
+    assert "every arm: restarts" in cli("compare", "video_run_evaluation", "copy", "--out=c").out
+    cli("evaluate", "video", "--postprocess=none", "--out=raw").ok()
+    cli("compare", "video_run_evaluation", "raw", "--out=c").refused("--postprocess none")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_papers_model_gives_what_release_gave_from_the_same_weights(variant, images):
+    small = {"data.image_size": 16, "model.slots": 3, "model.slot_dim": 16, "experimental.width": 8}
+    model = mvba.MVBAModule(small | {"model.variant": variant}, "release").model
+    stored = np.load("release_weights.npz")
+    model.load_state_dict({key: torch.from_numpy(stored[key]) for key in model.state_dict()})
+    out = model.decompose(F.avg_pool2d(images, 2))
+    for part in ("masks", "slots", "reconstruction"):
+        due = np.load("release_variants.npz")[f"{variant}/{part}"]
+        np.testing.assert_allclose(getattr(out, part), due, atol=1e-5, rtol=1e-5, err_msg=part)

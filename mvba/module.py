@@ -342,12 +342,14 @@ class MVBAModule(LightningModule):
         size = frames * max(1, batch_size // frames)
         losses = []
         with self.model.inference(), exact_float32(), seeded(0, "validation", self.device):
+            # Every scene gets the same draws, so that its loss does not depend on its batch.
+            draws = torch.rand(self.model.draws_per_image).to(self.device)
+            step = torch.full((), self.global_step, device=self.device)
             for first in range(0, count, size):
                 some_inputs = rows_of(inputs, slice(first, first + size))
                 rows = len(some_inputs["image"])
-                draws = torch.rand(self.model.draws_per_image).to(self.device).expand(rows, -1)
-                step = torch.full((), self.global_step, device=self.device)
-                losses.append(self.model.loss(some_inputs, step, draws)["loss"].expand(rows))
+                loss = self.model.loss(some_inputs, step, draws.expand(rows, -1))["loss"]
+                losses.append(loss.expand(rows))
         return {"loss": torch.cat(losses)[:: count // len(batch.images)]}
 
     def on_validation_epoch_end(self) -> None:

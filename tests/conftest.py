@@ -18,10 +18,6 @@ for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_")
 os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_BASE_URL": f"http://127.0.0.1:{DEAF_PORT}"}
 
-# AVX-512 kernels round differently, which can give a tied pixel to another slot. With them, a
-# release's own code misses the scores that it stored in tests/fixtures.
-os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
-
 from tests.support import ROOT, SHARED, TINY  # noqa: E402
 
 
@@ -136,7 +132,7 @@ def crash_at(cli, monkeypatch):
     """Trains `run`, and breaks off without saving after that step."""
     from mvba.callbacks.checkpoints import Checkpointer
 
-    def train(step, *options):
+    def train(step, *options, base=TINY):
         on_step = Checkpointer.after_step
 
         def crashing(self, trainer, is_last):
@@ -146,7 +142,7 @@ def crash_at(cli, monkeypatch):
 
         with monkeypatch.context() as patch, pytest.raises(Crash):
             patch.setattr(Checkpointer, "after_step", crashing)
-            cli("train", *TINY, "--out", "run", *options)
+            cli("train", *base, "--out", "run", *options)
 
     return train
 

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 FIXTURES = ROOT / "tests" / "fixtures"
 TINY = ["--config", str(FIXTURES / "tiny.yaml")]
+TINY_RUN = ["--config", str(FIXTURES / "tiny_run.yaml")]  # without the arguments of `fast`
 # A short run whose course does not depend on its length, with every step logged.
 LEVEL = ["--optimizer.decay=0", "--optimizer.warmup_steps=50", "--experimental.cost_ramp=20"]
 LEVEL += ["--trainer.log_every=1"]

@@ -65,7 +65,7 @@ def test_only_the_models_know_which_model_they_are():
 
 def test_the_suite_names_no_variant_or_stage_of_a_model():
     names = re.compile(
-        r"(spatial|feature|full)_fixed|alpha_wh|\.(where|what|slot_attention)\b(?!\()"
+        r"(spatial|feature|full)_fixed|alpha_wh|(out|model)\.(where|what|encoder|decoder)"
     )
     allowed = ("mvba.models", "mvba.nn", "mvba.migrate", "mvba.study.ablation")
     for module, path in FILES.items():

@@ -116,6 +116,13 @@ def custom_classes(options: ModelOptions) -> list[str]:
     return stages if is_ours(options) else [options.architecture.class_path, *stages]
 
 
+def custom_attributes(options: ModelOptions) -> set[str]:
+    """The attributes of the model that hold a stage of the user's."""
+    from mvba.models.stages import FORMS
+
+    return {FORMS[name].attribute for name, stage in options.stages().items() if stage.is_custom}
+
+
 # A constructor as a config.
 
 

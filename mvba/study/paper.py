@@ -7,10 +7,12 @@ from mvba.report.paper_table import PaperTable, heading
 from mvba.study.analysis import Analysis
 from mvba.study.statistics import ALPHA
 
+_RAW_ROW = ", raw"
+
 # The table has the first of these groups that was scored.
 _MAIN = (
     ["video_fg_ari", "video_mbo"],
-    ["fg_ari", "mbo", "miou", "count_accuracy"],
+    ["fg_ari", "mbo", "miou"],
     ["paper_psnr", "paper_ssim"],
     ["psnr", "ssim", "l1"],
 )
@@ -26,22 +28,27 @@ def paper_table(analysis: Analysis) -> PaperTable:
     groups = [[metric for metric in group if metric in means] for group in _MAIN]
     main = next(filter(None, groups), [])
     metrics = analysis.table or list(dict.fromkeys([analysis.metric, *main]))
-    if analysis.terms.steps:
-        metrics = _with_raw(metrics, means)
+    is_refined = bool(analysis.terms.steps)
+    baselines = analysis.baselines.rename(index={arm: f"{arm} (no training)" for arm in arms})
+    if is_refined:
+        means = _with_raw_rows(means, metrics).pipe(_without_repeats)
+        spreads = _with_raw_rows(spreads, metrics).loc[means.index]
+        baselines = _with_raw_rows(baselines, metrics).pipe(_without_repeats)
     means = means.reindex(columns=metrics)
     spreads = spreads.reindex(columns=metrics)
-    baselines = analysis.baselines.reindex(columns=metrics).dropna(how="all")
-    baselines = baselines.rename(index={arm: f"{arm} (no training)" for arm in arms})
+    baselines = baselines.reindex(columns=metrics).dropna(how="all")
 
     counts = {arm: len(own) for arm, own in analysis.arms.items()}
     unit = "seed" if min(counts.values()) > 1 else "image"
     tests = analysis.comparisons
     tests = tests[(tests["unit"] == unit) & (tests["p_holm"] <= ALPHA)]
-    marked = {
-        (a if b == arms[0] else b, m)
-        for a, b, m in tests[["a", "b", "metric"]].to_numpy()
-        if arms[0] in (a, b)
-    }
+    marked = set()
+    for a, b, metric in tests[["a", "b", "metric"]].to_numpy():
+        if arms[0] in (a, b):
+            other = a if b == arms[0] else b
+            row = other + _RAW_ROW if metric.startswith(RAW) else other
+            marked |= {(other, metric), (row, metric.removeprefix(RAW))}
+
     if unit == "seed":
         number = " to ".join(map(str, sorted({min(counts.values()), max(counts.values())})))
         caption = f"Mean ± standard deviation over {number} seeds."
@@ -59,16 +66,24 @@ def paper_table(analysis: Analysis) -> PaperTable:
     if any("norm." in heading(metric) for metric in metrics):
         caption += " (norm.) is on standardised pixels."
     caption += f" {analysis.terms.sentence()}"
-    if any(metric.startswith(RAW) for metric in metrics):
-        caption += " (raw) is without it."
+    if is_refined:
+        caption += " The raw rows are without it."
     means = pd.concat([means, baselines]) if len(baselines) else means
     return PaperTable(means, spreads, marked, analysis.lower_is_better, caption)
 
 
-def _with_raw(metrics: list[str], means: pd.DataFrame) -> list[str]:
-    """Sets the raw score beside each one that post-processing changed."""
-    columns = []
-    for metric in metrics:
-        is_changed = RAW + metric in means and not means[RAW + metric].equals(means[metric])
-        columns += [metric, RAW + metric] if is_changed else [metric]
-    return list(dict.fromkeys(columns))
+def _with_raw_rows(table: pd.DataFrame, metrics: list[str]) -> pd.DataFrame:
+    """Below each row, adds one with its raw scores."""
+    rows = {}
+    for name, scores in table.iterrows():
+        refined = scores.reindex(metrics)
+        raw = scores.reindex([RAW + metric for metric in metrics]).set_axis(metrics)
+        rows |= {name: refined, f"{name}{_RAW_ROW}": raw.fillna(refined)}
+    return pd.DataFrame.from_dict(rows, orient="index", columns=metrics)
+
+
+def _without_repeats(means: pd.DataFrame) -> pd.DataFrame:
+    """Leaves out the raw rows of methods that post-processing did not change."""
+    raw_rows = means.index[1::2]
+    pairs = zip(means.index[::2], raw_rows, strict=True)
+    return means.drop([raw for name, raw in pairs if means.loc[raw].equals(means.loc[name])])

@@ -12,8 +12,7 @@ from datamodules.utils.files import write_file
 from mvba.config.options import Config, config_from
 from mvba.migrate import upgrade_checkpoint
 from mvba.models.base import SlotModel
-from mvba.models.build import build_model, custom_classes
-from mvba.models.stages import FORMS
+from mvba.models.build import build_model, custom_attributes, custom_classes
 from mvba.nn.weights import load_with_other_slots
 from mvba.report.console import warn
 from probing.backbones.weights import require_fit
@@ -156,10 +155,9 @@ def seed_weights(model: SlotModel, source: str) -> list[str]:
     """Copies the weights that another run shares with `model`. Returns what that run lacked."""
     option = f"trainer.init_from: {source}"
     checkpoint = read_checkpoint(checkpoint_file(source))
-    their_stages = stored_config(checkpoint, option, allow_imports=True).model.stages()
+    their_model = stored_config(checkpoint, option, allow_imports=True).model
     # Between a user's class and ours, the names of weights can match only by chance.
-    custom_in_theirs = {FORMS[name].attribute for name, x in their_stages.items() if x.is_custom}
-    unlike = custom_in_theirs ^ (model.custom_components.keys() - {"net"})
+    unlike = custom_attributes(their_model) ^ (model.custom_components.keys() - {"net"})
     weights = model_weights(checkpoint)
     weights = {key: x for key, x in weights.items() if key.partition(".")[0] not in unlike}
     require(weights.keys() & model.state_dict().keys(), f"{option}: it shares no weights with this")

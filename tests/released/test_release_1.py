@@ -6,7 +6,6 @@ Never change that folder, or a stored value that these tests expect, to make a l
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 import yaml
@@ -14,6 +13,12 @@ import yaml
 import mvba
 from datamodules import DataOptions, SceneDataModule
 from tests.released.interface import assert_lists_its_flags, assert_takes_its_arguments
+from tests.released.stored import (
+    assert_holds_parts,
+    assert_holds_scores,
+    assert_holds_table,
+    assert_resumes,
+)
 from tests.support import FIXTURES, read
 
 STORED = FIXTURES / "release_1"
@@ -26,33 +31,21 @@ def stored_files(own_folders):
     shutil.copytree(STORED, Path.cwd(), dirs_exist_ok=True)
 
 
-def assert_holds_table(path, expected, **tolerance):
-    expected = pd.read_csv(expected)
-    pd.testing.assert_frame_equal(pd.read_csv(path)[expected.columns], expected, **tolerance)
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_a_checkpoint_gives_its_masks_and_slots(name):
     images = SceneDataModule(DataOptions(image_size=32)).batch("test", range(2)).images
     out = mvba.load(MODELS[name]).decompose(images)
-    for part, expected in np.load(f"{name}.npz").items():
-        np.testing.assert_allclose(getattr(out, part), expected, atol=2e-3, rtol=1e-3, err_msg=part)
+    assert_holds_parts(out, f"{name}.npz")
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_checkpoint_gives_its_scores(name, cli):
     cli("evaluate", MODELS[name], "--data.test_scenes=24", "--data.train_scenes=20", "--out=e").ok()
-    assert_holds_table("e/per_image.csv", f"{name}.csv", rtol=1e-3, atol=1e-5)
+    assert_holds_scores("e/per_image.csv", f"{name}.csv")
 
 
 def test_a_run_that_was_cut_off_ends_where_it_would_have(cli):
-    cli("train", "--resume=run").ok()
-    assert [start["step"] for start in read("run/run.json")["starts"]] == [0, 3]
-    assert_holds_table("run/metrics.csv", "run_metrics.csv", rtol=2e-3, atol=2e-3)
-    weights = mvba.load("run").state_dict()
-    gaps = [(weights[key].numpy() - x).ravel() for key, x in np.load("run_weights.npz").items()]
-    # Not all: Adam moves a bias that a softmax cancels by rounding, which differs among CPUs.
-    assert np.quantile(np.abs(np.concatenate(gaps)), 0.995) < 2e-4
+    assert_resumes("run", cli)
 
 
 def test_a_study_that_was_cut_off_ends_where_it_would_have(cli):

@@ -13,6 +13,11 @@ import mvba
 from datamodules import DataOptions, SceneDataModule
 from datamodules.synthetic.moving import moving_scenes
 from mvba.nn.binding import VARIANTS
+from tests.released.stored import (
+    assert_holds_parts,
+    assert_holds_scores,
+    assert_resumes,
+)
 from tests.support import FIXTURES, read
 
 RUNS = ["video", "photos_fine", "mine", "own_loss", "plain", "slot_attention", "dinosaur"]
@@ -27,16 +32,6 @@ def stored_files(own_folders):
 @pytest.fixture(scope="module")
 def images():
     return SceneDataModule(DataOptions(image_size=32)).batch("test", range(2)).images
-
-
-def assert_holds_table(path, expected, without=(), **tolerance):
-    expected = pd.read_csv(expected).drop(columns=list(without))
-    pd.testing.assert_frame_equal(pd.read_csv(path)[expected.columns], expected, **tolerance)
-
-
-def assert_holds_parts(out, file):
-    for part, expected in np.load(file).items():
-        np.testing.assert_allclose(getattr(out, part), expected, atol=2e-3, rtol=1e-3, err_msg=part)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -54,20 +49,14 @@ def test_a_run_tracks_as_it_did(name):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_gives_its_scores(name):
-    mvba.evaluate(name, {"data.test_scenes": 24}, out="e", allow_imports=True)
-    assert_holds_table("e/per_image.csv", f"{name}.csv", rtol=1e-3, atol=1e-5)
+    scenes = len(pd.read_csv(f"{name}.csv"))
+    mvba.evaluate(name, {"data.test_scenes": scenes}, out="e", allow_imports=True)
+    assert_holds_scores("e/per_image.csv", f"{name}.csv")
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_that_was_cut_off_ends_where_it_would_have(name, cli):
-    cli("train", "--resume", name).ok()
-    assert [start["step"] for start in read(f"{name}/run.json")["starts"]] == [0, 3]
-    timed = ["train/images_per_second"]
-    assert_holds_table(f"{name}/metrics.csv", f"{name}_metrics.csv", timed, rtol=2e-3, atol=2e-3)
-    weights = mvba.load(name, allow_imports=True).state_dict()
-    gaps = [(weights[key].numpy() - x).ravel() for key, x in np.load(f"{name}_weights.npz").items()]
-    # Not all: Adam moves a bias that a softmax cancels by rounding, which differs among CPUs.
-    assert np.quantile(np.abs(np.concatenate(gaps)), 0.995) < 2e-4
+    assert_resumes(name, cli)
 
 
 def test_a_video_evaluation_is_found_again_and_can_be_compared(cli):

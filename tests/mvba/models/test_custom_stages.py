@@ -114,7 +114,7 @@ def test_a_callback_state_that_could_not_be_resumed_is_named(cli):
 )
 def test_a_stage_of_the_wrong_form_is_named_before_training(stage, old, new, words, cli):
     Path("mine.py").write_text(Path("mine.py").read_text().replace(old, new))
-    Path("c.yaml").write_text(CONFIG.read_text().replace(", iterations: 2", "").split("exper")[0])
+    Path("c.yaml").write_text((FIXTURES / "tiny_run.yaml").read_text())
     given = ["--config=c.yaml", f"--model.{stage}={OWN[f'model.{stage}']}", "--out=run"]
     cli("train", *given).refused(f"model.{stage}: mine.py:{stage.title()}", words)
     cli("study", *given, "--study.arms=full").refused(stage.title(), words)

@@ -154,7 +154,7 @@ def test_scenes_of_another_size_are_resized_and_leave_the_cache_sound(tiny_vit, 
 def test_the_guide_parts_two_objects_whose_features_are_alike():
     features, _ = planted(1)
     guide, truth = planted(2)
-    guide = F.normalize(guide, dim=1).mT  # top and bottom
+    guide = F.normalize(guide, dim=1).mT.flatten(2).mT  # top and bottom
     attention = ClusteredSlotAttention(16, 8, 2, join_above=1, place_weight=0, guide_weight=1)
     guided = attention(features, guide=guide)[1].argmax(1)
     alone = attention(features)[1].argmax(1)

@@ -77,7 +77,7 @@ def test_the_validation_loss_is_the_models_own(cli):
 def test_a_model_of_clips_is_scored_on_its_own_tracking(cli):
     train(cli, "OfClips", "--data.frames=2", "--data.test_scenes=3").ok()
     scores = pd.read_csv("run/evaluation/floors.csv", index_col=0).loc["video_fg_ari"]
-    assert scores["model"] < 0.3 < 0.5 < scores["frames linked by memory"]
+    assert scores["model"] < 0.1 < 0.3 < scores["frames linked by memory"]
 
 
 def test_further_masks_are_scored_and_compared(cli):

@@ -6,7 +6,7 @@ import torch
 
 import mvba
 from mvba.nn.gaussian_slot_attention import GaussianSlotAttention
-from tests.support import SMALL_PROBE_FLAGS, TINY, assert_same_run, read
+from tests.support import SMALL_PROBE_FLAGS, TINY_RUN, assert_same_run, read
 
 
 def test_slot_attention_has_the_authors_size():
@@ -59,7 +59,7 @@ def test_it_keeps_the_contract_and_decodes_its_slots(small):
 
 def test_it_learns_resumes_and_is_probed(small, cli, crash_at):
     config, settings = small
-    given = [f"--config={config}", *TINY, *(f"--{key}={x}" for key, x in settings.items())]
+    given = [f"--config={config}", *TINY_RUN, *(f"--{key}={x}" for key, x in settings.items())]
     given += ["--trainer.max_steps=30", "--optimizer.lr=0.005", "--trainer.validate_every=30"]
     cli("train", *given, "--out=whole").ok()
     losses = pd.read_csv("whole/metrics.csv")["train/loss"]

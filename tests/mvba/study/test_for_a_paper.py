@@ -24,7 +24,7 @@ def study(tmp_path_factory):
     for name in (f"{arm}-seed{seed}" for arm in ("baseline", "full") for seed in range(2)):
         arm, seed = name.split("-seed")
         given = [f"--model.variant={arm}", f"--seed={seed}", f"--out={out}/cells/{name}"]
-        assert main(["train", *TINY, HELD, *given]) == 0
+        assert main(["train", *TINY, HELD, "--postprocess=none", *given]) == 0
     arms = ["--study.arms=baseline,full", "--seeds=2", "--study.shifts=textures"]
     assert main(["study", *TINY, HELD, *arms, f"--out={out}"]) == 0
     return out
@@ -32,7 +32,7 @@ def study(tmp_path_factory):
 
 def test_the_table_has_names_arrows_floors_and_the_best_in_bold(study):
     head, _, *rows, _, caption = (study / "results.md").read_text().splitlines()
-    assert head == "|  | MSE (norm.) ↓ | FG-ARI ↑ | mIoU ↑ | Count acc. ↑ |"
+    assert head == "|  | MSE (norm.) ↓ | FG-ARI ↑ | mBO ↑ | mIoU ↑ |"
     assert "standard deviation over 2 seeds" in caption
     cells = {row.split(" | ")[0][2:]: row.split(" | ")[1] for row in rows}
     means = pd.read_csv(study / "seeds.csv").groupby("arm")["paper_mse"].agg(["mean", "std"])

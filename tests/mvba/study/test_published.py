@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 from mvba.config.options import TrainerOptions
-from mvba.config.reading import build
+from mvba.config.resolving import resolve
 from mvba.nn.binding import VARIANTS
 from mvba.study import launch, published
 from mvba.training.hardware import loader_workers
-from tests.support import TINY
+from tests.support import TINY_RUN
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def paper():
 
 def test_a_study_in_pieces_stands_beside_the_paper(paper, cli, monkeypatch):
     monkeypatch.setattr(published, "EPOCH", 2)
-    study = ["study", "--config=table1", *TINY, "--study.arms=full", "--seeds=1", "--out=s"]
+    study = ["study", "--config=table1", *TINY_RUN, "--study.arms=full", "--seeds=1", "--out=s"]
     cli(*study, "--published=nowhere").refused("--published", "baseline.csv")
     cli(*study, "--minutes=0.001").refused("after 0.001 minutes", "mvba study --out s")
     cli("study", "--out=s", "--published=paper").ok()
@@ -60,7 +60,7 @@ def test_the_real_files_give_the_papers_figures(shared_data):
 )
 def test_cells_share_a_gpu_if_they_are_small(settings, gigabytes, jobs, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
-    assert launch.side_by_side([build(settings)] * 35, [g * 2**30 for g in gigabytes]) == jobs
+    assert launch.side_by_side([resolve(settings)] * 35, [g * 2**30 for g in gigabytes]) == jobs
 
 
 def test_workers_follow_the_jobs_cores(monkeypatch):

@@ -30,7 +30,6 @@ def test_a_killed_study_gives_the_tables_of_an_unbroken_one(cli, spawn):
     runs = [(variant, seed) for variant in ("baseline", "full") for seed in (0, 1)]
     for variant, seed in runs:
         options = ["--trainer.max_steps=20", "--model.variant", variant, "--seed", seed]
-        options.append("--postprocess=none" if seed else "--postprocess=colours")  # raw ones count
         cli("train", *TINY, *options, "--out", f"{variant}{seed}").ok()
     cli("compare", *(f"{variant}{seed}" for variant, seed in runs[::-1]), "--out", "c").ok()
     for name in ("comparisons.csv", "summary.csv", "seeds.csv", "latex/table1.tex"):
@@ -44,9 +43,9 @@ def test_a_killed_study_gives_the_tables_of_an_unbroken_one(cli, spawn):
         2,
         True,
     )
-    means = [read(f"full{seed}/evaluation/summary.json")["paper_mse"] for seed in (0, 1)]
+    means = [read(f"full{seed}/evaluation/summary.json")["raw_paper_mse"] for seed in (0, 1)]
     assert row.mean_b == pytest.approx(sum(means) / 2)
-    floors = pd.read_csv("full0/evaluation/floors.csv", index_col=0)
+    floors = pd.read_csv("full0/evaluation/floors_raw.csv", index_col=0)
     rows = pd.read_csv("s/comparisons.csv").query("unit == 'seed'").set_index("metric")
     assert rows.mean_b["miou"] < floors["colour components"]["miou"]  # after so few steps
     assert rows.limit["miou"] == "floor" and "floor" not in str(rows.limit["conjunction_error"])

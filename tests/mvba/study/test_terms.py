@@ -51,7 +51,10 @@ def test_a_study_has_no_post_processing_until_all_arms_get_it(cli, finished):
     assert (refined["mbo"] != raw["mbo"]).all()
     for name in ("results.md", "latex/results.tex", "latex/table1.tex", "report.html"):
         assert "for every arm: colours" in Path("s", name).read_text()
-    assert "| mBO ↑ | mBO (raw) ↑ |" in Path("s/results.md").read_text()
+    rows = [line.split(" | ") for line in Path("s/results.md").read_text().splitlines()]
+    assert [row[0] for row in rows[2:6]] == ["| full", "| full, raw", "| mine", "| mine, raw"]
+    shown = float(rows[3][rows[0].index("mBO ↑")].split()[0])
+    assert shown == pytest.approx(raw.loc["full", "mbo"].mean(), abs=0.01)
 
 
 def test_effects_are_in_points_too(finished):

@@ -19,7 +19,16 @@ from mvba.optim import Optimizer
 from mvba.study import launch
 from mvba.training import graphed
 from probing.device import exact_float32
-from tests.support import FIXTURES, LEVEL, ROOT, SMALL_PROBE, TINY, assert_same_course, read
+from tests.support import (
+    FIXTURES,
+    LEVEL,
+    ROOT,
+    SMALL_PROBE,
+    TINY,
+    TINY_RUN,
+    assert_same_course,
+    read,
+)
 
 pytestmark = [
     pytest.mark.gpu,
@@ -27,7 +36,7 @@ pytestmark = [
 ]
 ON_GPU = ["--trainer.accelerator=cuda"]
 CHECKS = 3  # replays in the graph's check, at each start
-STUDIES = ("controls", "power_law", "table1")  # they train what other configs do
+STUDIES = ("controls", "power_law", "table1", "paper_small")  # they train what other configs do
 CONFIGS = [file.stem for file in sorted(ROOT.glob("configs/*.yaml"))]
 CONFIGS = [name for name in CONFIGS if not name.startswith(STUDIES)]
 
@@ -43,8 +52,12 @@ def replays(monkeypatch):
 
 def small(config, tiny_vit):
     """The options of a shipped config at a tiny size, on the GPU."""
-    options = ["--config", config, *TINY, *ON_GPU]
-    if resolve({}, config).model.backbone:
+    model = resolve({}, config).model
+    is_tiny_too = model.architecture.class_path in ("fast", "photos")
+    options = ["--config", config, *(TINY if is_tiny_too else TINY_RUN), *ON_GPU]
+    if model.architecture.class_path == "paper":
+        options += ["--experimental.width=8", "--experimental.binding_width=8"]
+    if model.backbone:
         options += [f"--model.backbone={tiny_vit}", "--data.image_size=32"]
     if config == "photos_fine":  # the shipped weights are for another backbone
         options += ["--trainer.init_from=null"]

@@ -8,13 +8,14 @@ from lightning import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 
 import mvba
-from mvba.config.reading import build
+from mvba.config.resolving import resolve
 from mvba.models.build import build_model
 from mvba.module import Built
 from mvba.training import graphed, replay
 from tests.support import LEVEL, TINY, assert_same_course, assert_same_run
 
-RUN = ["train", *TINY, *LEVEL, "--optimizer.clip=0.5", "--experimental.dropout=0.2"]
+RUN = ["train", *TINY, *LEVEL, "--optimizer.clip=0.5", "--model.attention.init_args.dropout=0.2"]
+RUN += ["--optimizer.weight_decay=0.1"]
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +73,7 @@ def forgets_the_update(step, example):
 
 
 def gives_nan(step, example):
-    return lambda given: step(given | {"inputs": given["inputs"] * torch.nan})
+    return lambda given: step(given | {"image": given["image"] * torch.nan})
 
 
 def keeps_a_stale_weight(step, example):
@@ -92,7 +93,7 @@ def keeps_a_stale_weight(step, example):
 
 FAULTS = [fails_to_capture, fails_to_launch, freezes_noise, forgets_the_update, gives_nan]
 FAULTS += [keeps_a_stale_weight]
-ARGUMENTS = ["inputs", "jitter", "ramp", "adam_rate", "muon_rate"]
+ARGUMENTS = ["image", "draws", "step", "adam_rate", "muon_rate"]
 FROZEN = [pytest.param(freezes(name), id=name) for name in ARGUMENTS]
 
 
@@ -114,8 +115,8 @@ def test_a_stage_that_counts_in_python_is_caught_and_its_count_put_back(train_wi
     )
 
     def record(step, example):
-        stage = step.args[0].loss
-        recorded = step.args[0].loss.calls
+        stage = step.args[0].loss_term
+        recorded = stage.calls
         return lambda *given: setattr(stage, "calls", recorded) or step(*given)
 
     own = "--model.loss=idea.py:Annealed"
@@ -149,7 +150,7 @@ class FitStage(Stage):
     ],
 )
 def test_when_a_step_is_replayed(settings, callbacks, is_replayed, words, capsys):
-    config = build(settings)
+    config = resolve(settings)
     built = Built(config, build_model(config))
     assert type(graphed.module_for(built, "cpu", callbacks)) is mvba.MVBAModule
     on_gpu = graphed.module_for(built, "cuda", callbacks)

@@ -63,7 +63,7 @@ def test_real_kills_and_signals_end_in_the_same_run(cli, spawn):
     "options",
     [
         ["--trainer.accumulate=2"],
-        ["--experimental.attention=paper", "--experimental.dropout=0.3"],
+        ["--experimental.attention=paper", "--model.attention.init_args.dropout=0.3"],
         ["--data.root=export/scenes"],
         ["--trainer.probe_every=6"],
         [

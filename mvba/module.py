@@ -320,7 +320,11 @@ class MVBAModule(LightningModule):
         return {**vars(out), "inputs": inputs["image"], "raw": None if raw is out else raw}
 
     def _losses_of(self, batch: Batch, out: Decomposition) -> dict[str, Tensor]:
-        """The loss of each validation or test scene."""
+        """The loss of each validation or test scene.
+
+        It is taken as at the run's last step. A term that grows with the step would otherwise make
+        an early checkpoint look best.
+        """
         inputs = self.inputs_of(batch)
         is_rebuilt = out.reconstruction is not None or out.features is not None
         if self.config.trainer.val_loss == "error" and is_rebuilt:
@@ -344,13 +348,18 @@ class MVBAModule(LightningModule):
         with self.model.inference(), exact_float32(), seeded(0, "validation", self.device):
             # Every scene gets the same draws, so that its loss does not depend on its batch.
             draws = torch.rand(self.model.draws_per_image).to(self.device)
-            step = torch.full((), self.global_step, device=self.device)
+            step = torch.full((), self._last_step, device=self.device)
             for first in range(0, count, size):
                 some_inputs = rows_of(inputs, slice(first, first + size))
                 rows = len(some_inputs["image"])
                 loss = self.model.loss(some_inputs, step, draws.expand(rows, -1))["loss"]
                 losses.append(loss.expand(rows))
         return {"loss": torch.cat(losses)[:: count // len(batch.images)]}
+
+    @property
+    def _last_step(self) -> int:
+        has_end = self._total_steps < math.inf
+        return int(self._total_steps) if has_end else self.config.trainer.max_steps
 
     def on_validation_epoch_end(self) -> None:
         self._validation_loss.finish(self)
@@ -380,10 +389,8 @@ class MVBAModule(LightningModule):
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        config = self.config
-        if self._total_steps < math.inf:
-            trainer = replace(config.trainer, max_steps=int(self._total_steps))
-            config = replace(config, trainer=trainer)
+        trainer = replace(self.config.trainer, max_steps=self._last_step)
+        config = replace(self.config, trainer=trainer)
         checkpoint["format_version"] = checkpoints.CHECKPOINT_VERSION
         checkpoint["config"] = asdict(config)
         if data := self._scene_data():  # so that `mvba evaluate` scores the Trainer's test set

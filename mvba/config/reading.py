@@ -141,7 +141,7 @@ def require_known(spelled: str, source: str = "", kind: type = Config) -> None:
 def _split_key(spelled: str, types: Mapping[str, Any]) -> tuple[str, str | None]:
     """The key as the config spells it, and the constructor's argument that it sets, if any.
 
-    `model.where` is short for `model.where.class_path`. An argument keeps its letter case, and is
+    `model.loss` is short for `model.loss.class_path`. An argument keeps its letter case, and is
     the empty text for a whole mapping of them.
     """
     owner, has_arguments, argument = spelled.partition(".init_args")

@@ -4,6 +4,8 @@ Up to mvba 0.3, which wrote version 1 of every format, MVBA's three models were 
 section `experimental` held the `recipe` that chose among its layers.
 """
 
+import itertools
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,6 +52,12 @@ _PUBLISHED_MODELS = {  # whose default arguments were not stored
     "dinosaur": {"decoder_width": 2048},
 }
 _STAGES = ("encoder", "attention", "exponent", "enhancement", "where", "what", "decoder", "loss")
+_LACKING = {  # the stages that each variant lacks
+    "baseline": ["enhancement", "where", "what"],
+    "spatial": ["what"],
+    "feature": ["where"],
+    "full": [],
+}
 _POSTPROCESSING = ("retries", "colour_noise", "smoothing", "smoothing_size")
 _FIRST_WINDOW_COLUMNS = ("loss", "error", "alpha_where", "alpha_what")
 
@@ -69,6 +77,12 @@ def with_current_keys(settings: Settings) -> Settings:
     if not _has_recipe(settings):
         return settings
 
+    if "study.arms" in settings:
+        return _study(settings)
+    return _without_lacking_stages(_without_recipe(settings))
+
+
+def _without_recipe(settings: Settings) -> Settings:
     recipe = _LATER_KEYS | {
         key.removeprefix("experimental."): value
         for key, value in settings.items()
@@ -76,10 +90,11 @@ def with_current_keys(settings: Settings) -> Settings:
     }
     settings = {key: x for key, x in settings.items() if not key.startswith("experimental.")}
     is_mvba = settings.get(_ARCHITECTURE, "mvba") == "mvba"
-    settings |= _mvba(settings, recipe) if is_mvba else _other_model(settings)
-    if "study.arms" in settings:
-        return _on_equal_terms(settings)
+    return settings | (_mvba(settings, recipe) if is_mvba else _other_model(settings))
 
+
+def _without_lacking_stages(settings: Settings) -> Settings:
+    """The first release stored a stage of the user's in the variants that lack it too."""
     for stage in _lacking_stages(settings):
         settings |= {f"model.{stage}.class_path": None, f"model.{stage}.init_args": {}}
     return settings
@@ -200,31 +215,79 @@ def _lacking_stages(settings: Settings) -> list[str]:
     if variant is None:
         return list(_STAGES)
 
-    lacking = {
-        "baseline": ["enhancement", "where", "what"],
-        "spatial": ["what"],
-        "feature": ["where"],
-        "full": [],
-    }[variant.removesuffix("_fixed")]
+    lacking = _LACKING[variant.removesuffix("_fixed")]
     learns_alpha = variant in ("spatial", "feature", "full")
     return lacking if learns_alpha else [*lacking, "exponent"]
 
 
-def _on_equal_terms(settings: Settings) -> Settings:
-    """A study keeps its post-processing only if no arm can have had another."""
-    study = repr([settings["study.arms"], settings["study.axes"]]).lower()
+# Studies.
+
+
+def _study(settings: Settings) -> Settings:
+    """Its arms keep their names. Its post-processing stays only if no arm can have had another."""
+    shared = _without_recipe(settings)
+    design = repr([settings["study.arms"], settings["study.axes"]]).lower()
     words = ("config", "architecture", "attention", "backbone", *_POSTPROCESSING)
-    if not any(word in study for word in words):
-        return settings
+    if any(word in design for word in words):
+        shared = {key: x for key, x in shared.items() if not key.startswith("postprocess.")}
 
-    def without_postprocessing(values: Any) -> Any:
-        if not isinstance(values, Mapping):
-            return values
-        kept = [key for key in values if key.lower().rpartition(".")[2] not in _POSTPROCESSING]
-        return {key: without_postprocessing(values[key]) for key in kept}
+    if any(key.startswith("experimental.") for key in settings["study.axes"]):
+        shared |= _axes_as_arms(settings)
+    if isinstance(arms := shared["study.arms"], Mapping):
+        shared["study.arms"] = {name: _arm(settings, own) for name, own in arms.items()}
+    return shared
 
-    settings = {key: x for key, x in settings.items() if not key.startswith("postprocess.")}
-    return settings | {"study.arms": without_postprocessing(settings["study.arms"])}
+
+def _axes_as_arms(settings: Settings) -> Settings:
+    """A key of the recipe may now be several keys, which no axis can hold."""
+    arms = settings["study.arms"]
+    arms = arms if isinstance(arms, Mapping) else dict.fromkeys(arms)
+    axes = settings["study.axes"]
+    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+    def suffix(point: Settings) -> str:
+        for key in point:  # where a fraction was due, 1 was written as 1.0
+            is_fraction = type(settings.get(key)) is float or key == "experimental.alpha"
+            if is_fraction and point[key] is not None:
+                point[key] = float(point[key])
+        return "".join(
+            f",{k}={x if isinstance(x, str) else json.dumps(x)}" for k, x in point.items()
+        )
+
+    named_arms = {}
+    for point, (name, own) in itertools.product(points, arms.items()):
+        variant = {"model.variant": name} if name.removesuffix("_fixed") in _LACKING else {}
+        named_arms[name + suffix(point)] = variant | dict(own or {}) | point
+
+    contrasts = settings["study.contrasts"]
+    if contrasts is None and len(arms) > 1:
+        first, *others = arms
+        usual = [
+            f"{a}:full" for a in ("full_fixed", "feature", "spatial") if {a, "full"} <= {*arms}
+        ]
+        contrasts = usual or [f"{first}:{other}" for other in others]
+    if contrasts and all({*pair.split(":")} <= {*arms} for pair in contrasts):
+        ends = map(suffix, points)
+        contrasts = [pair.replace(":", f"{end}:") + end for end in ends for pair in contrasts]
+    return {"study.arms": named_arms, "study.axes": {}, "study.contrasts": contrasts}
+
+
+def _arm(settings: Settings, overrides: Any) -> Any:
+    """An arm's changes to the recipe become its changes to the model."""
+    if not isinstance(overrides, Mapping):
+        return overrides
+
+    own = {key: value for key, value in overrides.items() if key != "experimental"}
+    own |= {f"experimental.{key}": x for key, x in (overrides.get("experimental") or {}).items()}
+    own = {key: x for key, x in own.items() if key.rpartition(".")[2] not in _POSTPROCESSING}
+    recipe = {key: value for key, value in own.items() if key.startswith("experimental.")}
+    if not recipe or "config" in own:  # a shipped config has today's keys
+        return own
+
+    before = _without_recipe(settings)
+    after = _without_recipe(settings | recipe)
+    changed = [key for key in after if key.startswith("model.") and after[key] != before.get(key)]
+    return {key: after[key] for key in changed} | {k: x for k, x in own.items() if k not in recipe}
 
 
 # Checkpoints and evaluations.

@@ -18,7 +18,7 @@ for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_")
 os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_BASE_URL": f"http://127.0.0.1:{DEAF_PORT}"}
 
-from tests.support import ROOT, SHARED, TINY  # noqa: E402
+from tests.support import ROOT, SHARED, TINY, InProcess  # noqa: E402
 
 
 @dataclass
@@ -150,3 +150,9 @@ def crash_at(cli, monkeypatch):
 @pytest.fixture(scope="session")
 def coco_sample(shared_data, tmp_path_factory) -> Path:
     return unpacked(shared_data / "coco_sample.tar", tmp_path_factory.mktemp("coco"))
+
+
+@pytest.fixture
+def cells_in_process(monkeypatch):
+    """A study's cells run in this process, which saves the start of one for each."""
+    monkeypatch.setattr("mvba.study.launch.Popen", InProcess)

@@ -67,3 +67,15 @@ def planted(seed, noise, interaction, per_class=45, dim=32, classes=(4, 3), effe
     x = effect * (draws.randn(classes[0], dim)[colour] + draws.randn(classes[1], dim)[shape])
     x = x + interaction * draws.randn(*classes, dim)[colour, shape] + noise * draws.randn(*x.shape)
     return x, {"colour": colour, "shape": shape}
+
+
+class InProcess:
+    """Stands in for the `Popen` of `python -m mvba`."""
+
+    def __init__(self, command, **_):
+        from mvba.cli import main
+
+        self.returncode = main(command[3:])
+
+    def poll(self):
+        return self.returncode

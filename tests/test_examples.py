@@ -48,7 +48,7 @@ def test_swapped_slots_trade_colours(run):
     assert np.median(after[orange], 0) == pytest.approx((0, 255, 0), abs=25)
 
 
-def test_your_own_attention_and_loss_as_arms(cli):
+def test_your_own_attention_and_loss_as_arms(cli, cells_in_process):
     shutil.copytree(ROOT / "examples", "examples")
     cli("study", *TINY, "--config=examples/my_study.yaml", "--seeds=1", "--jobs=2", "--out=s").ok()
     scores = pd.read_csv("s/seeds.csv", index_col="arm")["mse"]
@@ -56,7 +56,7 @@ def test_your_own_attention_and_loss_as_arms(cli):
     assert "train/loss_Distinct" in pd.read_csv("s/cells/distinct-seed0/metrics.csv")
 
 
-def test_the_page_on_your_own_model_runs(cli):
+def test_the_page_on_your_own_model_runs(cli, cells_in_process):
     """With fewer scenes, steps and seeds."""
     shutil.copytree(ROOT / "examples", "examples")
     source = Path("examples/my_model.py").read_text()
@@ -85,7 +85,7 @@ def test_the_python_page_runs(monkeypatch):
     assert read("runs/demo/evaluation/meta.json")["step"] == 2
 
 
-def test_a_video_model_goes_through_train_study_and_compare(cli):
+def test_a_video_model_goes_through_train_study_and_compare(cli, cells_in_process):
     """The commands of docs/your_model.md, with fewer clips, steps and seeds."""
     shutil.copytree(ROOT / "examples", "examples")
     source = Path("examples/my_video_model.py").read_text()

@@ -11,7 +11,7 @@ from mvba.config.files import read_settings
 from mvba.config.options import WandbOptions
 from mvba.config.reading import build
 from mvba.report.console import progress, say
-from mvba.training.folder import RunFolder, check_out, locked
+from mvba.training.folder import RunFolder, locked
 from probing.options import ProbeOptions
 
 if TYPE_CHECKING:
@@ -61,17 +61,18 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
 
 def main(argv: list[str]) -> None:
     given, config = _parse(argv)
-    if given.out:
-        check_out(given.out, [given.labels, given.pairs], ["layers.csv", "pairs.csv", "angles.csv"])
 
     from mvba.loggers.run_logger import RunLogger
     from mvba.loggers.wandb_run import WandbRun, new_run_id
-    from mvba.report.probe import save_probe
+    from mvba.report.probe import check_probe_folder, save_probe
     from mvba.training.hardware import tuned_process
     from probing.activations import probe_activations
     from probing.monitor import log_result
     from probing.pipeline import probe_all
     from probing.tasks import Tasks, choose_tasks
+
+    if given.out:
+        check_probe_folder(given.out, [given.labels, given.pairs])
 
     with tuned_process(), progress() as report:
         if given.features:

@@ -34,6 +34,7 @@ from mvba.models.baselines import Baseline
 from mvba.module import Built, MVBAModule
 from mvba.postprocess.options import PostprocessOptions
 from mvba.report.console import say
+from mvba.training.checkpoint import origin_of
 from mvba.training.folder import RunFolder, locked, read_evaluation_meta
 from mvba.training.hardware import tuned_process
 from probing.device import evaluating, pick_device
@@ -203,11 +204,19 @@ class Evaluator:
             return False
         if experiment_changes(self.opened.config, config) or not run.holds(data.stored):
             return False
+        if self._edited_code():
+            return False
         if not (data.stored and (run.evaluation / "meta.json").exists()):
             return True
         # A fingerprint is cheap and can miss an edit, so a stored test set is compared whole.
         stored_hash = read_evaluation_meta(run.evaluation)["test_set_hash"]
         return bool(stored_hash == scenes_hash(data.in_order("test")))
+
+    def _edited_code(self) -> dict[str, str]:
+        """The digest of each class of the user's whose file has changed since it was trained."""
+        saved = self.opened.checkpoint.get("code", {})
+        now = origin_of(self.opened.model).get("code", {})
+        return {title: code for title, code in now.items() if saved.get(title, code) != code}
 
     def _destination(
         self, out: Path | None, config: Config, data: SceneDataModule
@@ -231,7 +240,8 @@ class Evaluator:
     def _folder_name(self, config: Config, data: SceneDataModule) -> str:
         assert self.opened.file is not None
         content = scenes_hash(data.in_order("test")) if data.stored else ""
-        mark = stable_hash(asdict(config.data), config.postprocess, content) % 16**6
+        about = asdict(config.data), config.postprocess, content, self._edited_code()
+        mark = stable_hash(*about) % 16**6
         name = f"evaluation-{self.opened.file.stem}-{mark:06x}"
         name += "".join(f"-{key}{value}" for key, value in self.arguments.items())
         if self.slots is not None:

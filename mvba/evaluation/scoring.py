@@ -168,7 +168,7 @@ class Evaluation:
             "stopped_early": checkpoint.get("stopped_early", False),
             "parameters": sum(weight.numel() for weight in model.parameters()),
             "training_seconds": checkpoint.get("callbacks", {}).get("History", {}).get("seconds"),
-            "code": (checkpoint or origin_of(model)).get("code", {}),
+            "code": checkpoint.get("code", {}) | origin_of(model).get("code", {}),
             "trained": _training_of(checkpoint or {"config": config}, source),
             "config": config,
         }

@@ -74,7 +74,7 @@ def paper_table(analysis: Analysis) -> PaperTable:
 
 def _with_raw_rows(table: pd.DataFrame, metrics: list[str]) -> pd.DataFrame:
     """Below each row, adds one with its raw scores."""
-    rows = {}
+    rows: dict[str, pd.Series] = {}
     for name, scores in table.iterrows():
         refined = scores.reindex(metrics)
         raw = scores.reindex([RAW + metric for metric in metrics]).set_axis(metrics)

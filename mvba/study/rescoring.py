@@ -1,6 +1,8 @@
 """Scores a finished cell again where the study asks for other terms or shifts than it has."""
 
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +10,7 @@ import pandas as pd
 
 from mvba.config.options import Config, config_from, settings_of
 from mvba.config.shifts import shifted
+from mvba.report.console import say
 from mvba.training.folder import RunFolder, read_evaluation_meta
 
 if TYPE_CHECKING:
@@ -25,7 +28,9 @@ def evaluation_for(run: RunFolder, config: Config) -> Path:
                 return folder
 
     (beside / "shifts.csv").unlink(missing_ok=True)  # of the terms before
-    return _evaluator(run, config).evaluate(beside)
+    say(f"Scoring {run.path} again, with the study's post-processing")
+    with redirect_stdout(StringIO()):
+        return _evaluator(run, config).evaluate(beside)
 
 
 def shifts_for(run: RunFolder, config: Config, names: Sequence[str]) -> pd.DataFrame:

@@ -123,7 +123,7 @@ def test_a_model_without_slots_is_refused():
         probing.probe(nn.Conv2d(3, 4, 3), **PROPERTIES, cache=None)
 
 
-def test_a_property_is_a_metric_of_a_study(cli):
+def test_a_property_is_a_metric_of_a_study(cli, cells_in_process):
     study = ["--study.arms=baseline,full", "--seeds=1", "--study.metric=colour_accuracy"]
     assert "colour_accuracy" in cli("study", *TINY, *study, "--out=study").ok().out
     evaluation = "study/cells/full-seed0/evaluation"

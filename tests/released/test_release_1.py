@@ -48,7 +48,7 @@ def test_a_run_that_was_cut_off_ends_where_it_would_have(cli):
     assert_resumes("run", cli)
 
 
-def test_a_study_that_was_cut_off_ends_where_it_would_have(cli):
+def test_a_study_that_was_cut_off_ends_where_it_would_have(cli, cells_in_process):
     """Its `model.what` cannot act in the baseline's cell, which that release stored anyway."""
     assert cli("study", "--out=study").ok().out.count(" starts;") == 1
     assert read("study/cells/full-seed0/run.json")["starts"][1]["step"] == 3

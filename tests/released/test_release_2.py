@@ -55,7 +55,7 @@ def test_a_run_that_was_cut_off_ends_where_it_would_have(name, cli):
     assert_resumes(name, cli)
 
 
-def test_a_study_that_was_cut_off_ends_where_it_would_have(cli):
+def test_a_study_that_was_cut_off_ends_where_it_would_have(cli, cells_in_process):
     assert cli("study", "--out=study").ok().out.count(" starts;") == 1
     assert read("study/cells/full-seed0/run.json")["starts"][1]["step"] == 3
     assert_holds_table("study/seeds.csv", "study_seeds.csv", rtol=2e-3, atol=2e-3)

@@ -86,3 +86,9 @@ def test_the_papers_model_gives_what_release_gave_from_the_same_weights(variant,
     for part in ("masks", "slots", "reconstruction"):
         due = np.load("release_variants.npz")[f"{variant}/{part}"]
         np.testing.assert_allclose(getattr(out, part), due, atol=1e-5, rtol=1e-5, err_msg=part)
+
+
+def test_a_study_whose_arms_and_axes_changed_the_recipe_opens(cli):
+    """Only the configs of its cells are kept. A cell whose config differed would be `changed`."""
+    rows = cli("study", "--out=study_of_recipes", "--status").ok().out.splitlines()
+    assert rows[-1] == "In all: 4 cut off" and "broad,experimental.dropout=0.1" in rows[-2]

@@ -150,3 +150,10 @@ def test_unnamed_row_numbers_never_reorder_labels_and_merges_are_reported(cli):
     table.loc[0, "shape"] = "a"
     table.to_csv("l.csv")
     assert "'A' and 'a'" in cli("probe", "--features=f.npz", "--labels=l.csv", *OPTIONS).ok().out
+
+
+def test_a_table_that_no_probe_wrote_is_not_replaced(cli):
+    Path("mine").mkdir()
+    Path("mine/properties.csv").write_text("precious")
+    cli("probe", "--backbone=mvba-full", *SMALL_PROBE_FLAGS, "--out=mine").refused("properties.csv")
+    assert Path("mine/properties.csv").read_text() == "precious"

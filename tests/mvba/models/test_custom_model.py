@@ -135,7 +135,7 @@ def test_a_class_from_python_trains_under_your_own_trainer():
     assert trainer.test(module, data, verbose=False)[0]["test/loss"] < 0.8 * before["test/loss"]
 
 
-def test_a_study_sets_it_against_our_models(cli):
+def test_a_study_sets_it_against_our_models(cli, cells_in_process):
     Path("study.yaml").write_text(
         "study:\n  arms:\n    full:\n    mine: {model.architecture: 'mine.py:OwnLoss'}\n"
     )
@@ -192,3 +192,13 @@ def test_a_wrong_output_is_refused_before_training(name, old, new, words, cli):
 )
 def test_an_option_of_another_model_is_refused(arguments, words, cli):
     cli(*arguments.split()).refused(*words)
+
+
+def test_edited_code_is_scored_beside_the_runs_own_evaluation(cli):
+    cli("train", *TRAIN, "--model.architecture=mine.py:Net", "--out=run").ok()
+    before = read("run/evaluation/summary.json")
+    source = Path("mine.py").read_text()
+    Path("mine.py").write_text(source.replace("self.encoder(images)", "self.encoder(1 - images)"))
+    cli("evaluate", "run", "--allow_imports").ok()
+    (edited,) = Path("run").glob("evaluation-*/summary.json")
+    assert read("run/evaluation/summary.json") == before != read(edited)

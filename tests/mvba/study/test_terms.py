@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -13,7 +14,7 @@ from mvba.cli import main
 from mvba.nn import binding
 from mvba.report import comparison_figures, paper_figures
 from mvba.study import ablation
-from tests.support import FIXTURES, TINY, read
+from tests.support import FIXTURES, TINY, InProcess, read
 
 COARSE = f"{FIXTURES / 'published_habits.py'}:Coarse"
 
@@ -28,7 +29,8 @@ def write_study(path, **study):
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("terms")
     config = write_study(folder / "design.yaml")
-    assert main(["study", *TINY, config, "--jobs=2", f"--out={folder / 's'}"]) == 0
+    with patch("mvba.study.launch.Popen", InProcess):
+        assert main(["study", *TINY, config, f"--out={folder / 's'}"]) == 0
     return folder / "s"
 
 

@@ -12,7 +12,6 @@ from torch import nn
 import mvba
 import probing
 from datamodules.vocabulary import COLOURS
-from mvba.cli import main
 from mvba.config.resolving import resolve
 from mvba.models.build import build_model
 from mvba.optim import Optimizer
@@ -26,6 +25,7 @@ from tests.support import (
     SMALL_PROBE,
     TINY,
     TINY_RUN,
+    InProcess,
     assert_same_course,
     read,
 )
@@ -189,15 +189,11 @@ def test_a_studys_cells_share_the_gpu(cli, monkeypatch, replays):
     """They run in this process here, since a simulated device does not reach a new one."""
     devices = []
 
-    class InProcess:
-        def __init__(self, command, env, **_):
-            devices.append(env["CUDA_VISIBLE_DEVICES"])
-            self.returncode = main(command[3:])
+    def start(command, env, **_):
+        devices.append(env["CUDA_VISIBLE_DEVICES"])
+        return InProcess(command)
 
-        def poll(self):
-            return self.returncode
-
-    monkeypatch.setattr(launch, "Popen", InProcess)
+    monkeypatch.setattr(launch, "Popen", start)
     arms = ["--study.arms=baseline,full", "--seeds=1", "--study.shifts=textures"]
     cli("study", *TINY, *ON_GPU, *arms, "--trainer.max_steps=2", "--out=s").ok()
     assert len(devices) == 2 and len(replays) == 2 * (CHECKS + 2)

@@ -168,7 +168,7 @@ def test_a_run_scores_what_track_gives_and_resumes_exactly(cli):
         assert table[column] == pytest.approx(np.mean(scores))
 
 
-def test_a_study_compares_video_scores(cli):
+def test_a_study_compares_video_scores(cli, cells_in_process):
     arms = "--study.arms={carried: {}, alone: {experimental.carry: false}}"
     cli("study", *VIDEO, arms, "--seeds=1", "--trainer.max_steps=1", "--out=study").ok()
     assert "video_fg_ari" in set(pd.read_csv("study/comparisons.csv")["metric"])

@@ -85,7 +85,7 @@ def test_questions_tell_a_model_that_binds_from_one_that_does_not():
 def test_the_planted_pointer_is_found_through_the_command_and_not_sought_twice(cli, monkeypatch):
     shutil.copy(planted.__file__, "mine.py")
     options = ["--backbone=mine.py:Pointing", "--tasks=interchange,questions", "--image_size=200"]
-    options += ["--question_trials=2", "--interchange_trials=6"]
+    options += ["--question_trials=2", "--interchange_trials=6", "--cache_key=first"]
     assert "held at pointer" in cli("probe", *options, "--out=out").ok().out
     table = pd.read_csv("out/interchange.csv", index_col="layer")
     winners = table[["base", "pointer", "source"]].idxmax(axis=1).to_dict()

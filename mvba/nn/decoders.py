@@ -100,7 +100,8 @@ class BroadcastDecoder(nn.Module):
         if points.is_cpu and not torch.is_grad_enabled():
             out = self._mlp_in_pieces(points, weights)
         else:
-            out = self.mlp((points @ weights).relu()).mT.float().contiguous()
+            hidden = points.flatten(0, 1).bmm(weights.flatten(0, 1)).relu_()  # BK x P x width
+            out = self.mlp(hidden).mT.unflatten(0, slots.shape[:2]).float().contiguous()
         values = out[:, :, :-1] + _COLOUR_GAIN * colour
         logits = _LOGIT_GAIN * out[:, :, -1] + prior
         if self.is_bounded:

@@ -7,6 +7,7 @@ section `experimental` held the `recipe` that chose among its layers.
 import itertools
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 Settings = dict[str, Any]  # with dotted keys
@@ -317,6 +318,19 @@ def _running_means(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
             sums[name] = sums.get(name, 0.0) + value
             counts[name] = counts.get(name, 0) + 1
     return {"first_step": checkpoint["global_step"] - len(window), "sums": sums, "counts": counts}
+
+
+def with_training(meta: dict[str, Any], run_around: Any) -> dict[str, Any]:
+    """An evaluation of mvba 0.1 does not say how its model was trained, but its run folder does."""
+    if "trained" in meta:
+        return meta
+
+    config = meta["config"]
+    fingerprint = config["data"]["root"]
+    if run_around.exists():
+        config = asdict(run_around.config())
+        fingerprint = run_around.info()["data_fingerprint"]
+    return meta | {"trained": {"config": config, "data_fingerprint": fingerprint}}
 
 
 def is_video_evaluation(file_names: list[str]) -> bool:

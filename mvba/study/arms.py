@@ -2,16 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from datamodules.utils.errors import require
 from mvba.config.effects import training_changes
 from mvba.config.options import config_from
 from mvba.models.build import model_name
 from mvba.study.scores import RunScores
-from mvba.training.folder import RunFolder
 
 
 def name_arms(inputs: Sequence[RunScores]) -> None:
@@ -78,7 +75,7 @@ def _is_another_seed(group: list[RunScores], scores: RunScores) -> bool:
         return False
     if not (first.meta and scores.meta):
         return first.source == scores.source
-    trained = _training(first), _training(scores)
+    trained = first.meta["trained"], scores.meta["trained"]
     as_scored = first.meta, scores.meta
     for a, b in (trained, as_scored):
         changes = training_changes(config_from(a["config"]), config_from(b["config"]))
@@ -88,14 +85,3 @@ def _is_another_seed(group: list[RunScores], scores: RunScores) -> bool:
         return False
     # Files of weights may have any names. Of a run, last.ckpt is not best.ckpt.
     return not first.meta["step"] or first.meta["checkpoint"] == scores.meta["checkpoint"]
-
-
-def _training(scores: RunScores) -> dict[str, Any]:
-    """An evaluation of the first release does not say, but the run folder around it does."""
-    if "trained" in scores.meta:
-        return dict(scores.meta["trained"])
-    run = RunFolder((scores.folder or Path()).absolute().parent)
-    if run.exists():
-        return {"config": asdict(run.config()), "data_fingerprint": run.info()["data_fingerprint"]}
-    config = scores.meta["config"]
-    return {"config": config, "data_fingerprint": config["data"]["root"]}

@@ -19,6 +19,8 @@ def baselines_of(scores: RunScores) -> pd.DataFrame:
         if scores.folder is None or not (scores.folder / name).is_file():
             return pd.DataFrame()
         table = pd.read_csv(scores.folder / name, index_col=0).drop(columns="model").T
+        # Linking a model's own segments in another way is no rival that needs no training.
+        table = table.drop(table.filter(like="frames linked by", axis=0).index)
         # The mean image draws no object, so it never draws one in another's colour.
         return table.drop(columns="conjunction_error", errors="ignore")
 
@@ -40,8 +42,6 @@ def best_baselines(
         return pd.DataFrame()
 
     table = pd.concat([baselines_of(scores) for scores in runs])
-    # Linking a model's own segments in another way is no rival that needs no training.
-    table = table.loc[[not str(name).startswith("frames linked by") for name in table.index]]
     names = table.index.unique()
     ranking = [name for name in dict.fromkeys([metric, "fg_ari"]) if name in table]
     if ranking:
@@ -54,7 +54,7 @@ def history_of(scores: RunScores) -> pd.DataFrame:
     """The logged rows, by step. Validation scores that had other terms are left out."""
     assert scores.folder is not None
     history = pd.read_csv(scores.folder / "history.csv", index_col="step")
-    trained = scores.meta.get("trained", scores.meta)["config"]
+    trained = scores.meta["trained"]["config"]
     in_training = config_from(trained).postprocess.steps(is_video=False)
     as_scored = config_from(scores.meta["config"]).postprocess.steps(is_video=False)
     due = [] if scores.takes_raw else as_scored

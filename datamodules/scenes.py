@@ -14,7 +14,7 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from datamodules.batches import Batch, CachedSplit, NumberedScenes, collate
+from datamodules.batches import FILLER, Batch, CachedSplit, NumberedScenes, collate
 from datamodules.clips import Clip, drawn_clips, require_video_masks, stored_clips, stored_frames
 from datamodules.inspection import survey
 from datamodules.loading import BatchSet, scene_loader
@@ -101,7 +101,8 @@ class SceneDataModule(LightningDataModule):
         clips = self._all_clips(split)
         pixels = []
         for position in positions.tolist():
-            items = list(islice(clips[max(0, position)].frames(), options.frames))
+            clip = clips[0 if position == FILLER else position]
+            items = list(islice(clip.frames(), options.frames))
             items += items[-1:] * (options.frames - len(items))
             pixels += [
                 fit_image(x.image, options.image_size, options.fit, options.crop) for x in items

@@ -225,7 +225,7 @@ def _lacking_stages(settings: Settings) -> list[str]:
 
 
 def _study(settings: Settings) -> Settings:
-    """Its arms keep their names. Its post-processing stays only if no arm can have had another."""
+    """A study keeps the names of its arms, and its post-processing if all arms had the same."""
     shared = _without_recipe(settings)
     design = repr([settings["study.arms"], settings["study.axes"]]).lower()
     words = ("config", "architecture", "attention", "backbone", *_POSTPROCESSING)
@@ -244,21 +244,13 @@ def _axes_as_arms(settings: Settings) -> Settings:
     arms = settings["study.arms"]
     arms = arms if isinstance(arms, Mapping) else dict.fromkeys(arms)
     axes = settings["study.axes"]
-    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-
-    def suffix(point: Settings) -> str:
-        for key in point:  # where a fraction was due, 1 was written as 1.0
-            is_fraction = type(settings.get(key)) is float or key == "experimental.alpha"
-            if is_fraction and point[key] is not None:
-                point[key] = float(point[key])
-        return "".join(
-            f",{k}={x if isinstance(x, str) else json.dumps(x)}" for k, x in point.items()
-        )
+    typed_axes = [[_as_typed(settings, key, value) for value in axes[key]] for key in axes]
+    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*typed_axes)]
 
     named_arms = {}
     for point, (name, own) in itertools.product(points, arms.items()):
         variant = {"model.variant": name} if name.removesuffix("_fixed") in _LACKING else {}
-        named_arms[name + suffix(point)] = variant | dict(own or {}) | point
+        named_arms[name + _name_suffix(point)] = variant | dict(own or {}) | point
 
     contrasts = settings["study.contrasts"]
     if contrasts is None and len(arms) > 1:
@@ -268,9 +260,24 @@ def _axes_as_arms(settings: Settings) -> Settings:
         ]
         contrasts = usual or [f"{first}:{other}" for other in others]
     if contrasts and all({*pair.split(":")} <= {*arms} for pair in contrasts):
-        ends = map(suffix, points)
+        ends = map(_name_suffix, points)
         contrasts = [pair.replace(":", f"{end}:") + end for end in ends for pair in contrasts]
     return {"study.arms": named_arms, "study.axes": {}, "study.contrasts": contrasts}
+
+
+def _as_typed(settings: Settings, key: str, value: Any) -> Any:
+    """The name of an arm showed 1 as 1.0 if its key took a float."""
+    takes_float = type(settings.get(key)) is float or key == "experimental.alpha"
+    return float(value) if takes_float and value is not None else value
+
+
+def _name_suffix(point: Settings) -> str:
+    """What a point on the axes added to the name of an arm."""
+    suffix = ""
+    for key, value in point.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        suffix += f",{key}={text}"
+    return suffix
 
 
 def _arm(settings: Settings, overrides: Any) -> Any:

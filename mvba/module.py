@@ -354,7 +354,9 @@ class MVBAModule(LightningModule):
                 rows = len(some_inputs["image"])
                 loss = self.model.loss(some_inputs, step, draws.expand(rows, -1))["loss"]
                 losses.append(loss.expand(rows))
-        return {"loss": torch.cat(losses)[:: count // len(batch.images)]}
+
+        rows_per_scene = count // len(batch.images)  # above 1 where a scene stands for a clip
+        return {"loss": torch.cat(losses)[::rows_per_scene]}
 
     @property
     def _last_step(self) -> int:

@@ -23,6 +23,7 @@ from mvba.models.build import ARCHITECTURES, argument_parser
 from mvba.models.options import DEFAULT_ARCHITECTURE
 
 _ALL_HELP = (("--help", "all"), ("-h", "all"))
+_MEANING_COLUMN = 32
 _MAIN_KEYS = (
     *("seed", ARCHITECTURE, "model.variant", "model.slots", "postprocess"),
     *("data.root", "data.image_size", "data.batch_size", "optimizer.lr", "trainer.max_steps"),
@@ -162,14 +163,16 @@ class Parser(argparse.ArgumentParser):
 
 
 def _listing(title: str, keys: Iterable[DocumentedKey]) -> list[str]:
-    lines = [
-        textwrap.fill(
-            about,
-            100,
-            initial_indent=f"  --{key} {default}  ".ljust(32),
-            subsequent_indent=" " * 32,
+    lines = [f"{title}, with their defaults:"]
+    for key, default, about in keys:
+        option = f"  --{key} {default}"
+        if not about:
+            lines.append(option)
+            continue
+
+        first_indent = f"{option}  ".ljust(_MEANING_COLUMN)
+        later_indent = " " * _MEANING_COLUMN
+        lines.append(
+            textwrap.fill(about, 100, initial_indent=first_indent, subsequent_indent=later_indent)
         )
-        or f"  --{key} {default}"
-        for key, default, about in keys
-    ]
-    return [f"{title}, with their defaults:", *lines]
+    return lines

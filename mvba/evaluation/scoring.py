@@ -19,7 +19,7 @@ from mvba.callbacks.slot_values import SlotValues
 from mvba.callbacks.video_metrics import VideoMetrics
 from mvba.evaluation.baselines import BaselineScorer
 from mvba.evaluation.properties import property_accuracies
-from mvba.metrics import RAW
+from mvba.metrics import LINKED_BY, RAW
 from mvba.models.build import model_name
 from mvba.module import MVBAModule
 from mvba.postprocess.options import in_words
@@ -112,7 +112,7 @@ class Evaluation:
     def _summaries(self, baselines: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The model's means beside the baselines', with any post-processing and without it."""
         linkers = self._video.baselines.items()
-        by_linker = {f"frames linked by {name}": scores.table.mean() for name, scores in linkers}
+        by_linker = {LINKED_BY + name: scores.table.mean() for name, scores in linkers}
         means = pd.DataFrame({"model": self.table.mean()}).rename_axis("metric")
         means = means.join(baselines).join(pd.DataFrame(by_linker))
         if len(means):

@@ -6,6 +6,9 @@ VISIBLE_AREA = 0.0025
 RAW = "raw_"
 """Before a score's name, it stands for that score without any post-processing."""
 
+LINKED_BY = "frames linked by "
+"""Before a linker's name, it heads the scores of a model's own segments under that linker."""
+
 SEGMENTATION_KEYS = ("ari", "fg_ari", "miou", "mbo", "count_accuracy")
 PROPERTY_KEYS = ("colour_accuracy", "shape_accuracy", "material_accuracy", "class_accuracy")
 VIDEO_KEYS = (

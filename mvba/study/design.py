@@ -92,7 +92,8 @@ def _suffix(point: Mapping[str, Any], config: Config) -> str:
     for spelled, given in point.items():
         ((key, value),) = checked({spelled: given}).items()
         if spelled.lower().startswith("experimental."):
-            if key == ARGUMENTS:  # only the model knows its type, by which 1 is 1.0
+            if key == ARGUMENTS:
+                # The name shows the value in the argument's own type, so 1 may become 1.0.
                 (name,) = value
                 value = config.model.architecture.init_args.get(name, given)
             key = spelled.lower()

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mvba.config.options import config_from
-from mvba.metrics import RAW
+from mvba.metrics import LINKED_BY, RAW
 from mvba.study.scores import RunScores
 from mvba.study.terms import steps_of, without_postprocessing
 
@@ -20,14 +20,17 @@ def baselines_of(scores: RunScores) -> pd.DataFrame:
             return pd.DataFrame()
         table = pd.read_csv(scores.folder / name, index_col=0).drop(columns="model").T
         # Linking a model's own segments in another way is no rival that needs no training.
-        table = table.drop(table.filter(like="frames linked by", axis=0).index)
+        table = table.drop(table.filter(like=LINKED_BY, axis=0).index)
         # The mean image draws no object, so it never draws one in another's colour.
         return table.drop(columns="conjunction_error", errors="ignore")
 
-    raw = read("floors_raw.csv")
     if scores.takes_raw:
-        return raw
-    return read("floors.csv").join(raw.add_prefix(RAW)) if steps_of(scores) else read("floors.csv")
+        return read("floors_raw.csv")
+
+    baselines = read("floors.csv")
+    if not steps_of(scores):
+        return baselines
+    return baselines.join(read("floors_raw.csv").add_prefix(RAW))
 
 
 def best_baselines(
@@ -55,15 +58,18 @@ def history_of(scores: RunScores) -> pd.DataFrame:
     assert scores.folder is not None
     history = pd.read_csv(scores.folder / "history.csv", index_col="step")
     trained = scores.meta["trained"]["config"]
-    in_training = config_from(trained).postprocess.steps(is_video=False)
-    as_scored = config_from(scores.meta["config"]).postprocess.steps(is_video=False)
-    due = [] if scores.takes_raw else as_scored
-    if in_training == due:
+    steps_in_training = config_from(trained).postprocess.steps(is_video=False)
+    steps_compared = []
+    if not scores.takes_raw:
+        steps_compared = config_from(scores.meta["config"]).postprocess.steps(is_video=False)
+    if steps_in_training == steps_compared:
         return history
 
     is_kept = [not name.startswith("val/") or name.startswith(f"val/{RAW}") for name in history]
     history = history.loc[:, is_kept]
-    return history if due else without_postprocessing(history, "val/")
+    if steps_compared:
+        return history
+    return without_postprocessing(history, "val/")
 
 
 def examples_of(scores: RunScores) -> dict[str, Any]:

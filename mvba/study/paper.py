@@ -44,10 +44,13 @@ def paper_table(analysis: Analysis) -> PaperTable:
     tests = tests[(tests["unit"] == unit) & (tests["p_holm"] <= ALPHA)]
     marked = set()
     for a, b, metric in tests[["a", "b", "metric"]].to_numpy():
-        if arms[0] in (a, b):
-            other = a if b == arms[0] else b
-            row = other + _RAW_ROW if metric.startswith(RAW) else other
-            marked |= {(other, metric), (row, metric.removeprefix(RAW))}
+        if arms[0] not in (a, b):
+            continue
+
+        other = a if b == arms[0] else b
+        marked.add((other, metric))
+        if metric.startswith(RAW):
+            marked.add((other + _RAW_ROW, metric.removeprefix(RAW)))
 
     if unit == "seed":
         number = " to ".join(map(str, sorted({min(counts.values()), max(counts.values())})))

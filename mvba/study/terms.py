@@ -78,7 +78,10 @@ def as_scored(inputs: Sequence[RunScores]) -> Terms:
             f"the post-processing differs: {first}, and {second}; score them again with the same "
             "`postprocess` keys, or compare their raw scores"
         )
-    return Terms(max(map(steps_of, runs), key=len, default=[]), [], len(runs) == len(inputs))
+
+    # The lists now differ at most in relinking, which the longest one has.
+    steps = max(map(steps_of, runs), key=len, default=[])
+    return Terms(steps, is_known=len(runs) == len(inputs))
 
 
 def _unlike_pair(runs: Sequence[RunScores]) -> tuple[RunScores, RunScores] | None:

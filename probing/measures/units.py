@@ -47,9 +47,10 @@ def percentile_interval(
 ) -> tuple[float, float]:
     """The 95% interval of a score of `count` units. A resample whose score is NaN is left out."""
     if count < 2:
-        return (score(np.arange(count)),) * 2
+        only_score = score(np.arange(count))
+        return only_score, only_score
 
-    with warnings.catch_warnings(action="ignore"):  # of those resamples
+    with warnings.catch_warnings(action="ignore"):  # scipy warns of resamples that give NaN
         resampled = stats.bootstrap(
             (np.arange(count),),
             score,

@@ -11,7 +11,7 @@ from mvba.training.checkpoint import (
 )
 
 KEPT = ["format_version", "state_dict", "config", "global_step", "epoch", "masks_from"]
-KEPT += ["backbone_digest", "pytorch-lightning_version"]
+KEPT += ["backbone_digest", "training_images", "pytorch-lightning_version"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,6 +1,6 @@
 """Scenes as batches of tensors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,12 +54,22 @@ def collate(items: Sequence[tuple[int, Scene]]) -> Batch:
 
 
 class CachedSplit:
-    """Gives the batches of one split. A split that is small enough is read only once."""
+    """Gives the batches of one split. A split that is small enough is read only once.
 
-    def __init__(self, scenes: SceneSet, image_size: int, mask_size: int) -> None:
+    `draw` is for scenes that vary from one draw to the next. It takes a position and a key.
+    """
+
+    def __init__(
+        self,
+        scenes: SceneSet,
+        image_size: int,
+        mask_size: int,
+        draw: Callable[[int, object], Scene] | None = None,
+    ) -> None:
         self.scenes = scenes
+        self.draw = draw
         bytes_per_scene = 3 * image_size**2 + 2 * mask_size**2
-        self.fits = len(scenes) * bytes_per_scene <= _MAX_BYTES_IN_MEMORY
+        self.fits = draw is None and len(scenes) * bytes_per_scene <= _MAX_BYTES_IN_MEMORY
         count = len(scenes) if self.fits else 0
         self._pixels = np.empty((count, image_size, image_size, 3), np.uint8)
         self._masks = np.empty((count, mask_size, mask_size), np.int16)
@@ -84,6 +94,12 @@ class CachedSplit:
                 index = index.pin_memory().to(device, non_blocking=True)
             pixels = self._all_pixels_on(device).index_select(0, index)
         return Batch(torch.from_numpy(wanted), pixels, masks)
+
+    def take_draws(self, positions: Sequence[int], keys: Sequence[object]) -> Batch:
+        """The frames of a clip follow each other, and share one of the `keys`."""
+        assert self.draw is not None
+        frames = len(positions) // len(keys)
+        return collate([(x, self.draw(x, keys[i // frames])) for i, x in enumerate(positions)])
 
     def classes(self, position: int) -> tuple[str, ...]:
         if position not in self._classes:

@@ -1,26 +1,19 @@
-"""Clips: drawn ones, the videos of a stored set, and a user's own files."""
+"""Clips: drawn ones, and the videos of a stored set."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
-from datamodules.discovery.files import is_image, list_files
-from datamodules.discovery.names import brief, folder_of
+from datamodules.discovery.files import natural_key
 from datamodules.options import DataOptions
-from datamodules.readers.base import Item, Reader
-from datamodules.readers.images import read_frames, read_image
+from datamodules.readers.base import Item
 from datamodules.readers.stored import StoredData, StoredScenes
 from datamodules.sample import Split
 from datamodules.synthetic.moving import moving_scenes
-from datamodules.utils.errors import InputError, first_line, require
-
-Member = tuple[Reader, int]
+from datamodules.utils.errors import require
 
 
 class Clip(NamedTuple):
@@ -28,6 +21,7 @@ class Clip(NamedTuple):
 
     name: str
     frames: Callable[[], Iterator[Item]]
+    rows: Sequence[int] = ()  # of its frames, in a stored set
 
 
 def drawn_clips(options: DataOptions, split: Split, count: int) -> list[Clip]:
@@ -42,22 +36,28 @@ def _drawn_frames(options: DataOptions, split: Split, index: int) -> Iterator[It
 
 
 def stored_clips(data: StoredData, split: Split) -> list[Clip]:
-    return [
-        Clip(name, partial(map, frames[0][0].read, [index for _, index in frames]))
-        for (_, name), frames in _videos(data.splits[split].members).items()
-    ]
+    videos = _videos(data, split)
+    return [Clip(name, partial(map, data.item, rows), rows) for name, rows in videos.items()]
 
 
 def require_video_masks(data: StoredData, split: Split) -> None:
-    reader = data.reader
+    origin = data.options.origin
+    for reader in data.labelled_readers():
+        require(
+            reader.ids_last,
+            f"{origin}: video scores need masks in which an object keeps its value from frame to "
+            f"frame, as in DAVIS or MOVi; this is read as {reader.description}",
+        )
+    videos = _videos(data, split).values()
     require(
-        reader.ids_last,
-        f"{reader.root}: video scores need masks in which an object keeps its value from frame to "
-        f"frame, as in DAVIS or MOVi; this is read as {reader.description}",
+        any(len(rows) > 1 for rows in videos),
+        f"{origin}: video scores need a folder of frames for each video, or a manifest with the "
+        "columns video and frame",
     )
+    mask_counts = [sum(bool(data.records[row].masks) for row in rows) for rows in videos]
     require(
-        any(len(frames) > 1 for frames in _videos(data.splits[split].members).values()),
-        f"{reader.root}: video scores need a folder of frames for each video",
+        max(mask_counts) != 1,
+        f"{origin}: no {split} video has masks on more than one frame, so none can score tracking",
     )
 
 
@@ -65,71 +65,42 @@ def stored_frames(data: StoredData, split: Split) -> StoredScenes:
     """One split of stored videos, as scenes.
 
     The training split cuts each video into clips of `data.frames` frames, of which the last may
-    overlap the one before. The other splits hold the first frame of each video.
+    overlap the one before. The other splits hold each video's first frame with a mask.
     """
-    scenes = data.splits[split]
-    length = scenes.options.frames
-    by_name = _videos(scenes.members)
-    videos = by_name.values()
+    length = data.options.frames
+    videos = _videos(data, split)
     if split != "train":
-        divided = by_name.keys() & _videos(data.splits["train"].members).keys()
         require(
-            not divided,
-            f"data.frames is {length}, but {scenes.reader.root} does not keep each video in a "
-            "folder of its own and in one split; for loose images, set data.frames to 1",
+            not videos or videos.keys() - _videos(data, "train").keys(),
+            f"data.frames is {length}, but every {split} video of {data.root} is trained on too; "
+            "give each video a folder of its own, or for loose images set data.frames to 1",
         )
-        return replace(scenes, members=[frames[0] for frames in videos])
-    members = []
-    for frames in (frames for frames in videos if len(frames) >= length):
-        for first in range(0, len(frames), length):
-            start = min(first, len(frames) - length)
-            members += frames[start : start + length]
+        return StoredScenes(data, [_first_with_mask(data, rows) for rows in videos.values()])
+
+    clip_rows = []
+    for rows in (rows for rows in videos.values() if len(rows) >= length):
+        for first in range(0, len(rows), length):
+            start = min(first, len(rows) - length)
+            clip_rows += rows[start : start + length]
     require(
-        members or not videos,
-        f"data.frames: no training video of {scenes.reader.root} has {length} frames",
+        clip_rows or not videos,
+        f"data.frames: no training video of {data.options.origin} has {length} frames",
     )
-    return replace(scenes, members=members)
+    return StoredScenes(data, clip_rows)
 
 
-def _videos(members: list[Member]) -> dict[tuple[str, str], list[Member]]:
-    """The frames in order, by their root and the name of their video."""
+def _first_with_mask(data: StoredData, rows: list[int]) -> int:
+    return next((row for row in rows if data.records[row].masks), rows[0])
+
+
+def _videos(data: StoredData, split: Split) -> dict[str, list[int]]:
+    """The rows of each video's frames, in the order of time."""
     videos = defaultdict(list)
-    for reader, index in sorted(members, key=lambda member: _in_order(member[0].names[member[1]])):
-        videos[str(reader.root), reader.video_of(index)].append((reader, index))
-    return dict(sorted(videos.items()))
+    for row in data.splits[split].rows:
+        record = data.records[row]
+        videos[record.video or record.image].append(row)
 
+    def time_of(row: int) -> tuple[int, list[str]]:
+        return data.records[row].frame or 0, natural_key(data.records[row].image)
 
-def clip_at(path: Path) -> Clip:
-    """A folder of frames, an animated image or a video file."""
-    require(path.exists(), f"{path}: no such clip")
-    if path.is_file():
-        read = read_frames if is_image(path.name) else _video_frames
-        return Clip(path.stem, lambda: map(Item, read(path)))
-    names = sorted(filter(is_image, list_files(path)), key=_in_order)
-    require(names, f"{path}: holds no frames")
-    folders = list(dict.fromkeys(folder_of(name) or "." for name in names))
-    require(len(folders) == 1, f"{path}: holds frames in {brief(folders)}; name each clip's folder")
-    return Clip(path.resolve().name, lambda: (Item(read_image(path / name)) for name in names))
-
-
-def _in_order(name: str) -> list[str | int]:
-    """So that frame 10 comes after frame 9."""
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
-
-
-def _video_frames(path: Path) -> Iterator[Image.Image]:
-    try:
-        import av
-    except ImportError as error:
-        raise InputError(f"{path}: reading videos needs `pip install 'mvba[video]'`") from error
-    try:
-        # Opened by us, so that a playlist cannot make the decoder fetch anything.
-        with (
-            path.open("rb") as file,
-            av.open(file, "r", options={"protocol_whitelist": ""}) as video,
-        ):
-            require(video.streams.video, f"{path}: it has no video stream")
-            for frame in video.decode(video=0):
-                yield frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[no-untyped-call]
-    except (av.FFmpegError, OSError) as error:
-        raise InputError(f"{path}: not a readable video ({first_line(error)})") from error
+    return {name: sorted(videos[name], key=time_of) for name in sorted(videos)}

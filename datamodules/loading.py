@@ -39,7 +39,10 @@ class BatchSet(Dataset[Any]):
             first = positions * self.batch_size
             positions = range(len(self.split.scenes))[first : first + self.batch_size]
         try:
-            batch = self.split.take(positions, self.device)
+            if self.split.draw and isinstance(positions, Positions):
+                batch = self.split.take_draws(positions, positions.keys)
+            else:
+                batch = self.split.take(positions, self.device)
         except UnreadableScene as error:
             return error  # a worker that raised it would pass on only a traceback, as text
         if self.augment and isinstance(positions, Positions):

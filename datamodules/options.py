@@ -2,19 +2,32 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from datamodules.utils.errors import require
+from datamodules.utils.plugins import class_path_of
 from datamodules.vocabulary import COLOURS, SHAPES, parse_colour
 
-NEWEST_RULES = 3
+IMAGE_SIZES = 16, 1024  # the least and the most
 DRAWN_FRAMES = 24  # of a drawn clip
 _LISTS = ("images", "masks", "background", "ignore", "train", "val", "test", "unlabelled")
-STORED_ONLY = (
-    *_LISTS,
-    *("fit", "crop", "mask_size", "layout", "masks_on", "overlaps", "crowds", "group_by", "rules"),
-    "planes",
-)
+OF_FILES = (*_LISTS, "layout", "masks_on", "planes", "overlaps", "crowds", "group_by")
+"""The options that say how the files of `root` are listed, split and decoded."""
+STORED_ONLY = (*OF_FILES, "fit", "crop", "mask_size")
+
+
+@dataclass
+class DatasetOptions:
+    """A torch Dataset of your own.
+
+    Args:
+        class_path: A torch Dataset to read in place of `root`, as `module.Class` or
+            `path/file.py:Class`. It is built with `split` set to train, val and test.
+        init_args: Further arguments of its constructor.
+    """
+
+    class_path: str | None = None
+    init_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -22,7 +35,7 @@ class DataOptions:
     """Which scenes to use, and how to batch them.
 
     Args:
-        root: Read this folder or HDF5 file, and draw nothing.
+        root: Read this folder, manifest or HDF5 file, and draw nothing.
         image_size: Side of the square images, in pixels.
         fit: How a stored image of another shape becomes square.
         crop: The share of the short side that `fit: crop` keeps, about the centre.
@@ -45,8 +58,6 @@ class DataOptions:
             properties (what a linear head reads from the slots).
         held_out: Combinations such as 'red circle' that are never drawn.
         draw_held_out: Draw those combinations alone.
-        rules: The rules by which files are listed and split: 1 for runs that began under mvba 0.1,
-            and 2 under 0.2.
         kind: The family of drawn scenes.
         min_objects: Fewest objects in a drawn scene.
         max_objects: Most objects in a drawn scene.
@@ -102,13 +113,14 @@ class DataOptions:
     extra_scores: list[str] = field(default_factory=list)
     held_out: list[str] = field(default_factory=list)
     draw_held_out: bool = False
-    rules: int = NEWEST_RULES
     any_colour: bool = False
     eval_batch_size: int | None = None
     frames: int = 1
     augment: list[str] = field(default_factory=list)
+    dataset: DatasetOptions = field(default_factory=DatasetOptions)
 
     def __post_init__(self) -> None:
+        self._check_dataset()
         for name in _LISTS:  # from Python, one value may stand for a list of it
             value = getattr(self, name)
             if value is not None:
@@ -131,13 +143,13 @@ class DataOptions:
         for name in self.augment:
             require(name in ("flip", "crop"), f"data.augment: {name!r} is not flip or crop")
         self.layout = self.layout.strip().lower()
-        require(1 <= self.rules <= NEWEST_RULES, f"data.rules must be from 1 to {NEWEST_RULES}")
         require(0.1 <= self.crop <= 1, "data.crop must be from 0.1 to 1")
         require(
             self.mask_size is None or 16 <= self.mask_size <= 2048,
             "data.mask_size must be from 16 to 2048",
         )
-        require(16 <= self.image_size <= 1024, "data.image_size must be from 16 to 1024")
+        least, most = IMAGE_SIZES
+        require(least <= self.image_size <= most, f"data.image_size must be from {least} to {most}")
         require(
             0 <= self.min_objects <= self.max_objects and 1 <= self.max_objects <= 64,
             f"data.min_objects ({self.min_objects}) and data.max_objects ({self.max_objects}) "
@@ -164,6 +176,24 @@ class DataOptions:
         require(self.seed >= 0, "data.seed cannot be negative")
         require((self.workers or 0) >= 0, "data.workers cannot be negative")
 
+    def _check_dataset(self) -> None:
+        given: object = self.dataset  # from Python, it may be the class or its name
+        if isinstance(given, type):
+            self.dataset = DatasetOptions(class_path_of(given))
+        elif isinstance(given, str):
+            self.dataset = DatasetOptions(given)
+        elif isinstance(given, dict):
+            self.dataset = DatasetOptions(**given)
+        require(
+            isinstance(self.dataset, DatasetOptions),
+            "data.dataset takes the class of a Dataset, or its name, and builds it for each split",
+        )
+        require(
+            self.root is None or self.dataset.class_path is None,
+            "data.root and data.dataset cannot both be set; pass your folder to the Dataset with "
+            "data.dataset.init_args",
+        )
+
     def _check_frames(self) -> None:
         require(self.frames >= 1, "data.frames must be at least 1")
         require(
@@ -171,7 +201,7 @@ class DataOptions:
             f"data.batch_size ({self.batch_size}) counts frames, so it must be a multiple of "
             f"data.frames ({self.frames})",
         )
-        if self.frames > 1 and self.root is None:
+        if self.frames > 1 and self.is_drawn:
             require(self.frames <= DRAWN_FRAMES, f"data.frames: a drawn clip has {DRAWN_FRAMES}")
             require(
                 (self.train_scenes or self.frames) >= self.frames,
@@ -196,5 +226,16 @@ class DataOptions:
         return [(colour, shapes) for colour, shapes in allowed if shapes]
 
     @property
+    def is_drawn(self) -> bool:
+        return self.root is None and self.dataset.class_path is None
+
+    @property
+    def origin(self) -> str:
+        """The option that names the stored data, with its value, for messages."""
+        if self.root is None:
+            return f"data.dataset: {self.dataset.class_path}"
+        return f"data.root: {self.root}"
+
+    @property
     def true_mask_size(self) -> int:
-        return (self.root is not None and self.mask_size) or self.image_size
+        return self.image_size if self.is_drawn else self.mask_size or self.image_size

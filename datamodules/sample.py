@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+SPLIT_WORDS: dict[str, Split] = {"train": "train", "training": "train", "trainval": "train"}
+SPLIT_WORDS |= {"val": "val", "valid": "val", "validation": "val"}
+SPLIT_WORDS |= {"test": "test", "testing": "test"}
 Colour = tuple[int, int, int]
 Properties = Mapping[str, str | float | Colour]
 ENDLESS = 2**62

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,16 +16,20 @@ from torch.utils.data import DataLoader
 from datamodules.batches import FILLER, Batch, CachedSplit, NumberedScenes, collate
 from datamodules.clips import Clip, drawn_clips, require_video_masks, stored_clips, stored_frames
 from datamodules.inspection import survey
+from datamodules.leaks import LeakFinder
 from datamodules.loading import BatchSet, scene_loader
-from datamodules.options import DataOptions
+from datamodules.options import DataOptions, DatasetOptions
 from datamodules.order import EpochBatches, Order, ScoringBatches, StepBatches, batches_in_order
+from datamodules.readers.dataset import OwnDataset
 from datamodules.readers.images import fit_image
+from datamodules.readers.opening import open_stored
+from datamodules.readers.signatures import Signatures, joined
 from datamodules.readers.stored import StoredData, StoredScenes
-from datamodules.readers.table import open_data
 from datamodules.sample import ENDLESS, SPLITS, SceneSet, Split
 from datamodules.synthetic.generated import GeneratedScenes
 from datamodules.synthetic.moving import MovingScenes
 from datamodules.utils.errors import require
+from datamodules.utils.plugins import ComponentSpec
 
 # Pixels in a batch that is scored: what a processor's cache holds, or what keeps a GPU busy.
 _CPU_SCORING_PIXELS = 20 * 64 * 64
@@ -38,7 +41,9 @@ class SceneDataModule(LightningDataModule):
 
     Loaders yield a `Batch`. `seed` orders the training scenes, anew in each epoch. With
     `data.frames`, a training batch holds clips, one after another, and a validation or test scene
-    is the first frame of a clip.
+    is the first frame of a clip. `stored` takes the place of the data that the options name.
+
+    A Trainer's test leaves out the training images, their copies and the frames of their videos.
     """
 
     one_epoch = False
@@ -48,37 +53,41 @@ class SceneDataModule(LightningDataModule):
     transform: Callable[[Batch], Any] | None = None
     """Is applied to each batch of a Trainer's loaders, in their worker processes."""
 
-    def __init__(self, options: DataOptions | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, options: DataOptions | None = None, seed: int = 0, stored: StoredData | None = None
+    ) -> None:
         super().__init__()
         self.options = options or DataOptions()
         self.seed = seed
         self.workers = self.options.workers or 0
+        self.stored = stored or (None if self.options.is_drawn else open_stored(self.options))
+        self.leak_finder = LeakFinder(self.stored) if self.stored else None
+        self.leaks: dict[str, str] = {}  # why each such test image was left out, by its name
         self._is_inspected = False
+        self._seen: Signatures | None = None  # what the test split was last checked against
         self._clips: dict[Split, list[Clip]] = {}
-        self.stored: StoredData | None = None
-        if self.options.root is not None:
-            self.stored = open_data(Path(self.options.root).expanduser(), self.options)
         self._splits = {split: self._open(split) for split in SPLITS}
         if self.stored and len(self.scenes("test")):
             self.clips("test")  # masks that cannot score a video are refused before any training
 
     def _open(self, split: Split) -> CachedSplit:
-        scenes: SceneSet
-        if self.stored:
-            scenes = self.stored.splits[split]
-            if self.options.frames > 1:
-                scenes = stored_frames(self.stored, split)
-        else:
+        sizes = self.options.image_size, self.options.true_mask_size
+        if not self.stored:
             drawn = MovingScenes if self.options.frames > 1 else GeneratedScenes
-            scenes = drawn(self.options, split)
-        return CachedSplit(scenes, self.options.image_size, self.options.true_mask_size)
+            return CachedSplit(drawn(self.options, split), *sizes)
+
+        scenes = self.stored.splits[split]
+        if self.options.frames > 1:
+            scenes = stored_frames(self.stored, split)
+        varies = split == "train" and self.options.dataset.class_path is not None
+        return CachedSplit(scenes, *sizes, draw=scenes.draw if varies else None)
 
     def scenes(self, split: Split) -> SceneSet:
         return self._splits[split].scenes
 
     def clips(self, split: Split) -> list[Clip]:
         """With `data.frames`, the whole clip of each validation or test scene, if it has masks."""
-        if self.options.frames == 1 or (self.stored and not self.stored.reader.has_masks):
+        if self.options.frames == 1 or (self.stored and not self.stored.has_masks):
             return []
         if self.stored:
             require_video_masks(self.stored, split)
@@ -132,6 +141,7 @@ class SceneDataModule(LightningDataModule):
         options = replace(
             self.options,
             root=None,
+            dataset=DatasetOptions(),
             batch_size=self.options.frames,
             eval_batch_size=None,
             augment=[],
@@ -156,9 +166,9 @@ class SceneDataModule(LightningDataModule):
         Returns a DataFrame of what was measured in the sample, or None for drawn scenes.
         """
         self._is_inspected = True
-        if self.stored is None:
+        if self.stored is None or self.leak_finder is None:
             return None
-        sample = survey(self.stored, splits, is_whole)
+        sample = survey(self.stored, self.leak_finder, splits, is_whole)
         findings = self.stored.found
         for option, text in findings.guesses.items():
             print(f"  guessed data.{option}: {text}")
@@ -173,6 +183,66 @@ class SceneDataModule(LightningDataModule):
     def prepare_data(self) -> None:
         if not self._is_inspected:
             self.inspect(is_whole=False)
+
+    def setup(self, stage: str) -> None:
+        if stage == "test" and self._seen is None:
+            self.leave_out_leaks()
+
+    @property
+    def custom_classes(self) -> list[ComponentSpec]:
+        """The user's Dataset, if that is what is read."""
+        readers = self.stored.readers.values() if self.stored else []
+        return [reader.spec for reader in readers if isinstance(reader, OwnDataset)]
+
+    def training_images(self) -> Signatures | None:
+        """The signatures by which copies of them are known. Drawn scenes need none."""
+        return self.leak_finder.of_training() if self.leak_finder else None
+
+    def leave_out_leaks(self, trained_on: Signatures | None = None) -> None:
+        """Takes out of the test split what was trained on, here or as `trained_on` says."""
+        stored = self.stored
+        if not (stored and self.leak_finder):
+            return
+        seen = joined([self.leak_finder.of_training(), trained_on])
+        if self._seen is not None and np.array_equal(seen, self._seen):
+            return
+
+        self._seen = seen
+        reasons = self.leak_finder.leaks(seen)
+        leaks = {stored.name(row): reason for row, reason in reasons.items()}
+        if leaks == self.leaks:
+            return
+
+        self.leaks = leaks
+        kept = [row for row in stored.rows_of("test") if row not in reasons]
+        name, reason = next(iter(leaks.items()), ("", ""))
+        require(
+            kept,
+            f"{self.options.origin}: no test image is left, since all {len(leaks):,} were trained "
+            f"on: they are {reason}, such as {name}. Name other test images; or if these are "
+            "no frames of videos, set data.group_by to image",
+        )
+        stored.splits["test"].rows = kept
+        self._clips.pop("test", None)
+        self._splits["test"] = self._open("test")
+        if leaks and (self.trainer is None or self.trainer.is_global_zero):
+            print(f"Left out {self.in_words(leaks)}", flush=True)
+
+    def find_leaks(self) -> dict[str, str]:
+        """What `leave_out_leaks` would take out, with the reason for each."""
+        if not (self.stored and self.leak_finder):
+            return {}
+        reasons = self.leak_finder.leaks(self.leak_finder.of_training())
+        return {self.stored.name(row): reason for row, reason in reasons.items()}
+
+    def in_words(self, leaks: dict[str, str]) -> str:
+        assert self.stored
+        total = len(self.stored.rows_of("test"))
+        clauses = []
+        for reason, count in Counter(leaks.values()).items():
+            example = next(name for name, why in leaks.items() if why == reason)
+            clauses.append(f"{count:,} that are {reason}, such as {example}")
+        return f"{len(leaks):,} of {total:,} test images: {'; '.join(clauses)}."
 
     @property
     def order(self) -> EpochBatches | StepBatches:
@@ -259,5 +329,5 @@ class SceneDataModule(LightningDataModule):
         return self.options.eval_batch_size or max(1, pixels // self.options.image_size**2)
 
     def _count(self, split: Split) -> int:
-        require(len(self.scenes(split)), f"{self.options.root}: has no {split} images")
+        require(len(self.scenes(split)), f"{self.options.origin} has no {split} images")
         return len(self.scenes(split))

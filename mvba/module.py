@@ -16,6 +16,7 @@ from torch import Tensor
 from datamodules.batches import Batch as SceneBatch
 from datamodules.batches import as_floats
 from datamodules.order import EpochBatches, StepBatches
+from datamodules.readers.signatures import joined
 from datamodules.sample import Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.draws import stable_hash
@@ -26,10 +27,10 @@ from mvba.callbacks.mask_choice import choose_masks
 from mvba.config.effects import acting_settings
 from mvba.config.files import Files, read_settings
 from mvba.config.options import Config, settings_of
-from mvba.config.reading import checked
+from mvba.config.reading import checked, with_whole_paths
 from mvba.config.resolving import resolve
 from mvba.metrics.running_means import RunningMeans
-from mvba.migrate import upgrade_checkpoint
+from mvba.migrate.results import upgrade_checkpoint
 from mvba.models.base import Inputs, SlotModel, rows_of
 from mvba.models.build import build_model
 from mvba.models.decomposition import Decomposition
@@ -41,7 +42,7 @@ from mvba.optim import Optimizer, clip_gradients, schedule
 from mvba.postprocess.refined import BeforeAndAfter
 from mvba.report.console import progress, warn
 from mvba.training import checkpoint as checkpoints
-from mvba.training.batch import Batch, as_batch
+from mvba.training.batch import Batch, as_batch, with_padding_marked
 from probing.backbones import Backbone
 from probing.device import exact_float32
 
@@ -147,6 +148,11 @@ class MVBAModule(LightningModule):
             return
         if stage == "fit" and self.trainer.is_global_zero:
             _warn_of_other_data(self.config, data)
+        if stage == "fit" and data.stored:
+            trained_on = [self.model.training_images, data.training_images()]
+            self.model.training_images = joined(trained_on)
+        if stage == "test":
+            data.leave_out_leaks(self.model.training_images)
         self.model.chunk_size = data.options.eval_batch_size
         data.transform = None
         if self.model.backbone:
@@ -316,7 +322,8 @@ class MVBAModule(LightningModule):
         batch = batch._replace(inputs=inputs)
         raw, out = self.before_and_after(batch)
         if self.model.has_loss and (self.logs_test_loss or not self.trainer.testing):
-            self._validation_loss.add(self._losses_of(batch, out), batch.position, dataloader_idx)
+            position = with_padding_marked(batch, self.trainer, batch_idx, dataloader_idx).position
+            self._validation_loss.add(self._losses_of(batch, out), position, dataloader_idx)
         return {**vars(out), "inputs": inputs["image"], "raw": None if raw is out else raw}
 
     def _losses_of(self, batch: Batch, out: Decomposition) -> dict[str, Tensor]:
@@ -396,11 +403,12 @@ class MVBAModule(LightningModule):
         checkpoint["format_version"] = checkpoints.CHECKPOINT_VERSION
         checkpoint["config"] = asdict(config)
         if data := self._scene_data():  # so that `mvba evaluate` scores the Trainer's test set
-            root = data.options.root and os.path.abspath(Path(data.options.root).expanduser())
-            checkpoint["data"] = asdict(replace(data.options, root=root))
+            checkpoint["data"] = asdict(with_whole_paths(data.options))
         elif self.trainer.train_dataloader is not None:
             checkpoint["data"] = None
         checkpoint.get("hyper_parameters", {})["settings"] = self._settings()
+        if self.model.training_images is not None:
+            checkpoint["training_images"] = torch.from_numpy(self.model.training_images)
         checkpoint["masks_from"] = self.model.masks_from
         # The row of a step at which training stops is logged, however few steps it has.
         means = RunningMeans() if self.trainer.should_stop else self._running_means
@@ -411,6 +419,7 @@ class MVBAModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade_checkpoint(checkpoint)
+        checkpoints.load_training_images(self.model, checkpoint)
         origin = checkpoints.origin_of(self.model)
         checkpoints.check_origin(origin, checkpoint, quiet=self.global_rank > 0)
         checkpoints.load_mask_choice(self.model, checkpoint)

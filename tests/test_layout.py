@@ -12,12 +12,13 @@ import pytest
 from tests.support import ROOT, TINY
 
 LAYERS = {
-    "datamodules": "utils sample vocabulary options synthetic discovery readers inspection batches "
-    "augment order loading clips scenes pairs export",
+    "datamodules": "utils sample vocabulary options manifest synthetic discovery readers leaks "
+    "inspection batches augment order loading clips video_files scenes pairs export",
     "probing": "device options result heads backbones intervention features measures plotting "
     "tasks activations pipeline monitor report",
-    "mvba": "import_fallback migrate report.console nn metrics losses models.decomposition "
-    "postprocess models config loggers training.batch training.signals training.folder "
+    "mvba": "import_fallback migrate out_folder report.console nn metrics losses "
+    "models.decomposition postprocess models config loggers training.batch training.signals "
+    "training.folder training.code training.run_data "
     "training.checkpoint training.launcher training.hardware report optim callbacks module "
     "evaluation training study cli __main__",
 }

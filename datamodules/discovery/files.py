@@ -4,8 +4,10 @@ import os
 import re
 from pathlib import Path
 
-_IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm")
-_RARER_IMAGES = (".jfif", ".jpe", ".jif", ".avif", ".pbm", ".pnm", ".jp2", ".tga")
+_IMAGES = (
+    *(".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"),
+    *(".jfif", ".jpe", ".jif", ".avif", ".pbm", ".pnm", ".jp2", ".tga"),
+)
 _UNREADABLE_PICTURES = (
     *(".heic", ".heif", ".jxl", ".svg", ".psd", ".exr", ".hdr", ".dcm", ".nii", ".nii.gz"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf"),
@@ -34,14 +36,18 @@ def list_files(root: Path) -> list[str]:
     return sorted(files, key=natural_key)
 
 
-def is_image(name: str, with_rarer_formats: bool = True) -> bool:
-    return name.lower().endswith(_IMAGES + _RARER_IMAGES if with_rarer_formats else _IMAGES)
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_IMAGES)
+
+
+def is_unreadable_picture(name: str) -> bool:
+    return name.lower().endswith(_UNREADABLE_PICTURES)
 
 
 def unread_pictures(name: str) -> str | None:
     """Says why a file that may hold pictures is not read, or returns None for any other file."""
     suffix = Path(name).suffix.lower()
-    if name.lower().endswith(_UNREADABLE_PICTURES):
+    if is_unreadable_picture(name):
         return f"{suffix} pictures cannot be read; convert them to PNG"
     if suffix in VIDEOS:
         return f"{suffix} videos are read only by `mvba predict --video`; save their frames"

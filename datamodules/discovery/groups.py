@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from datamodules.discovery.names import folder_of, is_plain, stem
 from datamodules.discovery.source import Source
+from datamodules.manifest import Record
 from datamodules.utils.errors import require
 
 # What Roboflow, augmentation scripts and file managers add to the name of a copy.
@@ -14,23 +15,17 @@ _COPY_ENDING = re.compile(
     r"(\.rf\.[0-9a-f]{8,}|[ _-]+(aug(mented)?|copy|[hv]?flip(ped)?|rot(ated?)?)[ _-]*\d*)+$",
     re.IGNORECASE,
 )
-_FRAME = re.compile(r"(.+?)[_/ -]*frame[_ -]?\d+\D*", re.IGNORECASE)
-_ROBOFLOW_FRAME = re.compile(r"(.+_(?:mp4|mov|avi|mkv))-\d+_\w+", re.IGNORECASE)
+_FRAME = re.compile(r"(.+?)[_/ -]*frame[_ -]?(\d+)\D*", re.IGNORECASE)
+_ROBOFLOW_FRAME = re.compile(r"(.+_(?:mp4|mov|avi|mkv))-(\d+)_\w+", re.IGNORECASE)
 
 
-def group_names(source: Source, names: Sequence[str], videos: Sequence[str]) -> list[str]:
-    """Returns the name of each scene's group. `videos` are those that the layout itself gives.
+def group_names(source: Source, records: Sequence[Record], states_videos: bool) -> list[str]:
+    """Returns the name of each record's group. With `states_videos`, its video is no guess.
 
     A name leaves out the folders that say nothing of the image, so that it is the same from
     whichever level the data is opened.
     """
-    telling_parts = []
-    for name in names:
-        *folders, file = name.split("/")
-        telling_parts.append([*(folder for folder in folders if not is_plain(folder)), file])
-    shared = posixpath.commonprefix([parts[:-1] for parts in telling_parts] or [[]])  # type: ignore[arg-type]
-    paths = ["/".join(parts[len(shared) :]) for parts in telling_parts]
-
+    paths = telling_paths([record.image for record in records])
     if source.options.group_by == "image":
         return paths
     if source.options.group_by == "folder":
@@ -38,28 +33,58 @@ def group_names(source: Source, names: Sequence[str], videos: Sequence[str]) -> 
         require(len(set(folders)) > 1, "data.group_by: all training images are in one folder")
         return folders
 
-    groups = list(videos) or _videos(paths)
-    if videos and all(video == folder_of(name) for video, name in zip(videos, names, strict=True)):
-        groups = list(map(folder_of, paths))
-    if 1 < len(set(groups)) < len(paths):
-        source.guess("group_by", f"{len(set(groups)):,} videos, each kept in one split")
-        return groups
-    originals = [original_of(path) for path in paths]
-    if source.has_newest_rules and 1 < len(set(originals)) < len(paths):
-        source.guess("group_by", f"{len(set(originals)):,} pictures, each kept with its copies")
-        return originals
+    as_listed = list(map(_listed_group, records, paths))
+    guessed = {"videos": videos_by_name(paths), "pictures": list(map(original_of, paths))}
+    for kind, groups in [] if states_videos else guessed.items():
+        keeps_listed_whole = len(set(zip(as_listed, groups, strict=True))) == len(set(as_listed))
+        if 1 < len(set(groups)) < len(paths) and keeps_listed_whole:
+            source.guess("group_by", f"{len(set(groups)):,} {kind}, each kept in one split")
+            return groups
+    if 1 < len(set(as_listed)) < len(paths):
+        source.guess("group_by", f"{len(set(as_listed)):,} groups, each kept in one split")
+        return as_listed
     source.guess("group_by", "image")
     return paths
 
 
+def _listed_group(record: Record, path: str) -> str:
+    if record.video and record.video == folder_of(record.image):
+        return record.group or folder_of(path)
+    return record.group or record.video or path
+
+
+def telling_paths(names: Sequence[str]) -> list[str]:
+    """Leaves out folders such as `images` and `train`, and those that all the names share."""
+    telling_parts = [without_plain_folders(name).split("/") for name in names]
+    shared = posixpath.commonprefix([parts[:-1] for parts in telling_parts] or [[]])  # type: ignore[arg-type]
+    return ["/".join(parts[len(shared) :]) for parts in telling_parts]
+
+
+def without_plain_folders(name: str) -> str:
+    *folders, file = name.split("/")
+    return "/".join([*(folder for folder in folders if not is_plain(folder)), file])
+
+
+def without_copy_ending(name: str) -> str:
+    """'a_flipped.png' -> 'a'."""
+    return _COPY_ENDING.sub("", stem(name))
+
+
+def called_frame(name: str) -> tuple[str, int] | None:
+    """The video and the number, if a name says that it is a frame, as 'bear_frame_3.png' does."""
+    original = without_copy_ending(name)
+    match = _ROBOFLOW_FRAME.fullmatch(original) or _FRAME.fullmatch(original)
+    match = match or _FRAME.fullmatch(f"./{original}")  # its video is the root
+    return (match[1], int(match[2])) if match else None
+
+
 def original_of(name: str) -> str:
     """The name of the picture or video that a file is a copy or a frame of, or else its own."""
-    original = _COPY_ENDING.sub("", stem(name))
-    frame = _ROBOFLOW_FRAME.fullmatch(original) or _FRAME.fullmatch(original)
-    return frame[1] if frame else original
+    frame = called_frame(name)
+    return frame[0] if frame else without_copy_ending(name)
 
 
-def _videos(paths: list[str]) -> list[str]:
+def videos_by_name(paths: list[str]) -> list[str]:
     """Frames are called so, or have like numbers in many folders. Classes are not numbered."""
     called_frames = [match[1] for match in map(_FRAME.fullmatch, paths) if match]
     if len(called_frames) == len(paths):

@@ -6,11 +6,8 @@ from collections.abc import Iterable, Sequence
 from fnmatch import translate
 from functools import lru_cache
 
-from datamodules.sample import Split
+from datamodules.sample import SPLIT_WORDS, Split
 
-SPLIT_WORDS: dict[str, Split] = {"train": "train", "training": "train", "trainval": "train"}
-SPLIT_WORDS |= {"val": "val", "valid": "val", "validation": "val"}
-SPLIT_WORDS |= {"test": "test", "testing": "test"}
 IMAGE_WORDS = {"image", "images", "img", "imgs", "jpeg", "jpegimages", "rgb", "rgba", "photos"}
 IMAGE_WORDS |= {"frames", "original", "input", "inputs"}
 CLASS_WORDS = {"class", "classes", "semantic", "category"}
@@ -56,6 +53,7 @@ def named_split(names: Iterable[str]) -> Split | None:
     return None
 
 
+@lru_cache(maxsize=2**16)
 def is_plain(folder: str) -> bool:
     """Whether its name says no more than split and content, as 'train_images' or 'val2017'."""
     parts = words(folder)

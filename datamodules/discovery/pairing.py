@@ -1,12 +1,15 @@
 """Tells a folder's images from its masks, and pairs them up, by their names."""
 
+import itertools
 import posixpath
+import re
 from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from datamodules.discovery import names as naming
 from datamodules.discovery.names import brief, folder_of, is_plain, places, stem, words
 from datamodules.discovery.source import Source
+from datamodules.sample import SPLIT_WORDS
 from datamodules.utils.errors import InputError, require
 
 Role = Literal["image", "mask", "classes", "pass"]  # a pass is a render pass, such as depth
@@ -59,7 +62,8 @@ def without_unmasked(
     """Returns the images to keep, when not all of them may have masks.
 
     A whole training split may lack masks, and is trained on. Another whole split that lacks them is
-    left out. A single image without a mask is refused, unless the layout `is_partial`.
+    left out. Videos may have masks on some frames alone. Otherwise an image without a mask is
+    refused, unless the layout `is_partial`.
     """
     unmasked = [name for name in images if name not in masked]
     if not unmasked:
@@ -67,16 +71,41 @@ def without_unmasked(
     split_of = dict(zip(images, naming.splits_in(images), strict=True))
     bare_splits = {split_of[name] for name in unmasked} - {split_of[name] for name in masked}
     bare_splits.discard(None)
-    for name in unmasked:
-        if not (is_partial or split_of[name] in bare_splits):
-            raise InputError(f"{source.root / name}: has no mask, though other images do")
     kept = set(masked)
-    if "train" in bare_splits and source.has_newest_rules:
+    if "train" in bare_splits:
         kept |= {name for name in unmasked if split_of[name] == "train"}
+
+    annotated = [name for name in images if split_of[name] not in bare_splits]
+    lacking = [name for name in annotated if name not in masked]
+    if lacking and not is_partial:
+        require(
+            _are_some_frames(annotated, masked),
+            f"{source.root / lacking[0]}: has no mask, though other images do",
+        )
+        kept |= set(lacking)
+        text = f"{len(lacking):,} of {len(annotated):,} frames have no mask"
+        source.warn("some frames", f"{text}, and count in no score of masks")
     if dropped := [name for name in unmasked if name not in kept]:
         splits = brief(str(split_of[name]) for name in dropped if split_of[name] in bare_splits)
         source.leave_out(dropped, f"the {splits} images have no masks" if splits else "no mask")
     return [name for name in images if name in kept]
+
+
+def _are_some_frames(images: list[str], masked: set[str]) -> bool:
+    """Whether these are videos with masks every few frames, and not a set that lost some."""
+    by_folder = defaultdict(list)
+    for name in images:
+        by_folder[folder_of(name)].append(name)
+
+    for folder, frames in by_folder.items():
+        places = [place for place, name in enumerate(frames) if name in masked]
+        steps = {later - earlier for earlier, later in itertools.pairwise(places)}
+        is_regular = len(places) > 2 and len(steps) == 1 and steps != {1}
+        has_own_name = bool(folder) and not is_plain(folder.rpartition("/")[2])
+        are_numbered = all(re.search(r"\d", name.rpartition("/")[2]) for name in frames)
+        if not (places and are_numbered and (is_regular or has_own_name)):
+            return False
+    return len(masked) <= 2 / 3 * len(images)
 
 
 def _images_and_masks(source: Source, roles: dict[str, Role]) -> tuple[list[str], list[str]]:
@@ -95,7 +124,7 @@ def _images_and_masks(source: Source, roles: dict[str, Role]) -> tuple[list[str]
     return images, masks
 
 
-def _role(path: str) -> Role:
+def role_by_name(path: str) -> Role:
     """What a file's name says that it is, or else what the nearest folder that tells says."""
     *folders, file = (set(words(part)) for part in path.split("/"))
     for part in [file & naming.MASK_WORDS, *reversed(folders)]:
@@ -114,10 +143,10 @@ def _roles(source: Source, keys: Keys) -> dict[str, Role]:
     files = source.images
     # A folder around them all tells nothing.
     shared = posixpath.commonprefix([f"/{folder_of(name)}/" for name in files]).rpartition("/")[0]
-    if shared == "/" and source.has_newest_rules:
+    if shared == "/":
         shared = ""
     paths = {name: stem(name)[len(shared) :] for name in files}
-    roles = {name: _role(path) for name, path in paths.items()}
+    roles = {name: role_by_name(path) for name, path in paths.items()}
 
     images = {name for name in files if roles[name] == "image"}
     passes = {name for name in images if naming.PASS_WORDS & set(words(paths[name]))}
@@ -131,7 +160,7 @@ def _roles(source: Source, keys: Keys) -> dict[str, Role]:
     paired_folders = {folder_of(paths[name]) for name in paired}
     for name, path in paths.items():
         folder = folder_of(path)
-        is_among_masks = folder in paired_folders and _role(f"{folder}/") != "image"
+        is_among_masks = folder in paired_folders and role_by_name(f"{folder}/") != "image"
         if not (keys[name] in image_keys or is_among_masks or _is_surely_mask(path)):
             roles[name] = "image"
 
@@ -147,7 +176,7 @@ def _key(name: str) -> tuple[str, ...]:
     key: list[str] = []
     for folder in map(words, folders):
         if (naming.MASK_WORDS | naming.IMAGE_WORDS | naming.PASS_WORDS) & set(folder):
-            key += [word for word in folder if word in naming.SPLIT_WORDS or word.isdecimal()]
+            key += [word for word in folder if word in SPLIT_WORDS or word.isdecimal()]
         else:
             key += folder
     return *key, "/", *(word for word in words(file) if word not in naming.ROLE_WORDS)
@@ -155,7 +184,7 @@ def _key(name: str) -> tuple[str, ...]:
 
 def _is_surely_mask(path: str) -> bool:
     *folders, file = path.split("/")
-    if any(is_plain(folder) and _role(f"{folder}/") != "image" for folder in folders):
+    if any(is_plain(folder) and role_by_name(f"{folder}/") != "image" for folder in folders):
         return True
     is_among_images = folders and naming.IMAGE_WORDS & set(words(folders[-1]))
     has_ending = len(words(file)) > 1 and words(file)[-1] in ("mask", "seg", "flat")

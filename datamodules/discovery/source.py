@@ -1,15 +1,19 @@
 """What a reader is given, and the record of what became of each file."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from datamodules.discovery.files import is_image
 from datamodules.discovery.names import matcher, stem
-from datamodules.options import NEWEST_RULES, DataOptions
-from datamodules.utils.errors import require
+from datamodules.options import DataOptions
+from datamodules.utils.errors import InputError, require
+
+
+class Doubt(InputError):
+    """A reader is unsure, and a wrong guess would change a number."""
 
 
 @dataclass
@@ -19,26 +23,37 @@ class Findings:
     expected: set[str] = field(default_factory=set)  # the reasons that call for no warning
     metadata: dict[str, str] = field(default_factory=dict)  # what it gave, by file or array
     warnings: dict[str, str] = field(default_factory=dict)  # one of each kind
+    doubts: dict[str, str] = field(default_factory=dict)  # of a draft, by the option that is due
     has_named_splits: bool = False  # by the data or the options, and not all held out by chance
+
+    def forget_stated_splits(self, stated: Collection[str]) -> None:
+        """A split that a manifest or a Dataset gives is no guess, unless it became the test set."""
+        for split in stated:
+            if split != "val" or "test" in stated:
+                self.guesses.pop(split, None)
 
 
 @dataclass
 class Source:
-    """A folder, the files below it, and what the user said of them."""
+    """A folder, the files below it, and what the user said of them.
+
+    Args:
+        is_draft: Doubts are collected and not raised, so that a manifest of the best guesses can
+            be written for the user to correct.
+        settled: The options whose matter is not in doubt, though they are not set. A manifest
+            settles which files are images and which are masks.
+    """
 
     root: Path
     files: list[str]
     options: DataOptions
+    is_draft: bool = False
+    settled: set[str] = field(default_factory=set)
     found: Findings = field(default_factory=Findings)
-
-    @property
-    def has_newest_rules(self) -> bool:
-        """A run that began under older rules must keep the scenes and splits that it had."""
-        return self.options.rules >= NEWEST_RULES
 
     @cached_property
     def images(self) -> list[str]:
-        return [name for name in self.files if is_image(name, self.has_newest_rules)]
+        return list(filter(is_image, self.files))
 
     @cached_property
     def image_stems(self) -> set[str]:
@@ -66,8 +81,31 @@ class Source:
         return pattern
 
     def guess(self, option: str, text: str) -> None:
-        if getattr(self.options, option) in (None, "auto"):
+        if not self._is_stated(option):
             self.found.guesses[option] = text
+
+    def doubt(self, option: str, text: str) -> None:
+        """Stops, unless the user has settled the matter. Then it is a warning.
+
+        `text` says what is unclear, and how `option` settles it.
+        """
+        if self._is_stated(option) or option in self.settled:
+            self.warn(f"doubt of {option}", text)
+        elif self.is_draft:
+            self.found.doubts.setdefault(option, text)
+        else:
+            raise Doubt(text + self._manifest_advice(option))
+
+    def _is_stated(self, option: str) -> bool:
+        return getattr(self.options, option) not in (None, "auto")
+
+    def _manifest_advice(self, option: str) -> str:
+        if option == "masks_on":  # a manifest has no such column
+            return ""
+        return (
+            f". Or write a manifest with `mvba data --data.root {self.options.root} --out DIR`, "
+            "correct DIR/manifest.csv, and pass that file as data.root"
+        )
 
     def leave_out(self, names: Iterable[str], reason: str, is_expected: bool = False) -> None:
         """The user is warned of what is left out, unless that is expected in this layout."""

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from datamodules.discovery import names as naming
 from datamodules.discovery.names import stem, words
 from datamodules.discovery.source import Source
-from datamodules.sample import Split
+from datamodules.sample import SPLIT_WORDS, Split
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_json, read_text
 from datamodules.utils.tables import FILE_COLUMNS, read_table
 
 _MAX_BYTES = 2**27
-_OLDER_LIST = re.compile(r"(train|val|valid|validation|test)(?:_?(?:list|files|ids))?\.txt")
+_USUAL_LIST = re.compile(r"(train|val|valid|validation|test)(?:_?(?:list|files|ids))?\.txt")
 _OTHER_LISTS = re.compile(r"(^|/)(labels|imagesets/(main|layout|action))/")
 _LIST_WORDS = {"autosplit", "split", "splits", "list", "files", "ids", "images", "names", "set"}
 _SPLIT_COLUMNS = ("split", "subset", "partition", "set", "stage")
@@ -42,16 +42,15 @@ def find_listings(source: Source) -> dict[Split, list[Listing]]:
         listings: dict[Split, list[Listing]] = defaultdict(list)
         for name in by_rank[rank]:
             by_split = _entries_by_split(source, name)
-            says_so = _split_of_list(name) or "split" in name.lower().rpartition("/")[2]
+            says_so = split_of_list(name) or "split" in name.lower().rpartition("/")[2]
             if says_so and not any(by_split.values()):
-                source.warn(
-                    f"no split in {name}", f"{name} gives no image a split, so it is unused"
-                )
+                text = f"{source.root / name} gives no image a split"
+                source.doubt("test", f"{text}; remove it, or name the test images with data.test")
             for split, entries in by_split.items():
                 if getattr(source.options, split) is None:
                     listings[split].append(Listing(name, entries))
                     source.use_as_metadata([name], "it lists a split")
-        if listings or not source.has_newest_rules:
+        if listings:
             return dict(listings)
     return {}
 
@@ -61,41 +60,39 @@ def read_list(source: Source, name: str) -> Listing:
     source.use_as_metadata([name], "it lists a split")
     path = source.root / name
     if name.lower().endswith((".csv", ".tsv")):
-        header = re.split(r"[,;\t]", next(iter(_lines(path)), "").lower())
+        header = re.split(r"[,;\t]", next(iter(list_lines(path)), "").lower())
         if {cell.strip(' "') for cell in header} & set(_NAME_COLUMNS):
             table = read_table(path, _NAME_COLUMNS)
             return Listing(name, table.columns[table.need(*_NAME_COLUMNS)])
-    return Listing(name, _lines(path))
+    return Listing(name, list_lines(path))
 
 
-def _lines(path: Path) -> list[str]:
+def list_lines(path: Path) -> list[str]:
     return list(filter(None, map(str.strip, read_text(path, _MAX_BYTES).splitlines())))
 
 
-def _split_of_list(name: str) -> Split | None:
+def split_of_list(name: str) -> Split | None:
     """The split that a name such as val.txt, train2017.txt or autosplit_test.txt stands for."""
     letters = [word for word in words(Path(name).stem) if not word.isdecimal()]
-    splits = [word for word in letters if word in naming.SPLIT_WORDS and word != "trainval"]
+    splits = [word for word in letters if word in SPLIT_WORDS and word != "trainval"]
     is_only_a_list = set(letters) <= {*splits, *_LIST_WORDS}
-    return naming.SPLIT_WORDS[splits[0]] if len(splits) == 1 and is_only_a_list else None
+    return SPLIT_WORDS[splits[0]] if len(splits) == 1 and is_only_a_list else None
 
 
 def _may_list_splits(name: str, source: Source) -> bool:
     file = name.lower().rpartition("/")[2]
-    if _OLDER_LIST.fullmatch(file):
+    if _USUAL_LIST.fullmatch(file):
         return True
-    if not source.has_newest_rules:
-        return False
     if file.endswith((".txt", ".lst")):
-        return _split_of_list(name) is not None and stem(name) not in source.image_stems
+        return split_of_list(name) is not None and stem(name) not in source.image_stems
     is_near_the_top = name.count("/") <= 2
     return is_near_the_top and (file.endswith((".csv", ".tsv")) or "split" in file)
 
 
 def _entries_by_split(source: Source, name: str) -> dict[Split, list[str]]:
     path = source.root / name
-    older = _OLDER_LIST.fullmatch(path.name.lower())
-    split = naming.SPLIT_WORDS[older[1]] if older else _split_of_list(name)
+    usual = _USUAL_LIST.fullmatch(path.name.lower())
+    split = SPLIT_WORDS[usual[1]] if usual else split_of_list(name)
     if name.lower().endswith(".json"):
         return _from_json(path)
     if split is not None:
@@ -109,8 +106,8 @@ def _from_json(path: Path) -> dict[Split, list[str]]:
     with suppress(InputError):  # it is some other JSON, and stays unread
         for key, value in read_json(path, _MAX_BYTES).items():
             is_names = isinstance(value, list) and all(isinstance(x, str | int) for x in value)
-            if is_names and key.lower() in naming.SPLIT_WORDS.keys() - {"trainval"}:
-                entries[naming.SPLIT_WORDS[key.lower()]] += map(str, value)
+            if is_names and key.lower() in SPLIT_WORDS.keys() - {"trainval"}:
+                entries[SPLIT_WORDS[key.lower()]] += map(str, value)
     return entries
 
 
@@ -126,13 +123,13 @@ def _from_table(path: Path) -> dict[Split, list[str]]:
     if not (name_column and split_column):
         return {}
     labels = table.labels(split_column)
-    if not naming.SPLIT_WORDS.keys() & labels:
+    if not SPLIT_WORDS.keys() & labels:
         return {}
     entries: dict[Split, list[str]] = defaultdict(list)
     for row, (name, label) in enumerate(zip(table.columns[name_column], labels, strict=True)):
-        if label not in naming.SPLIT_WORDS:
+        if label not in SPLIT_WORDS:
             raise table.error(row, split_column, "is not train, val or test")
-        entries[naming.SPLIT_WORDS[label]].append(name)
+        entries[SPLIT_WORDS[label]].append(name)
     return entries
 
 

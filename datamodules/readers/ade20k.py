@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from datamodules.discovery.names import places
 from datamodules.discovery.pairing import Pairing, without_unmasked
 from datamodules.discovery.source import Source
+from datamodules.manifest import Record
 from datamodules.readers.folder import Folder
-from datamodules.readers.masks import MaskCode, RawMask
+from datamodules.readers.masks import RawMask
 
 _NAME = r"(?:.*/)?(ADE_[a-z]+_\d+)"
 _IMAGE = re.compile(_NAME + r"\.jpe?g", re.IGNORECASE)
@@ -27,9 +28,9 @@ _CLASSES = re.compile(rf"(?:.*/)?annotations/{_NAME}\.png", re.IGNORECASE)
 
 
 class Ade20k(Folder):
+    description = "ADE20K"
     takes = "images masks_on"
     ids_last = False
-    first_rules = 3
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
@@ -38,37 +39,38 @@ class Ade20k(Folder):
 
     def pairing(self) -> Pairing:
         source = self.source
-        self._form = _mask_form(source) or _FULL
-        self.description = f"ADE20K with {'class' if self._form is _CLASSES else 'instance'} masks"
+        form = _mask_form(source) or _FULL
+        self.description = f"ADE20K with {'class' if form is _CLASSES else 'instance'} masks"
         candidates = source.chosen("images", source.images) or source.images
         name_of = {match[0]: match[1] for match in map(_IMAGE.fullmatch, candidates) if match}
-        mask_of = {
-            match[1]: match[0] for match in map(self._form.fullmatch, source.images) if match
-        }
+        mask_of = {match[1]: match[0] for match in map(form.fullmatch, source.images) if match}
         masks = {image: mask_of[name] for image, name in name_of.items() if name in mask_of}
         images = without_unmasked(source, list(name_of), set(masks))
         others = set(source.images) - name_of.keys() - set(masks.values())
         of_the_set = sorted(name for name in others if "ADE_" in name)
         source.leave_out(of_the_set, "parts, or another form of the masks", is_expected=True)
         source.guess("images", places(images))
-        return Pairing(images, masks, masks if self._form is _CLASSES else {})
+        return Pairing(images, masks, masks if form is _CLASSES else {})
 
-    def mask_code(self, sample: list[RawMask]) -> MaskCode:
-        self.knows_instances = self._form is not _CLASSES
-        return MaskCode(background=["#000000"], ignore=[])
+    def completed(self, records: list[Record]) -> list[Record]:
+        return [record._replace(background=("#000000",), ignore=()) for record in records]
 
-    def classes(self, name: str, ids: NDArray[np.integer]) -> dict[int, str]:
-        if self._form is _CLASSES:
-            return super().classes(name, ids)
+    def knows_instances(self, record: Record) -> bool:
+        return not record.has_class_mask
+
+    def classes(self, record: Record, ids: NDArray[np.integer]) -> dict[int, str]:
+        if record.has_class_mask:
+            return super().classes(record, ids)
+        is_full_set = _FULL.fullmatch(record.mask)
         classes = {}
         for object_id in np.unique(ids[ids > 0]).tolist():
             red, green, _ = (object_id - 1).to_bytes(3)
-            classes[object_id] = str(red // 10 * 256 + green if self._form is _FULL else red)
+            classes[object_id] = str(red // 10 * 256 + green if is_full_set else red)
         return classes
 
-    def raw_mask(self, name: str) -> RawMask:
-        mask = super().raw_mask(name)
-        if mask.is_colour or self._form is _CLASSES:
+    def raw_mask(self, record: Record) -> RawMask:
+        mask = super().raw_mask(record)
+        if mask.is_colour or record.has_class_mask:
             return mask
         return RawMask(mask.values * 0x010101, is_colour=True)  # its colours happen to be grey
 

@@ -1,7 +1,7 @@
 """The contract of a reader."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,9 @@ from PIL import Image
 
 from datamodules.discovery.names import folder_of
 from datamodules.discovery.source import Source
-from datamodules.sample import Properties, SceneObject, Split
+from datamodules.manifest import BLANK, Record, file_and_part
+from datamodules.readers.images import read_image
+from datamodules.sample import Properties, SceneObject
 
 
 class Item(NamedTuple):
@@ -24,61 +26,101 @@ class Item(NamedTuple):
 
 
 class Reader:
-    """Reads one way of storing scenes. It lists them at once, and reads them on demand.
+    """Knows one way of storing scenes. `records` lists them, and `read` decodes one.
 
-    Its constructor sets `names`. The other lists, which have an entry for each scene, may stay
-    empty. It tells its `source` of each file that it leaves out or uses as metadata.
+    `read` must need nothing but the record, since that may come from a manifest. While it lists,
+    a reader tells its `source` of each file that it leaves out or uses as metadata.
     """
 
     description: str
     takes = "images masks"  # the options that act on it, besides those of size and splits
-    first_rules = 1  # runs that began under older rules do not have this reader
-    has_masks = True
     ids_last = False  # whether an object has one id in all frames of a video
-    knows_instances = True  # whether the format tells two objects of one class apart
-
-    mask_arrays: Sequence[str] = ()  # inside files, for the inventory
-
-    names: list[str]  # unique, and unchanged when other scenes are added
-    given_splits: Sequence[Split | None] = ()  # what the format itself says
-    origins: Sequence[str] = ()  # the annotation file or HDF5 group
-    videos: Sequence[str] = ()  # the video that it is a frame of
-    groups: Sequence[str] = ()  # what is hashed to hold it out, if that is not its path
+    names_tell = True  # whether names and list files may show splits, videos and copies
+    is_random = False  # whether `draw` may give another scene each time
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.root = source.root
 
+    # Listing.
+
     @classmethod
     def recognises(cls, source: Source) -> bool:
         raise NotImplementedError
 
-    def read(self, index: int) -> Item:
+    def records(self) -> list[Record]:
+        """All scenes, each with a split and a video only if the format itself says so."""
         raise NotImplementedError
 
-    def annotations(self) -> Iterable[str]:
-        """The files that the masks come from."""
-        return ()
+    def origin_of(self, record: Record) -> str | None:
+        """The annotation file or HDF5 group that lists a scene, by which a split may be named."""
+        return None
 
-    def file_of(self, index: int) -> str:
-        """The file or array that holds a scene's image."""
-        return self.names[index]
-
-    def place_of(self, index: int) -> str:
+    def place_of(self, record: Record) -> str:
         """Where a scene comes from, for messages."""
-        return self.origins[index] if self.origins else f"{folder_of(self.names[index]) or '.'}/"
+        return self.origin_of(record) or f"{folder_of(record.image) or '.'}/"
 
-    def video_of(self, index: int) -> str:
-        """The video that a scene is a frame of: what the layout says, or else its folder."""
-        return self.videos[index] if self.videos else folder_of(self.names[index])
+    def group_of(self, record: Record) -> str | None:
+        """What is hashed to hold a scene out, if that does not follow from its path."""
+        return None
 
-    def signature(self, index: int) -> object:
-        """Something cheap that changes with the image, such as the file's size."""
-        return (self.root / self.file_of(index)).stat().st_size
+    # Decoding.
 
-    def mask_digests(self) -> Mapping[str, int | None]:
-        return {name: self.mask_digest(name) for name in self.annotations()}
+    def completed(self, records: list[Record]) -> list[Record]:
+        """Fills in each `background` and `ignore`, if the format leaves them open."""
+        return records
 
-    def mask_digest(self, name: str) -> int | None:
-        path = self.root / name
-        return zlib.crc32(path.read_bytes()) if path.is_file() else None
+    def read(self, record: Record) -> Item:
+        """It gets only records that have masks."""
+        raise NotImplementedError
+
+    def image(self, record: Record) -> Image.Image:
+        return read_image(self.root / record.image)
+
+    def draw(self, record: Record, key: object = None) -> Item:
+        """Reads any record. A reader that `is_random` seeds itself with the `key`."""
+        return self.read(record) if record.masks else Item(self.image(record))
+
+    def name_of(self, record: Record) -> str:
+        return record.image
+
+    def knows_instances(self, record: Record) -> bool:
+        """Whether the format tells two objects of one class apart."""
+        return True
+
+    # Telling whether the data has changed.
+
+    def image_marks(self, records: Sequence[Record]) -> list[object]:
+        """For each record, something cheap that changes with its image: here the file's size."""
+        paths = (self.root / record.image for record in records)
+        return [path.stat().st_size if path.is_file() else None for path in paths]
+
+    def mask_files(self, record: Record) -> Iterable[str]:
+        return [file_and_part(mask)[0] for mask in record.masks if mask != BLANK]
+
+    def mask_digests(self, records: Sequence[Record]) -> dict[str, int | None]:
+        paths = {name: self.root / name for record in records for name in self.mask_files(record)}
+        return {
+            name: zlib.crc32(path.read_bytes()) if path.is_file() else None
+            for name, path in paths.items()
+        }
+
+
+def with_values(
+    source: Source, records: list[Record], option: str, guess: Callable[[], Sequence[str]]
+) -> list[Record]:
+    """Sets `background` or `ignore` in the records that have masks.
+
+    The option comes first, then what a record says, and then one guess for all the rest.
+    """
+    stated = getattr(source.options, option)
+    is_open = [
+        bool(record.masks) and (stated is not None or getattr(record, option) is None)
+        for record in records
+    ]
+    if not any(is_open):
+        return records
+
+    change = {option: tuple(guess() if stated is None else stated)}
+    pairs = zip(records, is_open, strict=True)
+    return [record._replace(**change) if is_due else record for record, is_due in pairs]  # type: ignore[arg-type]

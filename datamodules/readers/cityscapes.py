@@ -5,15 +5,14 @@ class that has instances, a crowd.
 """
 
 import re
-from collections.abc import Iterable
 
 import numpy as np
 
 from datamodules.discovery.names import named_split, places, splits_in
 from datamodules.discovery.pairing import without_unmasked
 from datamodules.discovery.source import Source
+from datamodules.manifest import Record
 from datamodules.readers.base import Item, Reader
-from datamodules.readers.images import read_image
 from datamodules.readers.masks import read_raw_mask, spread_over
 from datamodules.sample import IGNORE, Split
 from datamodules.utils.errors import require
@@ -32,15 +31,14 @@ def _split_of(name: str) -> Split | None:
 class Cityscapes(Reader):
     description = "Cityscapes instances"
     takes = "images crowds"
-    first_rules = 3
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
         has_both = all(any(map(form.fullmatch, source.images)) for form in (_IMAGE, _MASK))
         return has_both and source.options.masks is None
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
+    def records(self) -> list[Record]:
+        source = self.source
         candidates = source.chosen("images", source.images) or source.images
         frame_of = {match[0]: match[1] for match in map(_IMAGE.fullmatch, candidates) if match}
         annotations = [match for match in map(_MASK.fullmatch, source.images) if match]
@@ -53,34 +51,34 @@ class Cityscapes(Reader):
         instances.sort(key=lambda match: match[2].lower() == "fine")  # so that fine ones win
         mask_of = {(_split_of(match[0]), match[1]): match[0] for match in instances}
         keys = {name: (_split_of(name), frame) for name, frame in frame_of.items()}
-        self._masks = {name: mask_of[key] for name, key in keys.items() if key in mask_of}
-        self._drop_blank_test_masks()
-        self.names = without_unmasked(source, list(frame_of), set(self._masks), is_partial=True)
-        self.videos = [frame_of[name].rpartition("_")[0] for name in self.names]
-        others = {match[0] for match in annotations} - set(self._masks.values())
+        masks = {name: mask_of[key] for name, key in keys.items() if key in mask_of}
+        masks = self._without_blank_test_masks(masks)
+        names = without_unmasked(source, list(frame_of), set(masks), is_partial=True)
+        others = {match[0] for match in annotations} - set(masks.values())
         source.leave_out(sorted(others), "another form of the masks", is_expected=True)
-        source.guess("images", places(self.names))
+        source.guess("images", places(names))
+        return [
+            Record(
+                name,
+                (masks[name],) if name in masks else (),
+                video=frame_of[name].rpartition("_")[0],
+            )
+            for name in names
+        ]
 
-    def _drop_blank_test_masks(self) -> None:
+    def _without_blank_test_masks(self, masks: dict[str, str]) -> dict[str, str]:
         """The public test masks hold no objects, so the validation split is the one to score."""
-        splits = splits_in(list(self._masks))
-        tests = [name for name, split in zip(self._masks, splits, strict=True) if split == "test"]
-        masks = (read_raw_mask(self.root / self._masks[name]) for name in spread_over(tests))
-        if not any(mask.values.max() >= 1000 for mask in masks):
-            for name in tests:
-                del self._masks[name]
+        splits = dict(zip(masks, splits_in(list(masks)), strict=True))
+        tests = [mask for name, mask in masks.items() if splits[name] == "test"]
+        if any(read_raw_mask(self.root / x).values.max() >= 1000 for x in spread_over(tests)):
+            return masks
+        return {name: mask for name, mask in masks.items() if splits[name] != "test"}
 
-    def annotations(self) -> Iterable[str]:
-        return self._masks.values()
-
-    def read(self, index: int) -> Item:
-        name = self.names[index]
-        image = read_image(self.root / name)
-        if name not in self._masks:
-            return Item(image)
-        path = self.root / self._masks[name]
+    def read(self, record: Record) -> Item:
+        image = self.image(record)
+        path = self.root / record.mask
         values = read_raw_mask(path).values
-        require(values.shape == image.size[::-1], f"{path}: its size is not that of {name}")
+        require(values.shape == image.size[::-1], f"{path}: its size is not that of {record.image}")
         is_crowd = np.isin(values, list(_THINGS))
         ids = np.where((values >= 1000) | is_crowd, values, 0)
         ids[np.isin(values, _VOID)] = IGNORE

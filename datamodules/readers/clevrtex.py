@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.discovery.names import splits_in, stem
-from datamodules.discovery.pairing import Pairing
 from datamodules.discovery.source import Source
+from datamodules.manifest import Record
 from datamodules.readers.base import Item
 from datamodules.readers.clevr import clevr_properties
 from datamodules.readers.folder import Folder
@@ -24,6 +25,7 @@ class ClevrTex(Folder):
     validation set. The variant `outd` is for testing alone.
     """
 
+    description = "CLEVRTex"
     takes = "images background ignore"
     ids_last = False
 
@@ -34,39 +36,34 @@ class ClevrTex(Folder):
             source.options.masks is None and has_flat and any(map(_IMAGE.fullmatch, source.images))
         )
 
-    def pairing(self) -> Pairing:
+    def records(self) -> list[Record]:
         source = self.source
-        self.description = "CLEVRTex"
-        images = list(
-            filter(_IMAGE.fullmatch, source.chosen("images", source.images) or source.images)
-        )
+        candidates = source.chosen("images", source.images) or source.images
+        images = list(filter(_IMAGE.fullmatch, candidates))
         require(images, f"data.layout: no file below {self.root} is named CLEVRTEX_VARIANT_N.png")
         files = {name.lower(): name for name in source.files}
-        masks = {}
-        self._scenes = {}
+        splits = {} if any(splits_in(images)) else self._official_splits(images)
+        records = []
         for name in images:
             if (mask := files.get(f"{stem(name).lower()}_flat.png")) is None:
                 raise InputError(f"{self.root / name}: has no _flat.png mask")
-            masks[name] = mask
-            self._scenes[name] = files.get(f"{stem(name).lower()}.json")
-        unused = set(source.images) - masks.keys() - set(masks.values())
-        source.leave_out(sorted(unused), "a render pass, such as depth", is_expected=True)
-        source.use_as_metadata(filter(None, self._scenes.values()), "it names the classes")
-        self.knows_instances = True
-        if not any(splits_in(images)):
-            self.given_splits = self._official_splits(images)
-        return Pairing(images, masks, {})
+            scene = files.get(f"{stem(name).lower()}.json", "")
+            records.append(Record(name, (mask,), splits.get(name, ""), classes=scene))
 
-    def _official_splits(self, images: list[str]) -> list[Split | None]:
+        unused = set(source.images) - set(images) - {record.mask for record in records}
+        source.leave_out(sorted(unused), "a render pass, such as depth", is_expected=True)
+        source.use_as_metadata(filter(None, (x.classes for x in records)), "it names the classes")
+        return records
+
+    def _official_splits(self, images: list[str]) -> dict[str, Split]:
         variants = defaultdict(list)
         splits = dict[str, Split]()
         for match in filter(None, map(_IMAGE.fullmatch, images)):
             variants[match[1].lower()].append((int(match[2]), match[0]))
         for variant, members in variants.items():
             if max(members)[0] != len(members) - 1:
-                self.source.warn(
-                    "gaps", f"{variant} lacks images, so its split is not the official one"
-                )
+                text = f"{variant} lacks images below {self.root}, so its official split is unknown"
+                self.source.doubt("test", f"{text}; name the test images with data.test")
             for place, (_, name) in enumerate(sorted(members)):
                 if variant.endswith("outd") or place < int(0.1 * len(members)):
                     splits[name] = "test"
@@ -74,18 +71,25 @@ class ClevrTex(Folder):
                     splits[name] = "val"
                 else:
                     splits[name] = "train"
-        return [splits[name] for name in images]
+        return splits
 
-    def read(self, index: int) -> Item:
-        return super().read(index)._replace(properties=self._properties(self.names[index]))
+    def knows_instances(self, record: Record) -> bool:
+        return True
 
-    def classes(self, name: str, ids: NDArray[np.integer]) -> dict[int, str]:
-        properties = self._properties(name)
+    def mask_files(self, record: Record) -> Iterable[str]:
+        return record.masks
+
+    def read(self, record: Record) -> Item:
+        return super().read(record)._replace(properties=self._properties(record))
+
+    def classes(self, record: Record, ids: NDArray[np.integer]) -> dict[int, str]:
+        properties = self._properties(record)
         return {key: str(own["shape"]) for key, own in properties.items() if "shape" in own}
 
-    def _properties(self, name: str) -> dict[int, Properties]:
+    def _properties(self, record: Record) -> dict[int, Properties]:
         """An object's `index`, or else its place from 1, is its value in the mask."""
-        if (scene := self._scenes[name]) is None:
+        scene = record.classes
+        if not scene:
             return {}
         try:
             objects = enumerate(read_json(self.root / scene, 2**20)["objects"], 1)

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from datamodules.discovery.files import natural_key
 from datamodules.discovery.finder import Finder
 from datamodules.discovery.names import brief, folder_of, named_split, places, stem
 from datamodules.discovery.source import Source
+from datamodules.manifest import Record, file_and_part
 from datamodules.readers.base import Item, Reader
 from datamodules.readers.images import read_under_mask
 from datamodules.readers.outlines import Outline, box_outline, classes_of, lay_out, polygons
@@ -25,6 +26,7 @@ class Entry(NamedTuple):
     size: tuple[int, int] | None  # width, height
     content: Any
     video: str | None = None
+    frame: int | None = None
 
 
 def json_files(source: Source, mark: bytes, unless: str) -> list[str]:
@@ -70,67 +72,111 @@ class Annotated(Reader):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._listings = self.listings(source)
-        require(self._listings, f"data.masks: no file of {self.description} is below {self.root}")
-        stated = source.chosen("images", source.images)
-        finder = self.finder(stated or source.images)
-        rows = dict[str, tuple[str, Entry]]()
-        for listing in self._listings:
+        self._entries_by_listing: dict[str, dict[str, Entry]] = {}
+
+    def entries_of(self, listing: str) -> dict[str, Entry]:
+        """By the name that the file gives each image. The file is parsed once."""
+        if listing not in self._entries_by_listing:
             path = self.root / listing
             try:
                 entries = list(self.entries(listing, read_json(path, self.max_bytes)))
-                names = finder.find_all([e.file for e in entries], listing, self.split_of(listing))
+                by_name = {entry.file.strip(): entry for entry in entries}
             except (KeyError, TypeError, AttributeError) as error:
                 raise InputError(f"{path}: not {self.description} ({error!r})") from error
-            for name, entry in zip(names, entries, strict=True):
-                if name in rows:
-                    raise InputError(
-                        f"{path}: lists {name}, and so does {rows[name][0]}; choose with data.masks"
-                    )
-                rows[name] = listing, entry
-        self.names = sorted(rows, key=natural_key) if source.options.rules > 1 else list(rows)
-        self.origins = [rows[name][0] for name in self.names]
-        self._entries = [rows[name][1] for name in self.names]
-        splits = {listing: self.split_of(listing) for listing in self._listings}
-        self.given_splits = [splits[listing] for listing in self.origins]
-        if all(entry.video is not None for entry in self._entries):
-            self.videos = [f"{rows[name][0]} {rows[name][1].video}" for name in self.names]
-        source.guess("images", places(self.names))
-        source.guess("masks", brief(self._listings))
-        is_chosen = stated is not None or source.options.masks is not None
-        unused = set(source.images) - rows.keys() - set(self.annotations())
-        source.leave_out(sorted(unused), "no annotation file lists it", is_expected=is_chosen)
+            if len(by_name) < len(entries):
+                name, _ = Counter(entry.file for entry in entries).most_common(1)[0]
+                raise InputError(f"{path}: lists {name} twice")
+            self._entries_by_listing[listing] = by_name
+        return self._entries_by_listing[listing]
 
-    def finder(self, images: list[str]) -> Finder:
+    def records(self) -> list[Record]:
+        source = self.source
+        listings = self.listings(source)
+        require(listings, f"data.masks: no file of {self.description} is below {self.root}")
+        stated = source.chosen("images", source.images)
+        finder = self.finder(stated or source.images, listings)
+        by_image: dict[str, Record] = {}
+        for listing in listings:
+            for record in self._records_of(listing, finder):
+                if other := by_image.get(record.image):
+                    raise InputError(
+                        f"{self.root / listing}: lists {record.image}, and so does "
+                        f"{self.origin_of(other)}; choose with data.masks"
+                    )
+                by_image[record.image] = record
+
+        records = [by_image[name] for name in sorted(by_image, key=natural_key)]
+        source.guess("images", places(record.image for record in records))
+        source.guess("masks", brief(listings))
+        is_chosen = stated is not None or source.options.masks is not None
+        masks = {file for record in records for file in self.mask_files(record)}
+        unused = set(source.images) - by_image.keys() - masks
+        source.leave_out(sorted(unused), "no annotation file lists it", is_expected=is_chosen)
+        return records
+
+    def _records_of(self, listing: str, finder: Finder) -> list[Record]:
+        entries = self.entries_of(listing)
+        split = named_split(stem(listing).split("/")[::-1])
+        images = finder.find_all(list(entries), listing, split)
+        records = []
+        for image, (name, entry) in zip(images, entries.items(), strict=True):
+            video = "" if entry.video is None else self.video_name(listing, image, entry)
+            records.append(Record(image, (f"{listing}#{name}",), split or "", video, entry.frame))
+        return self.with_mask_files(records, listing, split)
+
+    def finder(self, images: list[str], listings: list[str]) -> Finder:
         return Finder(images, self.root)
 
-    def split_of(self, listing: str) -> Split | None:
-        return named_split(stem(listing).split("/")[::-1])
+    def video_name(self, listing: str, image: str, entry: Entry) -> str:
+        return f"{listing} {entry.video}"
 
-    def annotations(self) -> Iterable[str]:
-        return self._listings
+    def with_mask_files(
+        self, records: list[Record], listing: str, split: Split | None
+    ) -> list[Record]:
+        """For a format whose masks lie in files beside the listing."""
+        return records
 
-    def mask_of(self, index: int, size: tuple[int, int]) -> tuple[Any, dict[int, Outline]]:
-        return lay_out(self._entries[index].content, size, self.source.options)
+    def origin_of(self, record: Record) -> str:
+        return file_and_part(record.mask)[0]
 
-    def read(self, index: int) -> Item:
-        name = self.names[index]
-        size = self._entries[index].size
-        options = self.source.options
-        image, turn = read_under_mask(
-            self.root / name, size or (0, 0), options.masks_on, self.source.warn
-        )
+    def completed(self, records: list[Record]) -> list[Record]:
+        for listing in {self.origin_of(record) for record in records if record.masks}:
+            self.entries_of(listing)  # now, and not in each of several threads or workers
+        return records
+
+    def entry_of(self, record: Record) -> Entry:
+        """A manifest may leave out the `#name`, if the image's path ends with that name."""
+        listing, part = file_and_part(record.mask)
+        entries = self.entries_of(listing)
+        parts = (self.root / record.image).parts
+        names = [part[1:]] if part else ["/".join(parts[first:]) for first in range(len(parts))]
+        for name in names:
+            if name in entries:
+                return entries[name]
+        raise InputError(f"{self.root / listing}: does not list {part[1:] or record.image}")
+
+    def mask_of(self, record: Record, size: tuple[int, int]) -> tuple[Any, dict[int, Outline]]:
+        return lay_out(self.entry_of(record).content, size, self.source.options)
+
+    def read(self, record: Record) -> Item:
+        size = self.entry_of(record).size
+        image, turn = read_under_mask(self.root / record.image, size or (0, 0), self.source)
         size = size or image.size
         problem = (
-            f"{self.root / self.origins[index]}: says {name} is {size[0]} x {size[1]}, but it is "
-            f"{image.width} x {image.height}"
+            f"{self.root / self.origin_of(record)}: says {record.image} is {size[0]} x {size[1]}, "
+            f"but it is {image.width} x {image.height}"
         )
         require(sorted(size) == sorted(image.size), problem)
-        ids, outline_of = self.mask_of(index, size)
+        ids, outline_of = self.mask_of(record, size)
         ids = turn(ids)
         require(ids.shape == image.size[::-1], problem)
         properties = {label: x.properties for label, x in outline_of.items() if x.properties}
         return Item(image, ids, (), classes_of(outline_of), properties)
+
+
+def class_names(content: dict[str, Any]) -> dict[str, str]:
+    """By the id of each category, as text."""
+    return {str(c["id"]): str(c.get("name", c["id"])) for c in content.get("categories", [])}
 
 
 def coco_entries(path: object, content: dict[str, Any], by_image: Any) -> Iterator[Entry]:
@@ -171,7 +217,7 @@ class Coco(Annotated):
         path = self.root / listing
         by_image = dict[str, list[Outline]]()
         boxes = 0
-        kinds = {str(c["id"]): str(c.get("name", c["id"])) for c in content.get("categories", [])}
+        kinds = class_names(content)
         for number, annotation in enumerate(content["annotations"]):
             where = f"{path}: annotation {annotation.get('id', f'number {number + 1}')}"
             outlines = by_image.setdefault(str(annotation["image_id"]), [])
@@ -191,3 +237,14 @@ class Coco(Annotated):
             text = f"{path}: {boxes:,} annotations have no outline; their boxes count in no score"
             self.source.warn(f"boxes {listing}", text)
         return coco_entries(path, content, by_image)
+
+
+class CocoInOrder(Coco):
+    """Where outlines overlap, the later annotation lies on top. It is read only if it is named."""
+
+    @classmethod
+    def recognises(cls, source: Source) -> bool:
+        return False
+
+    def mask_of(self, record: Record, size: tuple[int, int]) -> tuple[Any, dict[int, Outline]]:
+        return lay_out(self.entry_of(record).content, size, self.source.options, by_size=False)

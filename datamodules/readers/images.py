@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from datamodules.utils.errors import InputError, first_line
+from datamodules.discovery.source import Source
+from datamodules.utils.errors import InputError, first_line, require
 
 MAX_PIXELS = 64_000_000
 MAX_OBJECTS = 1000
 NEARLY_BLACK = 32  # an image whose brightest value is below this may have been saved in 12 bits
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000", "TGA")
+_LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "GIF", "AVIF", "JPEG2000")
 _TURNS: dict[int, Callable[[NDArray[Any]], NDArray[Any]]] = {  # by EXIF orientation
     2: np.fliplr,
     3: lambda x: np.rot90(x, 2),
@@ -72,6 +74,9 @@ def read_image(path: Path) -> Image.Image:
 def read_frames(path: Path) -> Iterator[Image.Image]:
     """Reads each frame of an animation or a stack, as `read_image` reads the first."""
     with opened(path) as file:
+        if file.format == "GIF":  # Pillow gives the frames that are left of one, and no error
+            is_whole = path.read_bytes().rstrip(b"\0").endswith(b"\0;")
+            require(is_whole, f"{path}: it ends early; was it copied or downloaded whole?")
         for number in range(_frame_count(file)):
             file.seek(number)
             yield _upright(file)
@@ -82,15 +87,16 @@ def _frame_count(file: Image.Image) -> int:
 
 
 def _upright(file: Image.Image) -> Image.Image:
-    """The result's `info["frames"]` says how many frames the file has."""
+    """The result's `info` says how many `frames` the file has, and whether it `is_lossy`."""
     frames = _frame_count(file)
     image = to_rgb(ImageOps.exif_transpose(file))
     image.info["frames"] = frames
+    image.info["is_lossy"] = file.format in _LOSSY_FORMATS
     return image
 
 
 def read_under_mask(
-    path: Path, size: tuple[int, int], masks_on: str, warn: Callable[[str, str], None]
+    path: Path, size: tuple[int, int], source: Source
 ) -> tuple[Image.Image, Callable[[NDArray[Any]], NDArray[Any]]]:
     """The image upright, and what turns its mask to match. `size` is the mask's width and height.
 
@@ -102,11 +108,12 @@ def read_under_mask(
         image = _upright(file)
     if turn not in _TURNS:
         return image, lambda ids: ids
+    masks_on = source.options.masks_on
     if masks_on == "auto" and image.size == stored_size:
-        warn(
-            "exif",
-            f"{path} has an EXIF rotation, and its mask is taken as drawn on the upright image; "
-            "if it was drawn on the stored pixels, set data.masks_on to stored",
+        source.doubt(
+            "masks_on",
+            f"{path} has an EXIF rotation, and its mask fits it both ways; set data.masks_on to "
+            "upright or stored, as the masks were drawn",
         )
     if masks_on == "stored" or (masks_on == "auto" and size == stored_size != image.size):
         return image, _TURNS[turn]
@@ -129,18 +136,20 @@ def fit_image(
     return np.array(image.resize((size, size), Image.Resampling.BILINEAR, box, reducing_gap=3))
 
 
-def fit_mask(
-    ids: NDArray[np.integer], size: int, fit: str, crop: float, source: object
-) -> tuple[NDArray[np.int16], list[int]]:
-    """Samples a mask at the centres of `fit_image`'s pixels, and numbers its objects from 1.
-
-    Also returns the id that each object had.
-    """
-    left, top, right, bottom = crop_box(ids.shape[1], ids.shape[0], fit, crop)
+def fit_labels(labels: NDArray[Any], size: int, fit: str, crop: float) -> NDArray[Any]:
+    """Samples a label map at the centres of `fit_image`'s pixels."""
+    left, top, right, bottom = crop_box(labels.shape[1], labels.shape[0], fit, crop)
     centres = (np.arange(size) + 0.5) / size
     rows = top + centres * (bottom - top)
     columns = left + centres * (right - left)
-    small = ids[rows.astype(int)][:, columns.astype(int)]
+    return labels[rows.astype(int)][:, columns.astype(int)]
+
+
+def fit_mask(
+    ids: NDArray[np.integer], size: int, fit: str, crop: float, source: object
+) -> tuple[NDArray[np.int16], list[int]]:
+    """Fits a true mask, and numbers its objects from 1. Also returns the id that each had."""
+    small = fit_labels(ids, size, fit, crop)
     objects = np.unique(small[small > 0])
     if len(objects) > MAX_OBJECTS:
         raise InputError(f"{source}: over the limit of {MAX_OBJECTS} objects; is it a mask?")

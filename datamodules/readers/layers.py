@@ -1,49 +1,60 @@
 """Masks that come as one layer for each entity, and which layers are background."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.discovery.source import Source
-from datamodules.readers.masks import border
+from datamodules.manifest import Record
+from datamodules.readers.base import with_values
+from datamodules.readers.masks import border, spread_over
 from datamodules.sample import IGNORE
 from datamodules.utils.errors import require
 
 
-@dataclass
-class LayerCode:
-    background: Sequence[int]
-    ignore: Sequence[int]
+def layer_ids(layers: NDArray[Any], record: Record) -> NDArray[np.integer]:
+    """K x H x W -> layer + 1. What no layer covers is background; objects lie above it."""
+    texts = [*(record.background or ()), *(record.ignore or ())]
+    require(
+        all(map(str.isdecimal, texts)),
+        f"{record.mask}: the masks are layers, so background and ignore take their numbers",
+    )
+    is_object = ~np.isin(np.arange(len(layers)), list(map(int, record.background or ())))
+    top = (layers * (1 + 1e-3 * is_object)[:, None, None]).argmax(0)
+    ids = np.where(is_object[top] & layers.any(0), top + 1, 0)
+    return np.where(np.isin(top, list(map(int, record.ignore or ()))) & (ids > 0), IGNORE, ids)
 
-    def ids(self, layers: NDArray[Any]) -> NDArray[np.integer]:
-        """K x H x W -> layer + 1. What no layer covers is background; objects lie above it."""
-        is_object = ~np.isin(np.arange(len(layers)), self.background)
-        top = (layers * (1 + 1e-3 * is_object)[:, None, None]).argmax(0)
-        ids = np.where(is_object[top] & layers.any(0), top + 1, 0)
-        return np.where(np.isin(top, self.ignore) & (ids > 0), IGNORE, ids)
 
+def with_layer_numbers(
+    source: Source,
+    records: list[Record],
+    read: Callable[[Record], NDArray[Any]],
+    known: Sequence[int] | None = None,
+) -> list[Record]:
+    """Fills in `background` and `ignore`: as stated, as `known` of this set, or from a sample."""
 
-def layer_code(
-    source: Source, stacks: Sequence[NDArray[Any]], known: Sequence[int] | None = None
-) -> LayerCode:
-    """What the options say, what is `known` of this data set, or what this sample suggests."""
-    stated = {}
+    @cache
+    def sample() -> list[NDArray[Any]]:
+        return list(map(read, spread_over([record for record in records if record.masks])))
+
+    def guess_background() -> list[str]:
+        numbers = list(map(str, known or _guess(sample())))
+        in_words = f"layer {', '.join(numbers)}" if numbers else "what no layer covers"
+        source.guess("background", in_words)
+        return numbers
+
     for option in ("background", "ignore"):
-        texts = getattr(source.options, option) or []
-        count = max(map(len, stacks))
-        require(
-            all(text.isdecimal() and int(text) < count for text in texts),
-            f"data.{option}: the masks are layers, so it takes their numbers, 0 to {count - 1}",
-        )
-        stated[option] = list(map(int, texts))
-    if source.options.background is None:
-        stated["background"] = list(known or _guess(stacks))
-        layers = ", ".join(map(str, stated["background"]))
-        source.guess("background", f"layer {layers}" if layers else "what no layer covers")
-    return LayerCode(**stated)
+        if texts := getattr(source.options, option):
+            count = max(map(len, sample()))
+            require(
+                all(text.isdecimal() and int(text) < count for text in texts),
+                f"data.{option}: the masks are layers, so it takes their numbers, 0 to {count - 1}",
+            )
+    with_background = with_values(source, records, "background", guess_background)
+    return with_values(source, with_background, "ignore", list)
 
 
 def _guess(stacks: Sequence[NDArray[Any]]) -> list[int]:

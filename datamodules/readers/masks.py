@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,14 +13,17 @@ from numpy.typing import NDArray
 from PIL import ImageOps
 
 from datamodules.discovery.source import Source
+from datamodules.manifest import Record
+from datamodules.readers.base import with_values
 from datamodules.readers.images import opened
 from datamodules.sample import IGNORE
-from datamodules.utils.errors import InputError
+from datamodules.utils.errors import InputError, require
 
 T = TypeVar("T")
 _SAMPLED = 64
 _BLACK = "#000000"
 _VOC_VOID = "#e0e0c0"
+_MOTS_VOID = 10000
 
 
 def spread_over(items: Sequence[T]) -> list[T]:
@@ -106,80 +110,94 @@ def _is_lossy(path: Path) -> bool:
     return content[index : index + 4] == b"VP8 "
 
 
-@dataclass
-class MaskCode:
-    background: Sequence[str]
-    ignore: Sequence[str]
-
-    def ids(self, mask: RawMask) -> NDArray[np.integer]:
-        """An object's id is its value + 1, since 0 may be an object."""
-        ids = np.where(mask.where(self.ignore) | (mask.values < 0), IGNORE, mask.values + 1)
-        return np.where(mask.where(self.background), 0, ids)
+def object_ids(mask: RawMask, record: Record) -> NDArray[np.integer]:
+    """An object's id is its value + 1, since 0 may be an object."""
+    ids = np.where(mask.where(record.ignore or ()) | (mask.values < 0), IGNORE, mask.values + 1)
+    return np.where(mask.where(record.background or ()), 0, ids)
 
 
-def mask_code(source: Source, masks: Sequence[RawMask], are_classes: bool = False) -> MaskCode:
-    """What the options say, and else what this sample of the set's masks suggests."""
-    background = source.options.background
-    ignore = source.options.ignore
-    if background is None:
-        background = _guess_background(source, masks)
+def with_mask_values(
+    source: Source, records: list[Record], read: Callable[[Record], RawMask]
+) -> list[Record]:
+    """Fills in `background` and `ignore`. What nobody states is guessed from a sample of masks."""
+    masked = [record for record in records if record.masks]
+    are_classes = any(record.has_class_mask for record in masked)
+
+    @cache
+    def sample() -> list[RawMask]:
+        return list(map(read, spread_over(masked)))
+
+    def is_seen(texts: Sequence[str]) -> bool:
+        return any(mask.where(texts).any() for mask in sample())
+
+    def guess_background() -> list[str]:
+        background = _guess_background(source, sample())
         source.guess("background", ", ".join(background).replace(_BLACK, "0 or black"))
-    elif background and not any(mask.where(background).any() for mask in masks):
-        source.warn("background", f"data.background: {background[0]} is in none of the masks seen")
-    if ignore is None:
-        ignore = [
-            text for text in _guess_void(source, masks, are_classes) if text not in background
-        ]
-        seen = [text for text in ignore if any(mask.where([text]).any() for mask in masks)]
-        source.guess("ignore", ", ".join(seen) or "none was seen")
-    return MaskCode(background, ignore)
+        return background
+
+    def guess_ignore() -> list[str]:
+        ignore = _guess_void(source, sample(), are_classes)
+        source.guess("ignore", ", ".join(x for x in ignore if is_seen([x])) or "none was seen")
+        return ignore
+
+    stated = source.options.background
+    if stated and any(record.background is None for record in masked):
+        require(
+            is_seen(stated) or "background" in source.settled,
+            f"data.background: {stated[0]} is in none of the {len(sample())} masks that were "
+            "looked at; set it to none if they have no background",
+        )
+    records = with_values(source, records, "background", guess_background)
+    return with_values(source, records, "ignore", guess_ignore)
 
 
 def _guess_background(source: Source, masks: Sequence[RawMask]) -> list[str]:
     usual, count = Counter(mask.usual_border() for mask in masks).most_common(1)[0]
     if count < 0.8 * len(masks):
         usual = None
-    if usual is not None and usual.startswith("-") and source.has_newest_rules:
-        source.warn(
-            "background",
-            f"{usual} covers the masks' borders, so it is taken as the background, and 0 as an "
-            "object; data.background overrides that",
-        )
+    if usual is not None and usual.startswith("-"):
+        if sum(mask.where(["0"]).sum() > mask.where([usual]).sum() for mask in masks):
+            source.doubt(
+                "background",
+                f"{usual} covers the borders of the masks below {source.root}, but 0 covers more "
+                "of some; set data.background to the one that is the background",
+            )
         return [usual]
     if 2 * sum(bool(mask.where([_BLACK]).any()) for mask in masks) >= len(masks):
         return [_BLACK]
-    if usual is None:
-        return ["0"]
-    if not all(0 in mask.meant_by(usual) for mask in masks):
-        source.warn(
-            "background",
-            f"the masks have no 0 or black, so {usual}, which covers their borders, is taken as "
-            "the background; data.background overrides that",
-        )
-    return [usual]
+    return [usual or "0"]
 
 
 def _guess_void(source: Source, masks: Sequence[RawMask], are_classes: bool) -> list[str]:
     """The value 255 marks pixels to leave out, as in VOC, if the other values are small ids.
 
     It counts as an object in a black-and-white mask, and in one whose values are evenly spread,
-    such as 0, 85, 170 and 255.
+    such as 0, 85, 170 and 255. Beside ids of 1000 x class + instance, MOTS leaves out 10000.
     """
     numbered = [mask for mask in masks if not mask.is_colour]
     if 2 * len(numbered) < len(masks):
         return [_VOC_VOID]
-    seen = {value for mask in numbered for value in np.unique(mask.values).tolist()} - {0}
+    values_by_mask = [set(np.unique(mask.values).tolist()) - {0} for mask in numbered]
+    seen = set().union(*values_by_mask)
     others = seen - {255}
     if 65535 in seen and min(seen) < 8:
         return ["65535"]
+    if seen and min(seen) >= 1000 and max(seen) <= _MOTS_VOID:
+        return [str(_MOTS_VOID)]
     if not others or max(others) > 255 or (254 in others and 255 in seen):
         return [_VOC_VOID]
     if min(others) < 8 or are_classes or any(mask.palette for mask in numbered):
         return ["255", _VOC_VOID]
-    if 255 in seen:
-        source.warn(
+    if 255 in seen and not (_is_evenly_spread(seen) or all(map(_is_evenly_spread, values_by_mask))):
+        source.doubt(
             "ignore",
-            f"the masks' values start at {min(others)}, so 255 is taken as an object; if it marks "
-            "pixels to leave out, set data.ignore to 255",
+            f"the values of the masks below {source.root} start at {min(others)}, so 255 may be an "
+            "object or mark pixels to leave out; set data.ignore to none or to 255",
         )
     return [_VOC_VOID]
+
+
+def _is_evenly_spread(values: set[int]) -> bool:
+    """Whether the greys lie at equal steps, which may start at 0."""
+    steps = np.diff(sorted(values if len(values) > 2 else {0, *values}))
+    return len(steps) < 2 or bool(np.ptp(steps) <= 1)

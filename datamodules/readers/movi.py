@@ -2,17 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from datamodules.discovery import names as naming
 from datamodules.discovery.pairing import without_unmasked
 from datamodules.discovery.source import Source
+from datamodules.manifest import BLANK, Record
 from datamodules.readers.base import Item, Reader
-from datamodules.readers.images import read_image
-from datamodules.readers.layers import LayerCode, layer_code
-from datamodules.readers.masks import read_raw_mask, spread_over
+from datamodules.readers.layers import layer_ids, with_layer_numbers
+from datamodules.readers.masks import read_raw_mask
 from datamodules.utils.errors import InputError, require
 
 _LAYER = re.compile(r"(.*\d)_mask_?(\d{1,3})\.\w+", re.IGNORECASE)
@@ -37,53 +38,51 @@ class Movi(Reader):
             return False
         return bool(set(map(_frame, layers)) & {_frame(naming.stem(n)) for n in source.images})
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
-        self._layers: dict[str, dict[int, str]] = defaultdict(dict)
+    def records(self) -> list[Record]:
+        source = self.source
+        layers: dict[str, dict[int, str]] = defaultdict(dict)
         for match in filter(None, map(_LAYER.fullmatch, source.images)):
-            self._layers[_frame(match[1])][int(match[2])] = match[0]
+            layers[_frame(match[1])][int(match[2])] = match[0]
         images = source.chosen("images", source.images) or source.images
-        self.names = [name for name in images if not _LAYER.fullmatch(name)]
-        frames = {_frame(naming.stem(name)): name for name in self.names}
-        masked = {name for frame, name in frames.items() if frame in self._layers}
-        self.names = without_unmasked(source, self.names, masked)
-        for frame in self._layers.keys() - frames.keys() if source.options.images is None else ():
-            orphan = self.root / min(self._layers[frame].values())
+        frames = {name: _frame(naming.stem(name)) for name in images if not _LAYER.fullmatch(name)}
+        masked = {name for name, frame in frames.items() if frame in layers}
+        names = without_unmasked(source, list(frames), masked)
+        orphans = layers.keys() - set(frames.values())
+        if orphans and source.options.images is None:
+            orphan = self.root / min(layers[min(orphans)].values())
             raise InputError(f"{orphan}: this mask has no image")
-        folders = list(map(naming.folder_of, self.names))
-        if not any(naming.is_plain(folder.rpartition("/")[2]) or not folder for folder in folders):
-            self.videos = folders
-        source.guess("images", naming.places(self.names))
-        sample = spread_over([name for name in self.names if name in masked])
-        self._code: LayerCode = layer_code(source, list(map(self._stack, sample)))
 
-    def annotations(self) -> Iterable[str]:
-        return [name for layers in self._layers.values() for name in layers.values()]
+        folders = {naming.folder_of(name).rpartition("/")[2] for name in names}
+        are_videos = all(folder and not naming.is_plain(folder) for folder in folders)
+        source.guess("images", naming.places(names))
+        records = []
+        for name in names:
+            files = layers.get(frames[name], {})
+            masks = tuple(files.get(number, BLANK) for number in range(max(files, default=-1) + 1))
+            records.append(Record(name, masks, video=naming.folder_of(name) if are_videos else ""))
+        return records
 
-    def _stack(self, name: str) -> np.ndarray:
-        files = self._layers[_frame(naming.stem(name))]
+    def completed(self, records: list[Record]) -> list[Record]:
+        return with_layer_numbers(self.source, records, self._stack)
+
+    def _stack(self, record: Record) -> NDArray[Any]:
         layers = {}
-        for number, file in files.items():
+        for file in self.mask_files(record):
             values = read_raw_mask(self.root / file).values
             require(
                 len(np.unique(values)) <= 2, f"{self.root / file}: not black and white; blurred?"
             )
-            layers[number] = values > 0
-        require(
-            len({x.shape for x in layers.values()}) == 1,
-            f"{self.root / name}: its masks differ in size",
-        )
-        empty = np.zeros_like(next(iter(layers.values())))
-        return np.stack([layers.get(number, empty) for number in range(max(layers) + 1)])
+            layers[file] = values > 0
+        shapes = {layer.shape for layer in layers.values()} or {self.image(record).size[::-1]}
+        require(len(shapes) == 1, f"{self.root / record.image}: its masks differ in size")
+        blank = np.zeros(shapes.pop(), bool)
+        return np.stack([layers.get(file, blank) for file in record.masks])
 
-    def read(self, index: int) -> Item:
-        name = self.names[index]
-        image = read_image(self.root / name)
-        if _frame(naming.stem(name)) not in self._layers:
-            return Item(image)
-        ids = self._code.ids(self._stack(name))
+    def read(self, record: Record) -> Item:
+        image = self.image(record)
+        ids = layer_ids(self._stack(record), record)
         require(
             ids.shape == image.size[::-1],
-            f"{self.root / name}: its masks have another size",
+            f"{self.root / record.image}: its masks have another size",
         )
         return Item(image, ids)

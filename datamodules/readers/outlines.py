@@ -24,6 +24,7 @@ class Outline(NamedTuple):
     is_crowd: bool = False
     is_box: bool = False  # all that is known is a box, in which no pixel counts as background
     properties: Properties | None = None
+    track: int | None = None  # its id in all frames of a video, from 1
 
 
 def polygons(segmentation: Any, where: str) -> Any:
@@ -43,14 +44,14 @@ def box_outline(where: str, left: float, top: float, width: float, height: float
 
 
 def lay_out(
-    outlines: Sequence[Outline], size: tuple[int, int], options: DataOptions
+    outlines: Sequence[Outline], size: tuple[int, int], options: DataOptions, by_size: bool = True
 ) -> tuple[NDArray[np.int16], dict[int, Outline]]:
-    """Returns the ids, and the outline of each. Larger objects lie below, whatever their order."""
+    """Returns the ids, and the outline of each. Larger objects lie below, or else earlier ones."""
     if len(outlines) > MAX_OBJECTS:
         raise InputError(f"{outlines[0].where}: its image has over {MAX_OBJECTS} objects")
     width, height = size
     layers = [(np.flatnonzero(_decode(outline, height, width)), outline) for outline in outlines]
-    if options.rules > 1:
+    if by_size:
         layers.sort(key=lambda layer: (-len(layer[0]), layer[0].tobytes(), layer[1].kind or ""))
 
     def is_void(outline: Outline) -> bool:
@@ -60,7 +61,8 @@ def lay_out(
     ids = np.zeros(width * height, np.int16)
     shared = np.zeros(len(ids), bool)
     outline_of = {}
-    for label, (pixels, outline) in enumerate(layers, 1):
+    for place, (pixels, outline) in enumerate(layers, 1):
+        label = outline.track or place
         shared[pixels] |= ids[pixels] > 0
         ids[pixels] = IGNORE if is_void(outline) else label
         outline_of[label] = outline

@@ -1,6 +1,6 @@
 """COCO panoptic annotations. Things are objects, stuff is background, and void is ignored."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,11 @@ import numpy as np
 from datamodules.discovery.finder import Finder
 from datamodules.discovery.names import folder_of, stem
 from datamodules.discovery.source import Source
+from datamodules.manifest import Record
 from datamodules.readers.coco import Annotated, Entry, coco_entries, is_crowd, json_files
 from datamodules.readers.masks import read_raw_mask
 from datamodules.readers.outlines import Outline
-from datamodules.sample import IGNORE
+from datamodules.sample import IGNORE, Split
 from datamodules.utils.errors import InputError, require
 
 
@@ -23,9 +24,9 @@ class Panoptic(Annotated):
     def listings(cls, source: Source) -> list[str]:
         return json_files(source, rb'"(segments_info|isthing)"', "categories|image_info")
 
-    def finder(self, images: list[str]) -> Finder:
+    def finder(self, images: list[str], listings: list[str]) -> Finder:
         """The format puts the masks of NAME.json into the folder NAME beside it."""
-        homes = {stem(listing).rpartition("/")[2] for listing in self._listings}
+        homes = {stem(listing).rpartition("/")[2] for listing in listings}
         is_mask = {
             n: folder_of(n).rpartition("/")[2] in homes or "panoptic" in folder_of(n).lower()
             for n in self.source.images
@@ -35,25 +36,30 @@ class Panoptic(Annotated):
 
     def entries(self, listing: str, content: dict[str, Any]) -> Iterator[Entry]:
         things = {c["id"]: str(c["name"]) for c in content["categories"] if c.get("isthing", 1)}
-        annotations = content["annotations"]
         by_image = {}
-        files = [each["file_name"] for each in annotations]
-        files = self._masks.find_all(files, f"{stem(listing)}/masks", self.split_of(listing))
-        for annotation, file in zip(annotations, files, strict=True):
+        for annotation in content["annotations"]:
             segments = {
                 int(each["id"]): (things.get(each["category_id"]), is_crowd(each))
                 for each in annotation["segments_info"]
             }
-            by_image[str(annotation["image_id"])] = file, segments
+            by_image[str(annotation["image_id"])] = str(annotation["file_name"]), segments
         for entry in coco_entries(self.root / listing, content, by_image):
             require(entry.content, f"{self.root / listing}: has no annotation for {entry.file}")
             yield entry
 
-    def annotations(self) -> Iterable[str]:
-        return [*self._listings, *(entry.content[0] for entry in self._entries)]
+    def with_mask_files(
+        self, records: list[Record], listing: str, split: Split | None
+    ) -> list[Record]:
+        """A record's masks are its entry in the listing, and then its PNG file."""
+        given = [self.entry_of(record).content[0] for record in records]
+        files = self._masks.find_all(given, f"{stem(listing)}/masks", split)
+        pairs = zip(records, files, strict=True)
+        return [record._replace(masks=(record.mask, file)) for record, file in pairs]
 
-    def mask_of(self, index: int, size: tuple[int, int]) -> tuple[Any, dict[int, Outline]]:
-        file, segments = self._entries[index].content
+    def mask_of(self, record: Record, size: tuple[int, int]) -> tuple[Any, dict[int, Outline]]:
+        require(len(record.masks) == 2, f"{record.image}: its mask must be `FILE.json + FILE.png`")
+        file = record.masks[1]
+        _, segments = self.entry_of(record).content
         mask = read_raw_mask(self.root / file)
         values, places = np.unique(mask.values, return_inverse=True)
         ids = []

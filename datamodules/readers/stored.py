@@ -1,116 +1,197 @@
-"""An opened data set: its splits as scenes of one size, and its fingerprint."""
+"""An opened data set: its records, its splits as scenes of one size, and its fingerprint."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from datamodules.discovery.source import Findings
-from datamodules.options import DataOptions
+from datamodules.discovery.source import Source
+from datamodules.manifest import Record, as_prefix, write_manifest
 from datamodules.readers.base import Item, Reader
 from datamodules.readers.images import fit_image, fit_mask
+from datamodules.readers.table import LAYOUTS
 from datamodules.sample import IGNORE, SPLITS, Scene, Split
 from datamodules.utils.errors import InputError, UnreadableScene
 
 T = TypeVar("T")
 
 
-def _of_each(by_id: Mapping[int, T], ids: list[int]) -> tuple[T, ...]:
-    """Empty unless every object has an entry."""
-    return tuple(by_id[object_id] for object_id in ids) if by_id.keys() >= set(ids) else ()
+class StoredData:
+    """Records that have their splits. A record is known by its row in `records`.
+
+    `readers` has those that exist already, by their layouts. The others are made here.
+    """
+
+    def __init__(
+        self, source: Source, records: list[Record], description: str, readers: dict[str, Reader]
+    ) -> None:
+        self.source = source
+        self.root = source.root
+        self.options = source.options
+        self.found = source.found
+        self.records = records
+        self.description = description
+        layouts = dict.fromkeys(record.layout for record in records)
+        self.readers = {name: readers.get(name) or LAYOUTS[name](source) for name in layouts}
+        self.has_masks = any(record.masks for record in records)
+        self.splits = {split: StoredScenes(self, self.rows_of(split)) for split in SPLITS}
+        self._is_complete = False
+        self._unlabelled_prefixes = list(map(as_prefix, self.options.unlabelled or []))
+
+    def rows_of(self, split: Split) -> list[int]:
+        return [row for row, record in enumerate(self.records) if record.split == split]
+
+    def reader_of(self, row: int) -> Reader:
+        return self.readers[self.records[row].layout]
+
+    def labelled_readers(self) -> list[Reader]:
+        """Those that decode some mask."""
+        return [self.readers[name] for name in {x.layout for x in self.records if x.masks}]
+
+    def _by_reader(self) -> Iterator[tuple[Reader, list[int], list[Record]]]:
+        for layout, reader in self.readers.items():
+            rows = [row for row, record in enumerate(self.records) if record.layout == layout]
+            yield reader, rows, [self.records[row] for row in rows]
+
+    def complete(self) -> None:
+        """Guesses what the records leave open of their masks' values. That decodes a few."""
+        if self._is_complete:
+            return
+        for reader, rows, records in self._by_reader():
+            for row, record in zip(rows, reader.completed(records), strict=True):
+                self.records[row] = record
+        self._is_complete = True
+
+    def item(self, row: int, key: object = None) -> Item:
+        self.complete()
+        return self.reader_of(row).draw(self.records[row], key)
+
+    def name(self, row: int) -> str:
+        """Its path from the root, or from its folder of `data.unlabelled`."""
+        record = self.records[row]
+        if prefix := self.unlabelled_prefix(record):
+            return (self.root.absolute() / record.image).as_posix().removeprefix(prefix)
+        return self.reader_of(row).name_of(record)
+
+    def unlabelled_prefix(self, record: Record) -> str | None:
+        if record.masks or record.split != "train" or not self._unlabelled_prefixes:
+            return None
+        path = (self.root.absolute() / record.image).as_posix()
+        return next(
+            (prefix for prefix in self._unlabelled_prefixes if path.startswith(prefix)), None
+        )
+
+    def mask_files(self) -> list[str]:
+        by_reader = self._by_reader()
+        files = (file for reader, _, own in by_reader for x in own for file in reader.mask_files(x))
+        return list(dict.fromkeys(files))
+
+    def write_manifest(self, path: Path) -> None:
+        self.complete()
+        write_manifest(path, self.root, self.records)
+
+    # Telling whether the data has changed.
+
+    @cached_property
+    def image_marks(self) -> list[object]:
+        """For each record, as it was when first asked."""
+        marks: dict[int, object] = {}
+        for reader, rows, records in self._by_reader():
+            marks |= zip(rows, reader.image_marks(records), strict=True)
+        return [marks[row] for row in range(len(self.records))]
+
+    @cached_property
+    def mask_digests(self) -> dict[str, int | None]:
+        return self._mask_digests_now()
+
+    def _mask_digests_now(self) -> dict[str, int | None]:
+        digests: dict[str, int | None] = {}
+        for reader, _, records in self._by_reader():
+            digests |= reader.mask_digests(records)
+        return digests
+
+    def marks(self) -> list[tuple[str, object]]:
+        """Of each scene, as SPLIT/NAME, and of each mask's file."""
+        of_scenes = [
+            (f"{split}/{self.name(row)}", self.image_marks[row])
+            for split in SPLITS
+            for row in self.rows_of(split)
+        ]
+        return [*of_scenes, *sorted(self.mask_digests.items())]
+
+    def fingerprint(self, excused: Mapping[str, object] | None = None) -> str:
+        """Changes when a scene or mask is added, removed, replaced or moved to another split.
+
+        `excused` has the earlier marks of files that may have changed.
+        """
+        return fingerprint_of(self.marks(), excused)
+
+    def damaged_files(self, scene: str) -> dict[str, object]:
+        """The first marks of a scene that cannot be read, and of the masks that have changed.
+
+        A repair may change their bytes, so `fingerprint` excuses them.
+        """
+        first = dict(self.marks())
+        damaged = [f"{split}/{scene}" for split in SPLITS]
+        damaged += [name for name, now in self._mask_digests_now().items() if now != first[name]]
+        return {name: first[name] for name in damaged if name in first}
+
+
+def fingerprint_of(marks: list[tuple[str, object]], excused: Mapping[str, object] | None) -> str:
+    digest = hashlib.sha256()
+    for name, mark in marks:
+        digest.update(f"{name}/{(excused or {}).get(name, mark)}\n".encode(errors="replace"))
+    return digest.hexdigest()
 
 
 @dataclass
 class StoredScenes:
-    reader: Reader  # the set's own; unlabelled members have another
-    members: list[tuple[Reader, int]]
-    options: DataOptions
+    """Some rows of a data set, as scenes of the size that the options ask for."""
+
+    data: StoredData
+    rows: list[int]
 
     def __len__(self) -> int:
-        return len(self.members)
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> Scene:
+        return self.draw(index)
+
+    def draw(self, index: int, key: object = None) -> Scene:
+        """`key` seeds the random transforms of a user's Dataset."""
         try:
-            return self.sized(self.item(index), index)
+            return self.sized(self.data.item(self.rows[index], key), index)
         except InputError as error:
             unreadable = UnreadableScene(str(error))
             unreadable.scene = self.name(index)
             raise unreadable from error
 
     def item(self, index: int) -> Item:
-        reader, index_in_reader = self.members[index]
-        return reader.read(index_in_reader)
+        return self.data.item(self.rows[index])
+
+    def name(self, index: int) -> str:
+        return self.data.name(self.rows[index])
 
     def sized(self, item: Item, index: int) -> Scene:
         image, ids, objects, classes, properties = item
-        options = self.options
+        options = self.data.options
         mask_size = options.true_mask_size
         how = options.fit, options.crop
         pixels = fit_image(image, options.image_size, *how)
         if ids is None:  # beside labelled scenes, nothing in it counts
             blank = np.full((mask_size, mask_size), IGNORE, np.int16)
-            return Scene(pixels, blank if self.reader.has_masks else None)
-        if (
-            objects
-            and image.size == (mask_size, mask_size) == pixels.shape[:2]
-            and options.crop == 1
-        ):
+            return Scene(pixels, blank if self.data.has_masks else None)
+        is_unchanged = image.size == (mask_size, mask_size) == pixels.shape[:2]
+        if objects and is_unchanged and options.crop == 1:
             return Scene(pixels, ids.astype(np.int16), objects, tuple(classes.values()))
         mask, kept = fit_mask(ids, mask_size, *how, self.name(index))
         return Scene(pixels, mask, (), _of_each(classes, kept), _of_each(properties, kept))
 
-    def name(self, index: int) -> str:
-        reader, index_in_reader = self.members[index]
-        return reader.names[index_in_reader]
 
-
-@dataclass
-class StoredData:
-    description: str
-    splits: dict[Split, StoredScenes]
-
-    @property
-    def reader(self) -> Reader:
-        return self.splits["train"].reader
-
-    @property
-    def found(self) -> Findings:
-        return self.reader.source.found
-
-    @cached_property
-    def signatures(self) -> list[tuple[str, object]]:
-        """Of each scene, as SPLIT/NAME, and of each mask's file, as they were when first asked."""
-        of_scenes = [
-            (f"{split}/{reader.names[index]}", reader.signature(index))
-            for split, scenes in self.splits.items()
-            for reader, index in scenes.members
-        ]
-        if self.reader.source.options.rules == 1:
-            return of_scenes
-        return [*of_scenes, *sorted(self.reader.mask_digests().items())]
-
-    def fingerprint(self, excused: Mapping[str, object] | None = None) -> str:
-        """Changes when a scene or mask is added, removed, replaced or moved to another split.
-
-        `excused` has the earlier signatures of files that may have changed.
-        """
-        digest = hashlib.sha256()
-        for name, signature in self.signatures:
-            line = f"{name}/{(excused or {}).get(name, signature)}\n"
-            digest.update(line.encode(errors="replace"))
-        return digest.hexdigest()
-
-    def damaged_files(self, scene: str) -> dict[str, object]:
-        """The first signatures of a scene that cannot be read, and of the masks that have changed.
-
-        A repair may change their bytes, so `fingerprint` excuses them.
-        """
-        first = dict(self.signatures)
-        damaged = [f"{split}/{scene}" for split in SPLITS]
-        for name in self.reader.annotations():
-            if self.reader.mask_digest(name) != first.get(name):
-                damaged.append(name)
-        return {name: first[name] for name in damaged if name in first}
+def _of_each(by_id: Mapping[int, T], ids: list[int]) -> tuple[T, ...]:
+    """Empty unless every object has an entry."""
+    return tuple(by_id[object_id] for object_id in ids) if by_id.keys() >= set(ids) else ()

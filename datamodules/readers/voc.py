@@ -4,6 +4,7 @@ import re
 
 from datamodules.discovery.pairing import Pairing, pair_up
 from datamodules.discovery.source import Source
+from datamodules.manifest import Record
 from datamodules.readers.folder import Folder
 from datamodules.readers.masks import RawMask
 
@@ -15,6 +16,8 @@ CLASSES = (
 
 
 class Voc(Folder):
+    description = "VOC"
+
     @classmethod
     def recognises(cls, source: Source) -> bool:
         return any(re.search("segmentation(object|class)\\w*/", n.lower()) for n in source.images)
@@ -22,12 +25,19 @@ class Voc(Folder):
     def pairing(self) -> Pairing:
         pairing = pair_up(self.source, is_partial=True)
         kind = "class" if pairing.masks is pairing.class_masks else "instance"
-        self.description = f"VOC with {kind if pairing.masks else 'no'} masks"
-        self.knows_instances = kind == "instance"
-        # Other sets borrow the layout, with classes of their own.
-        self._is_pascal = all(re.search(r"/(20\d\d_)?\d{6}\.\w+$", name) for name in pairing.images)
+        self.description = f"VOC with {kind} masks"
         return pairing
 
+    def records(self) -> list[Record]:
+        records = super().records()
+        if all(re.search(r"/(20\d\d_)?\d{6}\.\w+$", record.image) for record in records):
+            return records
+        # Other sets borrow the layout, with classes of their own.
+        return [record._replace(layout="folder") for record in records]
+
+    def knows_instances(self, record: Record) -> bool:
+        return not record.has_class_mask
+
     def class_name(self, value: int, mask: RawMask) -> str:
-        is_known = self._is_pascal and not mask.is_colour and value < len(CLASSES)
+        is_known = not mask.is_colour and value < len(CLASSES)
         return CLASSES[value] if is_known else super().class_name(value, mask)

@@ -10,7 +10,8 @@ T = TypeVar("T")
 
 def stable_hash(*parts: object) -> int:
     """A 63-bit number that depends on the parts' text alone."""
-    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    text = "/".join(map(str, parts)).encode(errors="surrogatepass")  # a file's name may be no text
+    digest = hashlib.blake2b(text, digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1
 
 

@@ -68,3 +68,10 @@ def read_text(path: Path, limit: int) -> str:
         f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8",
     )
     return reading.unicode_markup or ""
+
+
+def cache_folder(option: str | Path = "auto") -> Path:
+    if option != "auto":
+        return Path(option).expanduser()
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mvba"
+    return Path(os.environ.get("MVBA_CACHE") or shared).expanduser()

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from mvba.models.plugins import ComponentSpec
+from datamodules.utils.plugins import ComponentSpec
 from mvba.training.checkpoint import check_origin
 
 
@@ -14,6 +14,7 @@ class CustomCallbacks(Callback):
 
     def __init__(self, specs: list[ComponentSpec]) -> None:
         self.callbacks: list[Callback] = [spec.build() for spec in specs]
+        self.specs = specs
         self.digests = {spec.title: spec.digest for spec in specs}
 
     def has(self, kind: type) -> bool:

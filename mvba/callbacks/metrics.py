@@ -21,7 +21,7 @@ from mvba.metrics.reconstruction import reconstruction_scores, slot_mse
 from mvba.metrics.segmentation import protocol_scores, segmentation_scores, segments_at_size
 from mvba.models.custom_outputs import as_decomposition
 from mvba.models.decomposition import Decomposition, map_parts
-from mvba.training.batch import Batch, as_batch
+from mvba.training.batch import Batch, as_batch, with_padding_marked
 
 Scores = dict[str, Tensor]
 
@@ -81,7 +81,7 @@ class Scoring(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        batch = as_batch(batch)
+        batch = with_padding_marked(as_batch(batch), trainer, batch_idx, dataloader_idx)
         step = read_step(outputs, batch)
         if batch.images.is_mps:  # it has no float64
             batch = batch._replace(images=batch.images.cpu())

@@ -1,6 +1,7 @@
 """Scores of whole validation and test clips. docs/video.md defines them."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from torch import Tensor, nn
 
 from datamodules.batches import FILLER
 from datamodules.clips import Clip
+from datamodules.readers.base import Item
 from datamodules.sample import IGNORE
 from datamodules.utils.errors import require
+from datamodules.utils.plugins import ComponentSpec, class_path_of
 from mvba.callbacks.loop_scores import LoopScores
 from mvba.callbacks.metrics import Scoring, read_step
 from mvba.callbacks.ranks import gather
@@ -23,11 +26,10 @@ from mvba.metrics.video import ClipScores
 from mvba.models.base import SlotModel
 from mvba.models.custom import CustomModel
 from mvba.models.decomposition import concatenated
-from mvba.models.plugins import ComponentSpec, class_path_of
 from mvba.postprocess.linking import MemoryLinker
-from mvba.postprocess.tracked import CARRIED, Tracked, Way, methods_of, tracked_frames
+from mvba.postprocess.tracked import CARRIED, Labels, Tracked, Way, methods_of, tracked_frames
 from mvba.report.pictures import overlay
-from mvba.training.batch import Batch, as_batch
+from mvba.training.batch import Batch, as_batch, with_padding_marked
 
 Strip = dict[int, Image.Image]
 """Small pictures of a tracked clip, by the number of the frame."""
@@ -61,7 +63,7 @@ class VideoMetrics(Scoring):
             "VideoMetrics needs a SceneDataModule whose `frames` is above 1, or a loader of clips",
         )
         self._model = self._model_of(pl_module)
-        methods = methods_of(self._model) if self._model else ["memory"]
+        methods = self.methods()
         self.method = methods[0]
         has_baselines = trainer.testing and self.data
         self.baselines = {x: LoopScores(nan_skips=True) for x in methods[1:] if has_baselines}
@@ -71,6 +73,15 @@ class VideoMetrics(Scoring):
         steps = self._model and self._model.postprocess.steps(is_video=self.method == CARRIED)
         if steps and trainer.testing:
             self._ways += [Way(way.method, is_raw=True) for way in self._ways]
+
+    def methods(self) -> list[str]:
+        """The ways of following objects. The first is the model's own."""
+        return methods_of(self._model) if self._model else ["memory"]
+
+    def tracked(self, clip: Clip) -> Iterator[tuple[Item, dict[Way, Labels]]]:
+        assert self.data
+        options = self.data.options
+        return tracked_frames(self._model, clip, options.fit, options.crop, self._ways)
 
     def _model_of(self, module: LightningModule) -> SlotModel | None:
         """What tracks the clips. It is None where the step's own result is scored."""
@@ -93,7 +104,7 @@ class VideoMetrics(Scoring):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        batch = as_batch(batch)
+        batch = with_padding_marked(as_batch(batch), trainer, batch_idx, dataloader_idx)
         if self.data:
             clips = self.data.clips(self.split)
             if not clips:  # they have no masks
@@ -125,12 +136,9 @@ class VideoMetrics(Scoring):
 
     def _of_clip(self, clip: Clip) -> dict[Way, dict[str, float]]:
         """A frame without a mask is tracked through, and not scored."""
-        assert self.data
-        framing = self.data.options.fit, self.data.options.crop
         scores: dict[Way, ClipScores] = defaultdict(ClipScores)
         strip = {}
-        frames = tracked_frames(self._model, clip, *framing, self._ways)
-        for number, (item, labels) in enumerate(frames):
+        for number, (item, labels) in enumerate(self.tracked(clip)):
             if number in _SHOWN_FRAMES and self.split == "test":
                 strip[number] = overlay(item.image, labels[self._ways[0]])
                 strip[number].thumbnail((128, 128))

@@ -99,12 +99,12 @@ class Parser(argparse.ArgumentParser):
             help="a shipped config or a YAML file; repeat it to combine several",
         )
 
-    def add_model_source(self) -> None:
+    def add_model_source(self, is_optional: bool = False) -> None:
         about = (
             "a run folder or checkpoint; a shipped model, such as mvba-full or mvba-photos; a "
             "baseline, such as colour_regions; or a class of your own, as in mine.py:Net"
         )
-        self.add_argument("model", metavar="MODEL", help=about)
+        self.add_argument("model", nargs="?" if is_optional else None, metavar="MODEL", help=about)
         self.add_weights("the weights of a class that MODEL names")
         self.add_config()
         self.add_argument("--device", default="auto", help="auto, cpu, cuda or mps")

@@ -8,12 +8,11 @@ from mvba.cli.arguments import Parser, listed, path, wandb_options
 from mvba.config.options import Config, Settings
 from mvba.loggers.wandb_run import WandbRun, new_run_id
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
+from mvba.out_folder import COMPARISON
 from mvba.postprocess.options import NAMES
 from mvba.study.ablation import in_paper_order
 from mvba.study.options import Plan, planned_pairs
-from mvba.training.folder import check_out, locked
-
-_WRITTEN = ["comparisons.csv", "summary.csv", "seeds.csv", "cost.csv", "baselines.csv"]
+from mvba.training.folder import locked
 
 
 def _keys(text: str) -> list[str]:
@@ -42,7 +41,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, Settings]:
     given, settings = parser.parse(argv)
     require(0 < given.margin < float("inf"), "--margin must be above 0")
     require(not (given.out / "study.json").exists(), f"--out: {given.out} holds a study's tables")
-    check_out(given.out, given.inputs, _WRITTEN)
+    COMPARISON.check(given.out, given.inputs)
     return given, settings
 
 

@@ -13,7 +13,9 @@ def main(argv: list[str]) -> None:
     parser = Parser(
         "evaluate", __doc__, Config, prefix=("data.", "model.", "postprocess", "seed", "wandb.")
     )
-    parser.add_model_source()
+    parser.add_model_source(is_optional=True)
+    about = "in place of MODEL, score these label maps (PNG or NPY), named as the test images are"
+    parser.add_argument("--predictions", type=path, metavar="DIR", help=about)
     parser.add_argument("--out", type=path, metavar="DIR", help="default: inside the run folder")
     parser.add_argument("--alpha", type=float, help="score with this α in place of the model's own")
     about = f"also score these, and the drop under each: all, or some of {', '.join(SHIFTS)}"
@@ -22,19 +24,25 @@ def main(argv: list[str]) -> None:
     given, settings = parser.parse(argv)
     require(given.alpha is None or 0 < given.alpha <= 3, "--alpha must be above 0 and at most 3")
     require(not (given.video and given.shifts), "--video takes no --shifts")
+    require((given.model is None) != (given.predictions is None), "give MODEL or --predictions")
+    require(given.model or given.out, "--predictions needs --out")
+    require(given.model or not given.weights, "--predictions takes no --weights")
 
     import pandas as pd
 
     from mvba.evaluation.clips import as_clips
     from mvba.evaluation.evaluator import Evaluator
+    from mvba.evaluation.label_maps import open_predictions
     from mvba.evaluation.shifts import main_drops
     from mvba.evaluation.sources import open_model
     from mvba.evaluation.wandb_media import log_evaluation
 
     for_model = {key: value for key, value in settings.items() if not key.startswith("wandb.")}
-    opened = open_model(
-        given.model, for_model, given.config, given.weights, given.weights_key, given.allow_imports
-    )
+    if given.predictions:
+        opened = open_predictions(given.predictions, for_model, given.config, given.slots)
+    else:
+        weights = given.weights, given.weights_key
+        opened = open_model(given.model, for_model, given.config, *weights, given.allow_imports)
     if given.video:
         opened.settings |= as_clips(opened)
 

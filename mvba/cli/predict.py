@@ -6,8 +6,8 @@ from datamodules.options import DataOptions
 from mvba.cli.arguments import Parser, path
 from mvba.config.options import Config
 from mvba.config.resolving import resolve
+from mvba.out_folder import PREDICTION, require_writable
 from mvba.report.console import say
-from mvba.training.folder import check_out
 
 
 def main(argv: list[str]) -> None:
@@ -19,9 +19,12 @@ def main(argv: list[str]) -> None:
     about = "each input is a clip (a GIF, a video or a folder of frames) to track objects through"
     parser.add_argument("--video", action="store_true", help=about)
     given, settings = parser.parse(argv)
-    check_out(given.out)
+    if given.video:
+        require_writable(given.out)
+    else:
+        PREDICTION.check(given.out)
 
-    from datamodules.clips import clip_at
+    from datamodules.video_files import clip_at
     from mvba.evaluation.prediction import find_images, predict
     from mvba.evaluation.sources import open_model
     from mvba.evaluation.tracking import predict_clips
@@ -35,7 +38,7 @@ def main(argv: list[str]) -> None:
     )
     model = opened.model.with_slots(given.slots) if given.slots else opened.model
     # A model that was trained on stored images gets these framed as they were. Others get it whole.
-    trained_on = opened.config.data if opened.config.data.root else DataOptions()
+    trained_on = DataOptions() if opened.config.data.is_drawn else opened.config.data
     data = replace(trained_on, **{key.removeprefix("data."): x for key, x in framing.items()})
     model.use_postprocess(resolve(opened.settings, start=opened.config).postprocess)
     model.to(pick_device(given.device, "--device"))

@@ -64,7 +64,7 @@ def main(argv: list[str]) -> None:
 
     from mvba.loggers.run_logger import RunLogger
     from mvba.loggers.wandb_run import WandbRun, new_run_id
-    from mvba.report.probe import check_probe_folder, save_probe
+    from mvba.report.probe import PROBE, save_probe
     from mvba.training.hardware import tuned_process
     from probing.activations import probe_activations
     from probing.monitor import log_result
@@ -72,7 +72,7 @@ def main(argv: list[str]) -> None:
     from probing.tasks import Tasks, choose_tasks
 
     if given.out:
-        check_probe_folder(given.out, [given.labels, given.pairs])
+        PROBE.check(given.out, [given.labels, given.pairs])
 
     with tuned_process(), progress() as report:
         if given.features:
@@ -117,7 +117,7 @@ def _open(
 ) -> "Backbone":
     from torch import nn
 
-    from mvba.models.plugins import ComponentSpec, is_class_path
+    from datamodules.utils.plugins import ComponentSpec, is_class_path
     from mvba.nn.weights import seeded
     from mvba.training.checkpoint import load, locate
     from probing.backbones import open_backbone

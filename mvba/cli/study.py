@@ -17,6 +17,7 @@ from mvba.config.reading import build, with_absolute_paths
 from mvba.config.resolving import refuse_unused
 from mvba.loggers.wandb_run import WandbRun
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
+from mvba.out_folder import COMPARISON
 from mvba.report.console import say
 from mvba.study.checks import check_arms, refuse_overridden, try_models
 from mvba.study.design import Cell, expand
@@ -90,6 +91,8 @@ def main(argv: list[str]) -> int:
     chosen = [cell for cell in cells if given.cell in (None, cell.number)]
     require(chosen, f"--cell: the study has no cell {given.cell}; --dry_run lists them")
     published = read_published(given.published) if given.published else None
+    if given.cell is None:
+        COMPARISON.check(folder.path)
     if not given.report_only:
         try_models([cell for cell in chosen if not folder.run(cell).exists()])
     with locked(folder.path, _PATIENCE):

@@ -1,7 +1,8 @@
 """Which options act in a given config, and so which changes make another experiment."""
 
-from datamodules.options import STORED_ONLY, DataOptions
-from mvba.config.options import ARCHITECTURE, ARGUMENTS, Config, Settings, settings_of
+from datamodules.options import OF_FILES, STORED_ONLY, DataOptions
+from datamodules.utils.plugins import class_name
+from mvba.config.options import ARCHITECTURE, ARGUMENTS, DATASET, Config, Settings, settings_of
 from mvba.models.build import is_ours
 
 _DRAWN_ONLY = (
@@ -34,17 +35,25 @@ def acting_settings(config: Config) -> Settings:
     return {
         key: value
         for key, value in settings_of(config).items()
-        if key not in unused and not (key.startswith("model.") and value in (None, {}))
+        if key not in unused and not (key.startswith(("model.", DATASET)) and value in (None, {}))
     }
 
 
 def _unused_in_data(data: DataOptions) -> dict[str, str]:
-    if data.root is not None:
-        unused = dict.fromkeys(_DRAWN_ONLY, "it is for drawn scenes, and data.root is set")
+    no_dataset = {} if data.dataset.class_path else {"dataset.init_args": "data.dataset is not set"}
+    if not data.is_drawn:
+        option = data.origin.partition(":")[0]
+        unused = no_dataset | dict.fromkeys(
+            _DRAWN_ONLY, f"it is for drawn scenes, and {option} is set"
+        )
+        if data.root is None:
+            unused |= dict.fromkeys(OF_FILES, "it is for the files of data.root, and not a Dataset")
+            del unused["seed"], unused["unlabelled"]
         if data.fit == "stretch":
             unused["crop"] = "data.fit is stretch"
         return unused
     unused = dict.fromkeys(STORED_ONLY, "it is for stored images, and data.root is not set")
+    unused |= no_dataset
     if data.any_colour:
         unused["colours"] = "data.any_colour is set"
     if data.kind == "tetrominoes":
@@ -65,6 +74,8 @@ def experiment_changes(old: Config, new: Config) -> dict[str, str]:
     ignored = unused_keys(old).keys() & unused_keys(new).keys()
     if old.data.unlabelled and new.data.unlabelled:
         ignored.add("data.unlabelled")  # these folders may move too
+    if len({class_name(x[DATASET] or "") for x in (before, after)}) == 1:
+        ignored.add(DATASET)  # and so may a Dataset's file
     changed = [key for key in before | after if before.get(key) != after.get(key)]
     changed = [key for key in changed if _alters_experiment(key) and key not in ignored]
     if ARCHITECTURE in changed:  # then all its arguments differ too

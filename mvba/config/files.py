@@ -10,7 +10,7 @@ from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_text
 from mvba.config.options import ARCHITECTURE, ARGUMENTS, Config, Settings, flatten, merged
 from mvba.config.reading import checked, key_types
-from mvba.migrate import with_current_keys
+from mvba.migrate.configs import with_current_keys
 from mvba.models.build import argument_names
 
 Files = str | Path | Sequence[str | Path]

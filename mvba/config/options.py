@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any, Literal, TypeVar, get_type_hints
 
-from datamodules.options import DataOptions
+from datamodules.options import OF_FILES, DataOptions
 from datamodules.utils.errors import InputError, require
-from mvba.migrate import as_stored
+from mvba.migrate.configs import as_stored
 from mvba.models.build import check_architecture
 from mvba.models.options import DEFAULT_ARCHITECTURE, ModelOptions
 from mvba.postprocess.options import PostprocessOptions, named
@@ -16,6 +16,7 @@ Settings = dict[str, Any]
 """Dotted keys and checked values: one layer of a config."""
 ARCHITECTURE = "model.architecture.class_path"
 ARGUMENTS = "model.architecture.init_args"
+DATASET = "data.dataset.class_path"
 
 
 @dataclass
@@ -184,12 +185,21 @@ def config_from(stored: Mapping[str, Any]) -> Config:
 
 
 def merged(*layers: Settings) -> Settings:
-    """Later layers win. A class's arguments add up, until a layer names another class."""
+    """Later layers win. A class's arguments add up, until a layer names another class.
+
+    A root and a Dataset take each other's place.
+    """
     settings: Settings = {}
     for layer in layers:
         if "postprocess" in layer:
             settings |= named(layer["postprocess"], settings)
 
+        if layer.get("data.root") and settings.get(DATASET):
+            settings |= {DATASET: None, "data.dataset.init_args": {}}
+        if layer.get(DATASET) and settings.get("data.root"):
+            settings |= {
+                f"data.{name}": getattr(DataOptions(), name) for name in ("root", *OF_FILES)
+            }
         for key in (key for key in layer if key.endswith(".class_path")):
             usual = DEFAULT_ARCHITECTURE if key == ARCHITECTURE else None
             if layer[key] != settings.get(key, usual):

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, is_dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import UnionType
@@ -14,7 +14,9 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
+from datamodules.options import DataOptions
 from datamodules.utils.errors import InputError, require
+from datamodules.utils.plugins import class_path_of
 from mvba.config.options import (
     ARCHITECTURE,
     ARGUMENTS,
@@ -27,7 +29,6 @@ from mvba.config.options import (
     settings_of,
 )
 from mvba.models.build import table_name
-from mvba.models.plugins import class_path_of
 from mvba.postprocess.options import ABOUT_NAMES, NAMES
 
 DocumentedKey = tuple[str, str, str]  # a key, its default and its meaning
@@ -261,15 +262,21 @@ def build(*layers: Settings, kind: Any = Config) -> Any:
 
 def with_absolute_paths(config: Config) -> Config:
     """Lets a run find its data from any working folder."""
+    config.data = with_whole_paths(config.data)
+    return config
 
-    def absolute(path: str) -> str:
+
+def with_whole_paths(data: DataOptions) -> DataOptions:
+    def whole(path: str) -> str:
         return os.path.abspath(Path(path).expanduser())
 
-    if config.data.root is not None:
-        config.data.root = absolute(config.data.root)
-    if config.data.unlabelled:
-        config.data.unlabelled = list(map(absolute, config.data.unlabelled))
-    return config
+    dataset = data.dataset
+    file, _, name = (dataset.class_path or "").rpartition(":")
+    if file.endswith(".py"):
+        dataset = replace(dataset, class_path=f"{whole(file)}:{name}")
+    root = None if data.root is None else whole(data.root)
+    unlabelled = data.unlabelled and list(map(whole, data.unlabelled))
+    return replace(data, root=root, unlabelled=unlabelled, dataset=dataset)
 
 
 def to_yaml(config: Config) -> str:

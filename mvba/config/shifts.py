@@ -47,7 +47,7 @@ SHIFTS: dict[str, Callable[[DataOptions], Changes | str]] = {
 
 def shifted(names: Sequence[str], data: DataOptions, option: str) -> dict[str, Changes]:
     """The `data` keys that each shift sets. `all` stands for those that apply."""
-    require(not names or data.root is None, f"{option}: shifts are of drawn scenes, not data.root")
+    require(not names or data.is_drawn, f"{option}: shifts are of drawn scenes, not of stored ones")
     wanted = [name for given in names for name in (SHIFTS if given == "all" else [given])]
     shifts = {}
     for name in wanted:

@@ -16,7 +16,7 @@ from datamodules.batches import Batch
 from datamodules.sample import Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import InputError
-from datamodules.utils.files import read_json, write_json
+from datamodules.utils.files import cache_folder, read_json, write_json
 from mvba.metrics import RAW
 from mvba.metrics.conjunctions import conjunction_scores
 from mvba.metrics.reconstruction import reconstruction_scores
@@ -28,10 +28,14 @@ from mvba.models.feature_store import FeatureStore
 from mvba.postprocess.options import PostprocessOptions
 from mvba.postprocess.refinement import fit_masks
 from probing.backbones.digests import source_digest
-from probing.features.cache import cache_folder
 
 _MEAN_IMAGE_SCENES = 8000
 _TUNING_SCENES = 40
+_TUNED_ON: dict[Split, str] = {
+    "val": "validation images",
+    "train": "training images",
+    "test": "test images, since no others have masks",
+}
 
 
 class Tuned(NamedTuple):
@@ -61,10 +65,22 @@ class BaselineScorer:
         return scenes_hash(self.data.in_order("test"))
 
     @cached_property
+    def _tuning_split(self) -> Split:
+        """The first that has true objects. Tuning on the test split can only favour a baseline."""
+        for split in _TUNED_ON:
+            if len(self.data.scenes(split)):
+                masks = [batch.masks for batch in self.data.in_order(split, limit=_TUNING_SCENES)]
+                if any(mask is not None and mask.max() > 0 for mask in masks):
+                    return split
+        return "test"
+
+    @property
+    def tuned_on(self) -> str:
+        return _TUNED_ON[self._tuning_split]
+
+    @cached_property
     def _tuning_batches(self) -> list[Batch]:
-        if not len(self.data.scenes("val")):
-            return []
-        return list(self.data.in_order("val", limit=_TUNING_SCENES))
+        return list(self.data.in_order(self._tuning_split, limit=_TUNING_SCENES))
 
     def score_all(self, model: SlotModel) -> tuple[pd.DataFrame, dict[str, str]]:
         """Returns the mean scores of each baseline that suits `model`, and each one's setting.
@@ -92,7 +108,7 @@ class BaselineScorer:
     def tune(self, method: Baseline) -> Tuned:
         """Chooses the method's setting, and then whether to fit its masks to the pixels."""
         sample = None
-        if method.backbone and self._tuning_batches:
+        if method.backbone:
             sample = torch.cat([self._inputs(method, batch) for batch in self._tuning_batches])
 
         best = self._best([Tuned(*candidate) for candidate in method.candidates(sample).items()])
@@ -106,11 +122,11 @@ class BaselineScorer:
     def _best(self, candidates: list[Tuned]) -> Tuned:
         """The one with the highest FG-ARI + mBO. Without true masks to tune on, the first."""
         batches = self._tuning_batches
-        if len(candidates) == 1 or not batches or batches[0].masks is None:
+        if len(candidates) == 1 or batches[0].masks is None:
             return candidates[0]
 
         def merit(candidate: Tuned) -> float:
-            means = _means(self._scores(candidate, "val", batches))
+            means = _means(self._scores(candidate, self._tuning_split, batches))
             return means["fg_ari"] + means["mbo"]
 
         return max(candidates, key=merit)

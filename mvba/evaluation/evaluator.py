@@ -1,7 +1,7 @@
 """Scores any model, on its own test set or on other data."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from io import StringIO
 from pathlib import Path
@@ -11,8 +11,6 @@ import pandas as pd
 from lightning import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from datamodules.options import DataOptions
-from datamodules.readers.table import open_data
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import InputError, require
@@ -26,22 +24,26 @@ from mvba.config.resolving import resolve
 from mvba.config.shifts import shifted
 from mvba.evaluation.baselines import BaselineScorer, scenes_hash
 from mvba.evaluation.clips import as_clips
+from mvba.evaluation.label_maps import Predictions, evaluation_of_predictions, open_predictions
+from mvba.evaluation.scored_data import leave_out_training_images, scored_data
 from mvba.evaluation.scoring import Evaluation
 from mvba.evaluation.shifts import COLUMNS, drop_rows
 from mvba.evaluation.sources import ModelSource, OpenedModel, open_model
 from mvba.models.base import SlotModel
 from mvba.models.baselines import Baseline
 from mvba.module import Built, MVBAModule
+from mvba.out_folder import EVALUATION
 from mvba.postprocess.options import PostprocessOptions
 from mvba.report.console import say
 from mvba.training.checkpoint import origin_of
+from mvba.training.code import edited_code
 from mvba.training.folder import RunFolder, locked, read_evaluation_meta
 from mvba.training.hardware import tuned_process
 from probing.device import evaluating, pick_device
 
 
 def evaluate(
-    model: ModelSource,
+    model: ModelSource | None = None,
     settings: Mapping[str, Any] | None = None,
     config: Files = (),
     out: str | Path | None = None,
@@ -51,6 +53,7 @@ def evaluate(
     device: str = "auto",
     allow_imports: bool = False,
     video: bool = False,
+    predictions: str | Path | None = None,
 ) -> Path:
     """Scores a model beside the baselines, as `mvba evaluate` does. Returns the folder it wrote.
 
@@ -58,13 +61,17 @@ def evaluate(
 
     `model` is an nn.Module, whatever `mvba.load` takes, a baseline's name, or a class as
     "mine.py:Net". A module is left as it was. With `video`, objects are tracked through whole
-    clips. The folder has summary.json, per_image.csv and report.html. Bad input raises
-    `InputError`.
+    clips. In place of a model, `predictions` is a folder of label maps that another program wrote.
+    The result has summary.json, per_image.csv and report.html. Bad input raises `InputError`.
     """
     given = checked(settings or {})
     slots = given.pop("model.slots", None)
     weights_file = None if weights is None else Path(weights).expanduser()
-    opened = open_model(model, given, config, weights_file, allow_imports=allow_imports)
+    require((model is None) != (predictions is None), "give either a model or predictions")
+    if model is None:
+        opened = open_predictions(Path(str(predictions)).expanduser(), given, config, slots)
+    else:
+        opened = open_model(model, given, config, weights_file, allow_imports=allow_imports)
     if video:
         opened.settings |= as_clips(opened)
     folder = None if out is None else Path(out).expanduser()
@@ -94,6 +101,8 @@ class Evaluator:
 
     def evaluate(self, out: Path | None, shifts: Sequence[str] = ()) -> Path:
         """Returns the folder that it wrote."""
+        is_predicted = isinstance(self.opened.model, Predictions)
+        require(not (shifts and is_predicted), "--shifts needs a model, and not its predictions")
         self._shifts(shifts)  # a shift that does not apply is refused before any work
         out = self._evaluate(self.opened.settings, self.slots, out)
         if shifts:
@@ -119,7 +128,8 @@ class Evaluator:
             before = read_json(base / "summary.json")
             after = read_json(folder / "summary.json")
             rows += drop_rows(name, slots, before, after)
-        write_table(base / "shifts.csv", pd.DataFrame(rows, columns=COLUMNS))
+        with EVALUATION.writing(base, keeps_earlier=True) as draft:
+            write_table(draft / "shifts.csv", pd.DataFrame(rows, columns=COLUMNS))
 
     def _shifts(self, names: Sequence[str]) -> dict[str, Settings]:
         if not names:
@@ -127,20 +137,7 @@ class Evaluator:
         return shifted(names, self._config(self.opened.settings).data, "--shifts")
 
     def _config(self, settings: Settings) -> Config:
-        trained = self.opened.config
-        config = resolve(settings, start=trained)
-        if config.data.root != trained.data.root and "data.rules" not in settings:
-            config.data.rules = self._rules_for(config.data)
-        return config
-
-    def _rules_for(self, options: DataOptions) -> int:
-        """The rules of an earlier release are for a run's own data alone, which may have moved."""
-        run = self.opened.run
-        if options.rules != DataOptions.rules and run:
-            with suppress(InputError):
-                if run.holds(open_data(Path(str(options.root)), options)):
-                    return options.rules
-        return DataOptions.rules
+        return resolve(settings, start=self.opened.config)
 
     def _evaluate(self, settings: Settings, slots: int | None, out: Path | None) -> Path:
         opened = self.opened
@@ -151,15 +148,19 @@ class Evaluator:
         )
         config = self._config(settings)
         model = self._changed_model(config, slots)
-        data = SceneDataModule(config.data)
+        stored, is_own_data = scored_data(opened, config.data)
+        data = SceneDataModule(config.data, stored=stored)
         say(f"Data: {data.describe()}")
         data.inspect(["test"], is_whole=False)
-        out, to_lock = self._destination(out, config, data)
+        leave_out_training_images(opened, data, is_own_data)
+        model.training_images = opened.model.training_images
+        out, to_lock = self._destination(out, config, data, is_own_data)
+        EVALUATION.check(out)
         with locked(to_lock), tuned_process(), _left_as_it_was(opened.model):
             model.use_postprocess(config.postprocess)
             if isinstance(model, Baseline) and not config.model.architecture.init_args:
                 model = self._tuned(model, data)
-            evaluation = Evaluation(MVBAModule(Built(config, model)), data)
+            evaluation = self._evaluation(Built(config, model), data)
             trainer = Trainer(
                 accelerator=self.device,
                 devices=1,
@@ -172,6 +173,11 @@ class Evaluator:
             evaluation.test(trainer, opened.file or model.title)
             evaluation.write(opened.checkpoint, opened.file, out)
         return out
+
+    def _evaluation(self, built: Built, data: SceneDataModule) -> Evaluation:
+        if isinstance(built.model, Predictions):
+            return evaluation_of_predictions(built, data)
+        return Evaluation(MVBAModule(built), data)
 
     def _changed_model(self, config: Config, slots: int | None) -> SlotModel:
         """The model with the slots and the arguments that were asked for. It updates `config`."""
@@ -191,9 +197,10 @@ class Evaluator:
 
     def _tuned(self, method: Baseline, data: SceneDataModule) -> Baseline:
         """A baseline gets the setting that it has beside a model, in any report."""
-        tuned = BaselineScorer(data, self.device, PostprocessOptions()).tune(method)
+        scorer = BaselineScorer(data, self.device, PostprocessOptions())
+        tuned = scorer.tune(method)
         if tuned.setting:
-            say(f"Chosen on validation scenes: {tuned.setting}")
+            say(f"Chosen on {scorer.tuned_on}: {tuned.setting}")
         return tuned.method
 
     def _is_runs_own(self, config: Config, data: SceneDataModule) -> bool:
@@ -202,7 +209,7 @@ class Evaluator:
         file = self.opened.file
         if not (run and file and file.resolve() == run.checkpoint("last").resolve()):
             return False
-        if experiment_changes(self.opened.config, config) or not run.holds(data.stored):
+        if experiment_changes(self.opened.config, config):
             return False
         if self._edited_code():
             return False
@@ -216,14 +223,15 @@ class Evaluator:
         """The digest of each class of the user's whose file has changed since it was trained."""
         saved = self.opened.checkpoint.get("code", {})
         now = origin_of(self.opened.model).get("code", {})
-        return {title: code for title, code in now.items() if saved.get(title, code) != code}
+        edited = {title: code for title, code in now.items() if saved.get(title, code) != code}
+        return edited | (edited_code(self.opened.run.info()) if self.opened.run else {})
 
     def _destination(
-        self, out: Path | None, config: Config, data: SceneDataModule
+        self, out: Path | None, config: Config, data: SceneDataModule, is_own_data: bool
     ) -> tuple[Path, Path]:
         """Returns the evaluation's folder, and the folder to lock."""
         run = self.opened.run
-        is_own = self._is_runs_own(config, data)
+        is_own = is_own_data and self._is_runs_own(config, data)
         if out is None:
             if run is None:
                 raise InputError("the model is not in a run folder, so --out is needed")

@@ -21,14 +21,17 @@ from datamodules.utils.files import write_file
 from datamodules.utils.tables import write_table
 from mvba.models.base import SlotModel
 from mvba.models.decomposition import Decomposition
+from mvba.out_folder import PREDICTION
 from mvba.postprocess.enlarging import segments_in
 from mvba.postprocess.options import in_words
 from mvba.report.console import note, warn
 from mvba.report.evaluation import write_prediction_report
 from mvba.report.pictures import Arrays, overlay, picture_arrays, png, segment_image
+from mvba.training.folder import locked
 from probing.device import exact_float32
 
 _IN_REPORT = 24
+_PATIENCE = 600  # seconds to wait for another command that writes to the same folder
 _RESULT_ENDINGS = ("_segments.png", "_overlay.png", "_reconstruction.png", "_slots.npz")
 
 
@@ -65,10 +68,23 @@ def predict(
     already holds for other images are kept.
     """
     frame_counts = {path: read_image(path).info["frames"] for path in images}  # names a bad file
-    listed = _earlier_results(out, images)
+    with locked(out, _PATIENCE), PREDICTION.writing(out, keeps_earlier=True) as draft:
+        listed = _earlier_results(out, images)
+        frames = _named_frames(images, frame_counts, listed)
+        _write_results(model, frames, listed, draft, fit, crop)
+
+
+def _write_results(
+    model: SlotModel,
+    frames: Iterator[tuple[str, Path, Image.Image]],
+    listed: dict[str, str],
+    out: Path,
+    fit: str,
+    crop: float,
+) -> None:
     shown: dict[str, Arrays] = {}
     dark = []
-    for name, path, image in _named_frames(images, frame_counts, listed):
+    for name, path, image in frames:
         pixels = as_floats(torch.from_numpy(fit_image(image, model.image_size, fit, crop))[None])
         if 255 * pixels.max() < NEARLY_BLACK and pixels.any():
             dark.append(str(path))

@@ -11,7 +11,7 @@ from lightning import Callback, Trainer
 from torch import Tensor
 
 from datamodules.scenes import SceneDataModule
-from datamodules.utils.errors import InputError, first_line, require
+from datamodules.utils.errors import require
 from datamodules.utils.files import write_file, write_json
 from datamodules.utils.tables import write_table
 from mvba.callbacks.metrics import ReconstructionMetrics, Scoring, SegmentationMetrics, Step
@@ -22,6 +22,7 @@ from mvba.evaluation.properties import property_accuracies
 from mvba.metrics import LINKED_BY, RAW
 from mvba.models.build import model_name
 from mvba.module import MVBAModule
+from mvba.out_folder import EVALUATION
 from mvba.postprocess.options import in_words
 from mvba.report.console import say
 from mvba.report.evaluation import against_baselines, with_raw, write_evaluation_report
@@ -47,12 +48,14 @@ class _Finiteness(Scoring):
 class Evaluation:
     """Give `callbacks` to a Trainer, call `test` on every rank, and then `write` on the first."""
 
-    def __init__(self, module: MVBAModule, data: SceneDataModule) -> None:
+    def __init__(
+        self, module: MVBAModule, data: SceneDataModule, video: VideoMetrics | None = None
+    ) -> None:
         self.module = module
         self.data = data
         self.is_video = data.options.frames > 1
         module.logs_test_loss = False
-        self._video = VideoMetrics()
+        self._video = video or VideoMetrics()
         self._metrics = [ReconstructionMetrics(), SegmentationMetrics()]
         if self.is_video:
             self._metrics.append(self._video)
@@ -83,6 +86,7 @@ class Evaluation:
         meta: dict[str, Any] = self._meta(checkpoint, source) | {
             "test_set_hash": scorer.test_set_hash,
             "floor_settings": baseline_settings,
+            "floors_tuned_on": scorer.tuned_on,
             "examples": examples,
         }
         shown = sorted({index for group in examples.values() for index in group})
@@ -90,22 +94,21 @@ class Evaluation:
         np.savez_compressed(arrays, allow_pickle=False, **self._arrays(shown))
         history = checkpoint.get("callbacks", {}).get("History", {}).get("rows") or {"step": []}
 
-        # meta.json vouches for the other files, so it goes first and comes back last.
-        try:
-            (out / "meta.json").unlink(missing_ok=True)
-        except OSError as error:
-            raise InputError(f"{out}: cannot write there ({first_line(error)})") from error
-        write_table(out / "per_image.csv", self._named(self.table).reset_index())
-        write_json(out / "summary.json", self.table.mean().to_dict())
-        write_file(out / "floors.csv", summary.to_csv())
-        if meta["postprocess"]:
-            write_file(out / "floors_raw.csv", raw_summary.to_csv())
-        write_file(out / "history.csv", pd.DataFrame(history).to_csv(index=False))
-        write_file(out / "examples.npz", arrays.getvalue())
-        if len(self._video.loop_scores.table):
-            write_table(out / "per_clip.csv", self._per_clip())
-        write_evaluation_report(out, meta, self._video.strips)
-        write_json(out / "meta.json", meta)
+        with EVALUATION.writing(out) as draft:
+            write_table(draft / "per_image.csv", self._named(self.table).reset_index())
+            write_json(draft / "summary.json", self.table.mean().to_dict())
+            write_file(draft / "floors.csv", summary.to_csv())
+            if meta["postprocess"]:
+                write_file(draft / "floors_raw.csv", raw_summary.to_csv())
+            write_file(draft / "history.csv", pd.DataFrame(history).to_csv(index=False))
+            write_file(draft / "examples.npz", arrays.getvalue())
+            if len(self._video.loop_scores.table):
+                write_table(draft / "per_clip.csv", self._per_clip())
+            if leaks := self.data.leaks:
+                left_out = pd.DataFrame(leaks.items(), columns=["file", "why"])
+                write_table(draft / "left_out.csv", left_out)
+            write_evaluation_report(draft, meta, self._video.strips)
+            write_json(draft / "meta.json", meta)
         _print_scores(summary, raw_summary, meta["postprocess"])
         say(f"Report: {out / 'report.html'}")
 
@@ -149,6 +152,9 @@ class Evaluation:
         model = self.module.model
         config = asdict(self.module.config)
         findings = self.data.stored and self.data.stored.found
+        warnings = list(findings.warnings.values()) if findings else []
+        if self.data.leaks:
+            warnings.append(f"Left out {self.data.in_words(self.data.leaks)}")
         skipped = self.table.isna().sum()
         is_tracked = len(self._video.loop_scores.table) > 0
         follows_objects = is_tracked and (model.carries_slots or model.takes_clips)
@@ -157,7 +163,8 @@ class Evaluation:
             "model": model_name(self.module.config.model),
             "data": self.data.describe(),
             "data_guesses": findings.guesses if findings else {},
-            "data_warnings": list(findings.warnings.values()) if findings else [],
+            "data_warnings": warnings,
+            "left_out": len(self.data.leaks),
             "images": len(self.table),
             "skipped": {key: int(count) for key, count in skipped.items() if count},
             "masks_from": model.masks_from,

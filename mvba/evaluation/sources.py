@@ -8,13 +8,13 @@ from torch import nn
 
 from datamodules.options import DataOptions
 from datamodules.utils.errors import require
+from datamodules.utils.plugins import class_path_of, is_class_path
 from mvba.config.files import Files, read_settings
 from mvba.config.options import Config, Settings, from_dict, merged
 from mvba.config.reading import checked
 from mvba.config.resolving import resolve
 from mvba.models.base import SlotModel
 from mvba.models.build import build_model, table_name, wrap
-from mvba.models.plugins import class_path_of, is_class_path
 from mvba.module import MVBAModule
 from mvba.report.console import note
 from mvba.training.checkpoint import Checkpoint, checkpoint_file, locate, restore
@@ -36,6 +36,7 @@ class OpenedModel:
     checkpoint: Checkpoint = field(default_factory=dict)  # empty, unless it came from one of ours
     file: Path | None = None  # the checkpoint, or the file of weights
     run: RunFolder | None = None  # the run that the checkpoint lies in
+    allows_imports: bool = False  # of the classes that the checkpoint names
 
 
 def open_model(
@@ -49,6 +50,7 @@ def open_model(
     """A class runs only if `source` names it, or if `allow_imports` is set."""
     require(weights or not weights_key, "--weights_key needs --weights")
     opened = _open(source, settings, configs, weights, allow_imports)
+    opened.allows_imports = allow_imports or not opened.checkpoint
     opened.asked = merged(read_settings(configs), settings)
     if weights is not None:
         network = getattr(opened.model, "net", opened.model)

@@ -3,12 +3,15 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from torch import nn
 
 from datamodules.clips import Clip
+from datamodules.options import IMAGE_SIZES
 from datamodules.readers.base import Item
 from datamodules.utils.errors import require
 from datamodules.utils.files import write_file
@@ -32,9 +35,11 @@ def track(model: ModelSource, frames: Any, method: str | None = None) -> Decompo
     linked to those before. The default is `carried` if the model can do that, and else `memory`.
     """
     frames = checked_images(frames)
-    # A module of the user's does not say what size it takes, so it gets that of the frames.
+    # A module of the user's does not say what size it takes, so it gets that of the frames,
+    # within the limits of `data.image_size`.
     is_custom = isinstance(model, nn.Module) and not isinstance(model, SlotModel | MVBAModule)
-    settings = {"data.image_size": max(frames.shape[2:])} if is_custom else {}
+    side = int(np.clip(max(frames.shape[2:]), *IMAGE_SIZES))
+    settings = {"data.image_size": side} if is_custom else {}
     opened = open_model(model, settings).model
     methods = methods_of(opened)
     way = Way(method or methods[0])
@@ -45,15 +50,21 @@ def track(model: ModelSource, frames: Any, method: str | None = None) -> Decompo
 
 
 def predict_clips(model: SlotModel, clips: list[Clip], out: Path, fit: str, crop: float) -> None:
-    """Writes each clip's label maps and animation into a folder that no other result has."""
+    """Writes each clip's label maps and animation into a folder that no other result has.
+
+    The folder gets its name only when the clip has been tracked to its end.
+    """
     for clip in clips:
-        names = itertools.chain([clip.name], (f"{clip.name}-{n}" for n in itertools.count(2)))
-        folder = next(out / name for name in names if not (out / name).exists())
         frames = tracked_frames(model, clip, fit, crop, [Way(methods_of(model)[0])])
         first = list(itertools.islice(frames, 1))  # so that a bad file leaves no folder
         require(first, f"clip {clip.name}: it has no frames")
-        folder.mkdir(parents=True)
-        write_gif(folder / "overlay.gif", _saved(itertools.chain(first, frames), folder))
+        out.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(".partial", ".", out) as hidden:
+            draft = Path(hidden, "clip")
+            draft.mkdir()
+            write_gif(draft / "overlay.gif", _saved(itertools.chain(first, frames), draft))
+            names = itertools.chain([clip.name], (f"{clip.name}-{n}" for n in itertools.count(2)))
+            folder = draft.rename(next(out / name for name in names if not (out / name).exists()))
         say(f"Tracked {clip.name}: {folder / 'overlay.gif'}")
 
 

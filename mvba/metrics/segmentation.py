@@ -38,9 +38,8 @@ def score_masks(found: Any, truth: Any) -> pd.DataFrame:
     """Scores any model's segments. Returns a row for each image, as in `per_image.csv`.
 
     Both are N x H x W whole numbers, as tensors or arrays. Clips, N x T x H x W, are scored whole,
-    with a row for each, so an object that changes its segment is punished.
-    Any values may name the segments of
-    `found`. In `truth`, 0 is the background and negative pixels are left out.
+    with a row for each, so an object that changes its segment is punished. Any values may name
+    the segments of `found`. In `truth`, 0 is the background and negative pixels are left out.
     """
     segments = _as_labels(found, "found")
     truth = _as_labels(truth, "truth")
@@ -60,6 +59,9 @@ def _as_labels(values: Any, name: str) -> NDArray[np.integer]:
     )
     is_whole = array.dtype.kind in "biu" or (array.dtype.kind == "f" and (array % 1 == 0).all())
     require(is_whole, f"{name} must hold whole numbers; for soft masks, take argmax(1)")
+    if array.ndim == 4 and array.min() >= 0:
+        is_one_hot = any(array.shape[x] > 1 and (array.sum(x) == 1).all() for x in (1, 3))
+        require(not is_one_hot, f"{name} is one-hot, and would be scored as clips; take its argmax")
     return array.astype(np.int64)
 
 

@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from datamodules.readers.signatures import Signatures
 from datamodules.utils.errors import InputError, require
+from datamodules.utils.plugins import ComponentSpec
 from mvba.losses.reconstruction import slots_used
 from mvba.models.decomposition import MAX_SLOTS, Decomposition, concatenated, map_parts, resized
-from mvba.models.plugins import ComponentSpec
 from mvba.models.probed import ModelStages
 from mvba.nn.frozen import FrozenBackbone
 from mvba.nn.layers import full_precision, resize
@@ -62,6 +63,7 @@ class SlotModel(nn.Module):
     masks_from = "decoder"  # or "attention"
     chooses_masks = False  # whether each validation sets `masks_from`
     chunk_size: int | None = None  # images at once outside training; None for a memory budget
+    training_images: Signatures | None = None  # the stored ones, which no test may hold
     blueprint: Any = None  # a `build.Blueprint`, which can build this model again
 
     def __init__(
@@ -213,6 +215,7 @@ class SlotModel(nn.Module):
         other: SlotModel = self.blueprint.changed(slots=count).build()
         other.to(self.mean).train(self.training)
         other.masks_from = self.masks_from
+        other.training_images = self.training_images
         other.postprocess = self.postprocess
         weights = self.state_dict()
         if untrained := load_with_other_slots(other, weights, count, self.slot_layers, self.title):

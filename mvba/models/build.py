@@ -17,8 +17,8 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from datamodules.options import DataOptions
 from datamodules.utils.errors import InputError, require
+from datamodules.utils.plugins import ComponentSpec, class_name
 from mvba.models.options import COMMON_KEYS, ArchitectureOptions, ClassOptions, ModelOptions
-from mvba.models.plugins import ComponentSpec, class_name
 from mvba.postprocess.options import COLOUR_NOISE, SMOOTHING_ROUNDS, PostprocessOptions
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from datamodules.utils.errors import InputError, first_line, require
+from datamodules.utils.plugins import ComponentSpec
 from mvba.models import custom_outputs
 from mvba.models.base import Inputs, SlotModel
 from mvba.models.custom_outputs import WrongForm, describe
 from mvba.models.decomposition import Decomposition, map_parts
-from mvba.models.plugins import ComponentSpec
 from mvba.nn.layers import resize
 from mvba.nn.weights import seeded
 from probing.backbones import Backbone, open_backbone

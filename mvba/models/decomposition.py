@@ -57,7 +57,8 @@ class Decomposition:
         """B x K in [0, 1]. It is above 0.5 where a slot holds an object.
 
         It rises with the share of the image that the slot wins, as `count_accuracy` counts. The
-        slot that wins most of the image's border is taken as the background, and has 0.
+        slot that wins most of the image's corners is taken as the background, and has 0. Of two
+        that win equally many, it is the one with more of the border.
         """
         winners = self.masks.max(1).indices
         border = torch.cat([winners[:, [0, -1]], winners.mT[:, [0, -1]]], 2)
@@ -69,7 +70,8 @@ class Decomposition:
             return counts / labels.shape[1]
 
         presence = (shares(winners) / (2 * VISIBLE_AREA)).clamp(max=1)
-        background = shares(border).argmax(1, keepdim=True)
+        corners = winners[:, [0, -1]][:, :, [0, -1]]
+        background = (4 * shares(corners) + shares(border)).argmax(1, keepdim=True)
         return presence.scatter_(1, background, 0)
 
 

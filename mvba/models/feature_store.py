@@ -14,10 +14,10 @@ from datamodules.order import batches_in_order
 from datamodules.sample import ENDLESS, Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.draws import stable_hash
-from datamodules.utils.files import write_file
+from datamodules.utils.files import cache_folder, write_file
 from mvba.models.base import Inputs, SlotModel
 from probing.backbones.digests import source_digest
-from probing.features.cache import FeatureCache, Features, cache_folder, read_chunk, write_chunk
+from probing.features.cache import FeatureCache, Features, read_chunk, write_chunk
 
 _BYTES_IN_MEMORY = 2**30
 _IMAGES_AT_ONCE = 16

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.utils.errors import first_line
+from datamodules.utils.plugins import ComponentSpec, ContractError
 from mvba.models.options import OUR_STAGES, ClassOptions
-from mvba.models.plugins import ComponentSpec, ContractError
 from mvba.nn.weights import seeded
 from probing.device import evaluating
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
 from scipy.optimize import linear_sum_assignment
 
 from mvba.metrics import VISIBLE_AREA
 
 Floats = NDArray[np.floating]
+_LARGEST_SLIVER = 10.24  # pixels: the visible area at 64 x 64, which larger frames do not raise
 _COLOUR_SCALE = 0.2  # of the range of a channel
 _NEW_TRACK = 0.6  # a segment that continues no track this well takes a free one
 _MEMORY = 0.7  # the share of a track's colour and velocity that outlasts a frame
@@ -23,13 +23,49 @@ _YOUNG_TRACK_COST = 0.4  # divided by its age: a young track may be a piece of a
 
 @dataclass
 class Segment:
-    mask: NDArray[np.bool_]  # H x W
+    pixels: NDArray[np.integer]  # 2 x N: the row and the column of each
     centre: Floats
     colour: Floats
 
+    @property
+    def area(self) -> int:
+        return int(self.pixels.shape[1])
+
+
+class Frame:
+    """The segments of one frame. A slot whose segment is only a sliver counts as empty."""
+
+    def __init__(self, labels: NDArray[np.integer], image: Floats, slots: int) -> None:
+        self.labels = labels
+        self.areas = np.bincount(labels.ravel(), minlength=slots)
+        in_order = np.argsort(labels, axis=None, kind="stable")
+        self.segments: list[Segment | None] = []
+        self.centres = np.zeros((slots, 2))
+        self.colours = np.zeros((slots, 3))
+        smallest = max(1, min(VISIBLE_AREA * labels.size, _LARGEST_SLIVER))
+        for slot, places in enumerate(np.split(in_order, self.areas.cumsum()[:-1])):
+            if len(places) < smallest:
+                self.segments.append(None)
+                continue
+            pixels = np.array(np.unravel_index(places, labels.shape))
+            segment = Segment(pixels, pixels.mean(1), image[:, *pixels].mean(1))
+            self.segments.append(segment)
+            self.centres[slot] = segment.centre
+            self.colours[slot] = segment.colour
+
+    def iou(self, pixels: NDArray[np.integer]) -> Floats:
+        """Of these pixels with each segment. Those that lie outside the frame are left out."""
+        is_inside = ((pixels >= 0) & (pixels < np.array(self.labels.shape)[:, None])).all(0)
+        shared = np.bincount(self.labels[*pixels[:, is_inside]], minlength=len(self.areas))
+        return np.divide(shared, np.maximum(1, self.areas + is_inside.sum() - shared))
+
+    def colour_likeness(self, colour: Floats) -> Floats:
+        """Of this colour and each segment's, from 0 to 1."""
+        return np.exp(-np.square(self.colours - colour).sum(1) / (2 * _COLOUR_SCALE**2))
+
 
 class Linker:
-    """Calls go frame by frame. A subclass says how alike a track and a segment are."""
+    """Calls go frame by frame. A subclass says how alike a track and each segment are."""
 
     def __init__(self) -> None:
         self.tracks: list[Segment | None] = []
@@ -42,17 +78,20 @@ class Linker:
         """
         is_first = not self.tracks
         self.tracks += [None] * (slots - len(self.tracks))
-        segments = [_segment(labels == slot, image) for slot in range(len(self.tracks))]
-        scores = np.zeros((len(segments), len(segments)))
-        for slot, segment in enumerate(segments):
-            if segment is not None:
-                scores[:, slot] = [self.score(track, segment) for track in range(len(segments))]
+        count = len(self.tracks)
+        frame = Frame(labels, image, count)
+        scores = np.zeros((count, count))
+        for track in range(count):
+            scores[track] = self.scores(track, frame)
+        scores[:, [segment is None for segment in frame.segments]] = 0
+
         order = range(slots) if is_first else linear_sum_assignment(scores, maximize=True)[1]
         for track, slot in enumerate(order):
-            self.update(track, segments[slot])
+            self.update(track, frame.segments[slot])
         return list(map(int, order))
 
-    def score(self, track: int, segment: Segment) -> float:
+    def scores(self, track: int, frame: Frame) -> Floats | float:
+        """How well each segment of the frame continues the track."""
         raise NotImplementedError
 
     def update(self, track: int, segment: Segment | None) -> None:
@@ -62,17 +101,17 @@ class Linker:
 class OverlapLinker(Linker):
     """The baseline: the IoU with the frame before."""
 
-    def score(self, track: int, segment: Segment) -> float:
+    def scores(self, track: int, frame: Frame) -> Floats | float:
         before = self.tracks[track]
-        return 0.0 if before is None else _iou(before.mask, segment.mask)
+        return 0.0 if before is None else frame.iou(before.pixels)
 
 
 class ColourLinker(Linker):
     """The baseline that knows no places: the mean colour that a track last had."""
 
-    def score(self, track: int, segment: Segment) -> float:
+    def scores(self, track: int, frame: Frame) -> Floats | float:
         before = self.tracks[track]
-        return 0.5 if before is None else _colour_likeness(before.colour, segment.colour)
+        return 0.5 if before is None else frame.colour_likeness(before.colour)
 
     def update(self, track: int, segment: Segment | None) -> None:
         self.tracks[track] = segment or self.tracks[track]
@@ -87,19 +126,19 @@ class MemoryLinker(Linker):
         self.unseen_for: dict[int, int] = {}
         self.frames_seen: Counter[int] = Counter()
 
-    def score(self, track: int, segment: Segment) -> float:
+    def scores(self, track: int, frame: Frame) -> Floats | float:
         last = self.tracks[track]
         if last is None:
             return _NEW_TRACK
         elapsed = self.unseen_for[track] + 1
         shift = self.velocities[track] * elapsed
-        expected = ndimage.shift(last.mask, np.rint(shift), order=0)
-        overlap = max(_iou(expected, segment.mask), _iou(last.mask, segment.mask) / elapsed)
-        reach = len(last.mask) * (0.1 + 0.02 * elapsed)
-        nearness = np.exp(-np.linalg.norm(last.centre + shift - segment.centre) / reach)
-        colour = _colour_likeness(last.colour, segment.colour)
+        expected = last.pixels + np.rint(shift).astype(int)[:, None]
+        overlap = np.maximum(frame.iou(expected), frame.iou(last.pixels) / elapsed)
+        reach = len(frame.labels) * (0.1 + 0.02 * elapsed)
+        nearness = np.exp(-np.linalg.norm(last.centre + shift - frame.centres, axis=1) / reach)
+        colour = frame.colour_likeness(last.colour)
         cost_of_youth = _YOUNG_TRACK_COST / self.frames_seen[track]
-        return float(overlap + colour * (0.5 + nearness) - cost_of_youth)
+        return np.subtract(overlap + colour * (0.5 + nearness), cost_of_youth)
 
     def update(self, track: int, segment: Segment | None) -> None:
         last = self.tracks[track]
@@ -109,7 +148,7 @@ class MemoryLinker(Linker):
         if last is None:
             self.velocities[track] = np.zeros(2)
         else:
-            areas = sorted([last.mask.sum(), segment.mask.sum()])
+            areas = sorted([last.area, segment.area])
             if areas[0] > 0.8 * areas[1]:  # or else its centre moved because a part was hidden
                 step = (segment.centre - last.centre) / (self.unseen_for[track] + 1)
                 self.velocities[track] = _MEMORY * self.velocities[track] + (1 - _MEMORY) * step
@@ -120,17 +159,3 @@ class MemoryLinker(Linker):
 
 
 LINKERS = {"memory": MemoryLinker, "overlap": OverlapLinker, "colour": ColourLinker}
-
-
-def _segment(mask: NDArray[np.bool_], image: Floats) -> Segment | None:
-    if mask.sum() < max(1, VISIBLE_AREA * mask.size):
-        return None
-    return Segment(mask, np.argwhere(mask).mean(0), image[:, mask].mean(1))
-
-
-def _iou(a: NDArray[np.bool_], b: NDArray[np.bool_]) -> float:
-    return float((a & b).sum() / (a | b).sum())
-
-
-def _colour_likeness(a: Floats, b: Floats) -> float:
-    return float(np.exp(-np.square(a - b).sum() / (2 * _COLOUR_SCALE**2)))

@@ -10,12 +10,13 @@ from PIL import Image
 
 from datamodules.discovery.source import Findings
 from datamodules.readers.inventory import inventory
+from datamodules.readers.stored import StoredScenes
 from datamodules.sample import ENDLESS, SPLITS, Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.files import write_file
 from datamodules.utils.tables import write_table
 from mvba.metrics import VISIBLE_AREA
-from mvba.report.console import say
+from mvba.report.console import say, warn
 from mvba.report.page import write_page
 from mvba.report.pictures import contact_sheet, label_image, png
 from probing.plotting.panels import panels
@@ -43,12 +44,17 @@ def save_data_report(out: Path, data: SceneDataModule, sample: pd.DataFrame | No
     write_file(out / "contact_sheet.png", png(contact_sheet(sheet)))
 
     findings = data.stored.found if data.stored else Findings()
+    if leaks := data.find_leaks():
+        findings.warnings["leaks"] = f"No test score will count {data.in_words(leaks)}"
+        warn(findings.warnings["leaks"])
     files = pd.DataFrame(inventory(data.stored) if data.stored else [], columns=_FILE_COLUMNS)
     tables = {
         "guesses": pd.DataFrame(findings.guesses.items(), columns=["option", "guess"]),
-        "left_out": pd.DataFrame(findings.left_out.items(), columns=["file", "why"]),
+        "left_out": pd.DataFrame((findings.left_out | leaks).items(), columns=["file", "why"]),
         "files": files,
     }
+    if data.stored and data.options.root:
+        data.stored.write_manifest(out / "manifest.csv")
     if data.stored:
         for name, table in tables.items():
             write_table(out / f"{name}.csv", table)
@@ -57,7 +63,7 @@ def save_data_report(out: Path, data: SceneDataModule, sample: pd.DataFrame | No
         out / "report.html",
         "data",
         data=data,
-        warnings=findings.warnings.values(),
+        warnings=[*findings.doubts.values(), *findings.warnings.values()],
         summary=summary,
         figure=_histograms(list(splits.values())),
         shown={split: survey.shown for split, survey in splits.items()},
@@ -87,7 +93,7 @@ def _survey(data: SceneDataModule, split: Split) -> _Survey:
     for index in sampled:
         scene = scenes[index]
         if index in to_show:
-            name = data.stored.splits[split].name(index) if data.stored else str(index)
+            name = scenes.name(index) if isinstance(scenes, StoredScenes) else str(index)
             masks = [] if scene.mask is None else [label_image(scene.mask)]
             survey.shown.append((name, [Image.fromarray(scene.image), *masks]))
         if scene.mask is not None:

@@ -1,6 +1,5 @@
 """The folder and page of `probe`."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +7,10 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from datamodules.utils.errors import require
 from datamodules.utils.files import write_file, write_json
 from datamodules.utils.tables import write_table
+from mvba.out_folder import Results
 from mvba.report.page import figure_bytes, write_page
-from mvba.training.folder import check_out
 from probing.plotting.curves import figure_of
 from probing.report import findings
 from probing.result import FURTHER_TABLES, Result
@@ -23,25 +21,22 @@ from probing.tasks.pairs import PairTask
 PROBE_VERSION = 1
 _VERDICTS = ["backbone", "layer", "bound", "paper_rule", "conjunction_share", "rank_matched"]
 _VERDICTS += ["delta_accuracy", "p_holm", "joint_accuracy", "near_chance", "at_ceiling"]
-
-
-def check_probe_folder(out: Path, inputs: Iterable[Path | None]) -> None:
-    """Refuses a folder in which the results would replace a file that no probe wrote."""
-    tables = [f"{name}.csv" for name in ("layers", "pairs", "angles", *FURTHER_TABLES)]
-    check_out(out, inputs, tables)
-    if not (out / "probe.json").exists():
-        for name in (*tables, "report.html"):
-            require(not (out / name).exists(), f"--out: the results would replace {out / name}")
+_TABLES = ("layers", "pairs", "angles", *FURTHER_TABLES)
+PROBE = Results("probe", ("probe.json", "report.html", *(f"{name}.csv" for name in _TABLES)))
 
 
 def save_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]) -> list[str]:
     """Writes the tables, figures and page. Returns the findings."""
+    with PROBE.writing(out) as draft:
+        return _write_probe(draft, result, tasks, settings)
+
+
+def _write_probe(out: Path, result: Result, tasks: Tasks, settings: dict[str, Any]) -> list[str]:
     about = {"concepts": tasks.concepts, "notes": result.notes, "settings": settings}
     write_json(out / "probe.json", {"format_version": PROBE_VERSION, **about})
     for name in ("layers", "pairs", "angles"):
         write_table(out / f"{name}.csv", getattr(result, name))
     for name in FURTHER_TABLES:
-        (out / f"{name}.csv").unlink(missing_ok=True)  # an earlier run's would pass for this one's
         if len(table := getattr(result, name)):
             write_table(out / f"{name}.csv", table)
     charts = {"angles": angle_maps(result.angles)}

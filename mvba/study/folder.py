@@ -11,9 +11,10 @@ from mvba.config.files import read_configs
 from mvba.config.options import Settings, settings_of
 from mvba.config.reading import build, to_yaml
 from mvba.loggers.wandb_run import random_id
-from mvba.migrate import as_stored, first_version, kept_settings
+from mvba.migrate.configs import as_stored, first_version, kept_settings
 from mvba.study.design import Cell
 from mvba.study.options import Plan, StudyConfig
+from mvba.training.code import edited_code
 from mvba.training.folder import RunFolder, is_locked, lock_holder
 
 STUDY_VERSION = 2
@@ -40,7 +41,7 @@ class StudyFolder:
 
     def info(self) -> dict[str, Any]:
         if not (self.path / "study.json").exists():
-            for name in ("run.json", "study.yaml", "comparisons.csv", "report.html"):
+            for name in ("run.json", "study.yaml", "comparisons.csv", "report.html", "cells"):
                 require(
                     not (self.path / name).exists(),
                     f"--out: {self.path} is not a study's folder, and holds a {name}",
@@ -84,6 +85,8 @@ class StudyFolder:
         try:
             if run.exists() and (changes := training_changes(run.config(), cell.config)):
                 return "changed", "; ".join(changes.values())
+            if run.finished() and (edited := edited_code(run.info())):
+                return "changed", f"the code of {', '.join(edited)} has changed since it finished"
             if run.finished():
                 return "finished", ""
         except InputError as error:
@@ -101,23 +104,20 @@ class StudyFolder:
         if changed:
             cell, details = changed[0]
             raise InputError(
-                f"{self.run(cell).path} has another config ({len(changed)} cells do): "
+                f"{self.run(cell).path} has another config or code ({len(changed)} cells do): "
                 f"{details}; rename the arm, use another --out, or delete those cells"
             )
-        seen: dict[str, object] = {}
+        self._require_same_data(cells)
+
+    def _require_same_data(self, cells: list[Cell]) -> None:
+        """Data that has moved must still be what the cells began with."""
+        checked = set()
         for cell in cells:
             data = cell.config.data
             run = self.run(cell)
-            if data.root and run.exists() and run.config().data.root != data.root:
-                key = repr(data)
-                seen[key] = seen.get(key) or _opened(cell)
-                require(
-                    run.holds(seen[key]),
-                    f"data.root: {data.root} does not hold the scenes that {run.path} began with",
-                )
+            has_moved = data.root and run.exists() and run.config().data.root != data.root
+            if has_moved and (key := (repr(data), run.info()["data_fingerprint"])) not in checked:
+                from mvba.training.run_data import require_kept_data  # rarely needed
 
-
-def _opened(cell: Cell) -> object:
-    from datamodules.readers.table import open_data  # rarely needed
-
-    return open_data(Path(str(cell.config.data.root)), cell.config.data)
+                require_kept_data(run, data)
+                checked.add(key)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from datamodules.utils.errors import require
 from datamodules.utils.tables import read_table, write_table
+from mvba.out_folder import PUBLISHED
 from mvba.report.console import say
 from mvba.study.ablation import VARIANTS
 from mvba.study.scores import RunScores, read_scores
@@ -72,8 +73,9 @@ def save_beside(
         for epoch, loss in loss_by_epoch(run).items()
     ]
     losses = pd.DataFrame(points, columns=["arm", "run", "epoch", "ours", "published"])
-    write_table(out / "published.csv", table)
-    write_table(out / "published_loss.csv", losses)
+    with PUBLISHED.writing(out) as draft:
+        write_table(draft / "published.csv", table)
+        write_table(draft / "published_loss.csv", losses)
     for shown in (losses.groupby("run").tail(1), table[table["metric"] == "paper_mse"]):
         if len(shown):
             say(shown.to_string(index=False, float_format="{:.4f}".format))

@@ -27,7 +27,6 @@ def evaluation_for(run: RunFolder, config: Config) -> Path:
             if meta["step"] == step and _has_same_terms(config_from(meta["config"]), config):
                 return folder
 
-    (beside / "shifts.csv").unlink(missing_ok=True)  # of the terms before
     say(f"Scoring {run.path} again, with the study's post-processing")
     with redirect_stdout(StringIO()):
         return _evaluator(run, config).evaluate(beside)
@@ -54,7 +53,6 @@ def _evaluator(run: RunFolder, config: Config) -> "Evaluator":
     from mvba.evaluation.sources import open_model
 
     terms = {f"postprocess.{key}": x for key, x in settings_of(config.postprocess).items()}
-    if config.data.root:  # it may have moved
-        terms["data.root"] = config.data.root
     opened = open_model(run.path, terms, allow_imports=True)  # the study itself named its classes
+    opened.config.data = config.data  # its files may have moved
     return Evaluator(opened, config.trainer.accelerator)

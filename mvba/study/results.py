@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from datamodules.utils.files import write_file
 from datamodules.utils.tables import write_table
 from mvba.metrics import RAW, is_share
+from mvba.out_folder import COMPARISON
 from mvba.postprocess.options import in_words
 from mvba.report import comparison_figures as figures
 from mvba.report import paper_figures
@@ -25,11 +26,18 @@ _POINTS = ["improvement_points", "points_low", "points_high"]
 _EFFECT = [*_POINTS, "improvement_percent", "ci_low", "ci_high"]
 _BY_SEED = ["a", "b", "n", *_EFFECT, "p_holm", "verdict", "detectable_percent", "seeds_needed"]
 _BY_IMAGE = ["group", "a", "b", "mean_diff", "t", "p", "cohen_d", *_EFFECT, "shapiro_p", "note"]
-_OPTIONAL = ("latex/contrasts.tex", "cost.csv", "shifts.csv", "baselines.csv")
 
 
 def save_comparison(
     out: Path, analysis: Analysis, cells: pd.DataFrame | None = None, beside: Beside | None = None
+) -> None:
+    with COMPARISON.writing(out) as draft:
+        _write_comparison(draft, analysis, cells, beside)
+    say(f"Report: {out / 'report.html'}")
+
+
+def _write_comparison(
+    out: Path, analysis: Analysis, cells: pd.DataFrame | None, beside: Beside | None
 ) -> None:
     rows = analysis.comparisons
     metric = analysis.metric
@@ -51,9 +59,6 @@ def save_comparison(
         in_order = own.sort_values("group", key=lambda g: g.map(GROUPS.index), kind="stable")
         printed[f"by_image_{name}"] = _shown(in_order, _BY_IMAGE, name)
 
-    # What an earlier comparison left here would pass for this one's.
-    for stale in [*out.glob("latex/by_image_*.tex"), *(out / name for name in _OPTIONAL)]:
-        stale.unlink(missing_ok=True)
     for name, table in tables.items():
         if table is not None:
             write_table(
@@ -67,7 +72,6 @@ def save_comparison(
     write_file(out / "latex/results.tex", for_paper.latex())
     write_file(out / "results.md", for_paper.markdown())
     for name, figure in charts.items():
-        (out / "figures" / f"{name}.pdf").unlink(missing_ok=True)
         if figure:
             write_file(out / "figures" / f"{name}.pdf", figure_bytes(figure, "pdf"))
     write_page(
@@ -95,7 +99,6 @@ def save_comparison(
         say(f"Under shifts:\n{own.to_string(index=False, na_rep='', float_format='{:.3g}'.format)}")
     for text in analysis.notes:
         note(text)
-    say(f"Report: {out / 'report.html'}")
 
 
 def _shown(rows: pd.DataFrame, columns: list[str], metric: str) -> pd.DataFrame:

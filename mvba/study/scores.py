@@ -12,7 +12,7 @@ import pandas as pd
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.tables import Table, read_table
 from mvba.metrics import is_of_further_masks
-from mvba.migrate import is_video_evaluation, scores_of_clips, with_training
+from mvba.migrate.results import is_video_evaluation, scores_of_clips, with_training
 from mvba.training.folder import RunFolder, read_evaluation_meta
 
 # The columns that may say which image a row is of, in order of preference.

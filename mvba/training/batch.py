@@ -4,8 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from lightning import Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
+from torch.utils.data import DistributedSampler
 
+from datamodules.batches import FILLER
 from datamodules.batches import Batch as SceneBatch
 from datamodules.utils.errors import require
 from mvba.models.base import Inputs, checked_images
@@ -55,3 +59,20 @@ def as_batch(batch: Any) -> Batch:
         f"masks must be whole numbers of shape {due}, not {masks.dtype} {tuple(masks.shape)}",
     )
     return Batch(images, masks, position)
+
+
+def with_padding_marked(batch: Batch, trainer: Trainer, batch_idx: int, loader_idx: int) -> Batch:
+    """Under DDP, Lightning pads a user's loader with repeated images. They become fillers."""
+    if trainer.world_size == 1:
+        return batch
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    batches = getattr(CombinedLoader(loaders).flattened[loader_idx], "batch_sampler", None)
+    sampler = getattr(batches, "sampler", None)
+    if not isinstance(sampler, DistributedSampler):
+        return batch
+
+    unpadded = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    left_of_those = max(0, unpadded - batch_idx * batches.batch_size)  # type: ignore[union-attr]
+    position = batch.position.clone()
+    position[left_of_those * batch.frames :] = FILLER
+    return batch._replace(position=position)

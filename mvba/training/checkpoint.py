@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from datamodules.readers.signatures import joined
 from datamodules.utils.errors import InputError, first_line, require, require_known_version
 from datamodules.utils.files import write_file
 from mvba.config.options import Config, config_from
-from mvba.migrate import upgrade_checkpoint
+from mvba.migrate.results import upgrade_checkpoint
 from mvba.models.base import SlotModel
 from mvba.models.build import build_model, custom_attributes, custom_classes
 from mvba.nn.weights import load_with_other_slots
@@ -144,8 +145,16 @@ def load_mask_choice(model: SlotModel, checkpoint: Checkpoint) -> None:
         model.masks_from = checkpoint.get("masks_from", model.masks_from)
 
 
+def load_training_images(model: SlotModel, checkpoint: Checkpoint) -> None:
+    """Adds those that the checkpoint's weights were trained on to the model's."""
+    if "training_images" in checkpoint:
+        theirs = checkpoint["training_images"].cpu().numpy()
+        model.training_images = joined([model.training_images, theirs])
+
+
 def load_weights(model: SlotModel, checkpoint: Checkpoint, source: object) -> None:
     load_mask_choice(model, checkpoint)
+    load_training_images(model, checkpoint)
     weights = model_weights(checkpoint)
     require_fit(source, model.state_dict(), weights)
     model.load_state_dict(weights)
@@ -162,6 +171,7 @@ def seed_weights(model: SlotModel, source: str) -> list[str]:
     weights = {key: x for key, x in weights.items() if key.partition(".")[0] not in unlike}
     require(weights.keys() & model.state_dict().keys(), f"{option}: it shares no weights with this")
     untrained = load_with_other_slots(model, weights, model.slot_count, model.slot_layers, option)
+    load_training_images(model, checkpoint)
     lacking = {key.partition(".")[0] for key in model.state_dict() if key not in weights}
     return [*sorted(lacking), *(f"the added slots' {key}" for key in untrained)]
 

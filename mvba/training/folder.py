@@ -1,8 +1,7 @@
 """The run folder: what is in it, and who may write to it."""
 
-import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from mvba.config.files import read_configs
 from mvba.config.options import Config, Settings, settings_of
 from mvba.config.reading import build, to_yaml
 from mvba.loggers.wandb_run import random_id
-from mvba.migrate import as_stored, first_version, kept_settings
+from mvba.migrate.configs import as_stored, first_version, kept_settings
 
 RUN_VERSION = 2
 EVALUATION_VERSION = 2
@@ -67,18 +66,6 @@ def is_locked(folder: Path) -> bool:
         return isinstance(error, Timeout)
 
 
-def check_out(out: Path, inputs: Iterable[Path | None] = (), written: Iterable[str] = ()) -> None:
-    """Refuses an `out` that cannot be written, or in which results would replace something."""
-    is_evaluation = (out / "meta.json").exists() and (out / "per_image.csv").exists()
-    require(not is_evaluation, f"--out: {out} holds an evaluation; choose another folder")
-    nearest = next(place for place in (out, *out.absolute().parents) if place.exists())
-    require(nearest.is_dir(), f"--out: {nearest} is a file, not a folder")
-    require(os.access(nearest, os.W_OK), f"--out: cannot write to {nearest}")
-    targets = {(out / name).resolve() for name in written}
-    for source in filter(None, inputs):
-        require(source.resolve() not in targets, f"--out: the results would overwrite {source}")
-
-
 def read_evaluation_meta(folder: Path) -> dict[str, Any]:
     meta = read_json(folder / "meta.json")
     require_known_version(meta.get("format_version"), EVALUATION_VERSION, folder / "meta.json")
@@ -110,6 +97,10 @@ class RunFolder:
         return self.path / "metrics.csv"
 
     @property
+    def manifest(self) -> Path:
+        return self.path / "manifest.csv"
+
+    @property
     def evaluation(self) -> Path:
         return self.path / "evaluation"
 
@@ -120,11 +111,21 @@ class RunFolder:
         return (self.path / "run.json").is_file() and (self.path / "config.yaml").is_file()
 
     def require_unused(self) -> None:
-        for name in ("config.yaml", "metrics.csv", "checkpoints", "evaluation"):
+        """A run.json of ours, and its manifest, may be left of a start that was killed."""
+        names = ["config.yaml", "metrics.csv", "checkpoints", "evaluation"]
+        if not self._is_begun():
+            names += ["run.json", "manifest.csv"]
+        for name in names:
             require(
                 not (self.path / name).exists(),
                 f"--out: {self.path} is not a run folder, and its {name} would be overwritten",
             )
+
+    def _is_begun(self) -> bool:
+        try:
+            return "wandb_id" in read_json(self.path / "run.json")
+        except InputError:
+            return False
 
     def info(self) -> dict[str, Any]:
         require(self.path.is_dir(), f"{self.path}: no such run folder")
@@ -150,13 +151,6 @@ class RunFolder:
 
     def record(self, facts: dict[str, Any]) -> None:
         write_json(self.path / "run.json", self.info() | facts)
-
-    def holds(self, stored: Any) -> bool:
-        """Whether `stored` is the data that the run began with, but for files it found damaged."""
-        info = self.info()
-        return bool(
-            info["data_fingerprint"] == (stored and stored.fingerprint(info.get("damaged")))
-        )
 
     def fork(self) -> None:
         """Gives this folder a W&B run of its own, to which its history so far will go."""

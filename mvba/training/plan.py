@@ -8,6 +8,7 @@ from pathlib import Path
 from datamodules.utils.errors import InputError
 from mvba.config.effects import experiment_changes
 from mvba.config.options import Config
+from mvba.training.code import edited_code
 from mvba.training.folder import RunFolder
 
 
@@ -30,7 +31,14 @@ def has_work(folder: RunFolder, config: Config, may_extend: bool) -> bool:
         return True
     stored = folder.config()
     require_same_experiment(stored, config, folder.path, may_extend)
-    return config.trainer.max_steps > stored.trainer.max_steps or not folder.finished()
+    if config.trainer.max_steps > stored.trainer.max_steps or not folder.finished():
+        return True
+    if edited := edited_code(folder.info()):
+        raise InputError(
+            f"{folder.path} is finished, and its results are not those of today's code: "
+            f"{', '.join(edited)} has changed since; use another --out to train it anew"
+        )
+    return False
 
 
 def provenance() -> dict[str, object]:

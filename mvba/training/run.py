@@ -5,13 +5,16 @@ import shlex
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch import callbacks as stock
 
+from datamodules.readers.stored import StoredData
 from datamodules.sample import SPLITS
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import InputError, UnreadableScene, require
+from datamodules.utils.files import write_json
 from mvba.callbacks.checkpoints import Checkpointer
 from mvba.callbacks.custom import build_callbacks
 from mvba.callbacks.health import Health
@@ -29,10 +32,12 @@ from mvba.module import Built
 from mvba.report.console import note, say, warn
 from mvba.training import checkpoint as checkpoints
 from mvba.training import hardware
+from mvba.training.code import describe_sources
 from mvba.training.folder import FolderBusy, RunFolder, locked
 from mvba.training.graphed import module_for
 from mvba.training.plan import has_work, provenance, require_same_experiment
 from mvba.training.resuming import RunHistory, newest_checkpoint
+from mvba.training.run_data import keep_data, require_kept_data
 from mvba.training.signals import handling_stops, stop_now
 from mvba.training.wandb_sync import WandbSync
 
@@ -60,6 +65,7 @@ class TrainingRun:
                 stack.enter_context(locked(existing.path))
             self._open_data(existing)
             self._open_model(existing)
+            self._leave_out_leaks()
             logger = RunLogger(None, None)
             if self.is_leader:
                 name = f"{model_name(self.config.model)}-seed{self.config.seed}"
@@ -95,7 +101,8 @@ class TrainingRun:
 
     def _open_data(self, existing: RunFolder | None) -> None:
         options = self.config.data
-        self.data = SceneDataModule(options, self.config.seed)
+        kept = require_kept_data(existing, options) if existing else None
+        self.data = SceneDataModule(options, self.config.seed, kept)
         self.data.one_epoch = True
         self.data.prepare_data_per_node = False
         stays_on_device = self.data.fits("train") and not self.config.model.backbone
@@ -104,10 +111,6 @@ class TrainingRun:
             self.data.workers = hardware.loader_workers(self.config.trainer)
 
         if existing:
-            require(
-                existing.holds(self.data.stored),
-                f"data.root: {options.root} does not hold the scenes that this run began with",
-            )
             self.fingerprint = existing.info()["data_fingerprint"]
         else:
             self.fingerprint = self.data.stored and self.data.stored.fingerprint()
@@ -115,11 +118,18 @@ class TrainingRun:
         for split in SPLITS:
             require(
                 len(self.data.scenes(split)),
-                f"data.root: {options.root} leaves no {split} images; training needs three splits",
+                f"{options.origin} leaves no {split} images; training needs three splits",
             )
         self.data.scenes("train")[0]  # options that nothing can be drawn from fail here
         if self.is_leader:
             self.data.inspect(is_whole=not existing)
+
+    def _leave_out_leaks(self) -> None:
+        """It is done now, so that a test split of which nothing is left stops the run at once."""
+        if self.data.leak_finder and "training_images" in self.checkpoint:
+            self.data.leak_finder.training_images = self.model.training_images
+        if self.is_leader:
+            self.data.leave_out_leaks(self.model.training_images)
 
     def _open_model(self, existing: RunFolder | None) -> None:
         config = self.config
@@ -178,17 +188,27 @@ class TrainingRun:
         if folder.exists() and (original := folder.original()):
             note(f"{folder.path} is a copy of {original}, so it goes on as a W&B run of its own")
             folder.fork()
-        info = folder.info() if folder.exists() else {"wandb_id": new_run_id(), "starts": []}
+        info: dict[str, Any] = folder.info() if folder.exists() else {"wandb_id": new_run_id()}
         device = {key: self.hardware[key] for key in ("accelerator", "devices", "precision")}
         now = {**provenance(), "device": device}
         if code := self.origin.get("code", {}) | self.custom.digests:
             now["code"] = code
+        specs = [
+            *self.model.custom_components.values(),
+            *self.custom.specs,
+            *self.data.custom_classes,
+        ]
+        if specs:
             info.setdefault("home", str(Path.cwd()))
+            info["sources"] = describe_sources(specs)
         start = {"step": self.first_step, "max_steps": self.config.trainer.max_steps, **now}
-        info |= {**now, "data_fingerprint": self.fingerprint, "starts": [*info["starts"], start]}
-        if self.data.stored:
-            findings = self.data.stored.found
-            info["data"] = {"guesses": findings.guesses, "warnings": [*findings.warnings.values()]}
+        starts = [*info.get("starts", []), start]
+        info |= {**now, "data_fingerprint": self.fingerprint, "starts": starts}
+        if stored := self.data.stored:
+            findings = stored.found
+            warnings = [*info.get("data", {}).get("warnings", []), *findings.warnings.values()]
+            info["data"] = {"guesses": findings.guesses, "warnings": list(dict.fromkeys(warnings))}
+            self._keep_manifest(folder, stored, info)
         info["parameters"] = sum(weight.numel() for weight in self.model.parameters())
         info["slots"] = self.model.slot_count
         info["own_optimizer"] = self.own_optimizer
@@ -203,6 +223,15 @@ class TrainingRun:
             f"({info['parameters']:,} parameters) from step {self.first_step} in {folder.path}, on "
             f"{device['devices']} x {device['accelerator']}, {device['precision']}"
         )
+
+    def _keep_manifest(self, folder: RunFolder, stored: StoredData, info: dict[str, Any]) -> None:
+        """A run of an older release gets one too, unless a file of that name is in the way."""
+        is_in_the_way = folder.exists() and folder.manifest.exists()
+        if self.config.data.root is None or "manifest" in info or is_in_the_way:
+            return
+        if not folder.exists():  # it shows that the manifest is ours, if a kill comes next
+            write_json(folder.path / "run.json", {"wandb_id": info["wandb_id"]})
+        info["manifest"] = keep_data(folder, stored, info.get("damaged"))
 
     def _fit_and_test(self, logger: RunLogger) -> None:
         built = Built(self.config, self.model)
@@ -228,7 +257,6 @@ class TrainingRun:
         with handling_stops(stop_now):
             evaluation.test(trainer, last)
         if logger.wandb_run:
-            (folder.evaluation / "shifts.csv").unlink(missing_ok=True)  # of an earlier step
             evaluation.write(checkpoint, last, folder.evaluation)
             log_evaluation(logger.wandb_run, folder.evaluation)
             if self.config.wandb.artifacts:

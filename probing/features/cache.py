@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -15,13 +14,6 @@ from datamodules.utils.files import write_file
 
 CACHE_VERSION = 1
 Features = dict[str, Tensor]
-
-
-def cache_folder(option: str | Path = "auto") -> Path:
-    if option != "auto":
-        return Path(option).expanduser()
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mvba"
-    return Path(os.environ.get("MVBA_CACHE") or shared).expanduser()
 
 
 class FeatureCache:

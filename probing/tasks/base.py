@@ -13,9 +13,10 @@ from torch import Tensor
 from datamodules.batches import as_floats
 from datamodules.synthetic.stimuli import Canvas, Images
 from datamodules.utils.draws import stable_hash
+from datamodules.utils.files import cache_folder
 from probing.backbones import Backbone
 from probing.backbones.baselines import baseline_features
-from probing.features.cache import Features, cache_folder
+from probing.features.cache import Features
 from probing.features.embedding import Embedder, embed_all, embedder, store_for
 from probing.options import ProbeOptions
 from probing.plotting.curves import Panel

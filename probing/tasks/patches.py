@@ -57,6 +57,7 @@ class PatchTask(FurtherTask):
         test: SceneSet = CloseUps(canvas, "test", count // 2)
         if root:
             data = SceneDataModule(DataOptions(root=str(root), image_size=canvas.side, fit="crop"))
+            data.leave_out_leaks()
             train = data.scenes("train")
             test = data.scenes("test")
             require(len(train) > 4 and len(test), f"--scenes: {data.describe()} are too few")

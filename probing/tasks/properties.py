@@ -67,6 +67,7 @@ class PropertyTask(FurtherTask):
             )
         data = SceneDataModule(options)
         data.inspect(is_whole=False)
+        data.leave_out_leaks()
         sizes = {"train": count, "val": count // 10, "test": count // 5}
         return property_rows(subject, data, sizes)
 

@@ -29,8 +29,11 @@ def assert_takes_its_arguments(name, before):
 
 
 def assert_lists_its_flags(command, before, cli, capsys):
-    """The `experimental` keys now belong to each model, so the help has only one model's."""
+    """The `experimental` keys now belong to each model, so the help has only one model's.
+
+    A run's manifest has taken the place of `data.rules`.
+    """
     with pytest.raises(SystemExit):
         cli(command, "--help", "all")
     listed = set(re.findall(r"--[a-z][\w.-]*\w", capsys.readouterr().out))
-    assert {flag for flag in before if not flag.startswith("--experimental.")} <= listed
+    assert {x for x in before if not x.startswith(("--experimental.", "--data.rules"))} <= listed

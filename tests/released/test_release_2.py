@@ -106,7 +106,7 @@ def test_a_shipped_config_keeps_its_meaning(name):
         before["experimental.smoothing"] = INTERFACE["configs"]["photos"]["experimental.smoothing"]
     Path("before.yaml").write_text(yaml.safe_dump(before))
     changes = experiment_changes(resolve({}, "before.yaml"), resolve({}, name))
-    free = {"data.rules"}  # a new run takes the newest rules
+    free = set()
     if name.startswith(("power_law", "controls")):  # their studies have none, as they had then
         free |= {"postprocess.restarts", "postprocess.colour_noise"}
     assert changes.keys() <= free, changes

@@ -47,9 +47,16 @@ def test_a_layout_reads_back_alike_in_any_order(name):
         masks.append(data.batch("train", range(20)).masks)
     assert masks[0].equal(masks[1])
     data.inspect()
-    expected = {"colours on grey": {"background"}, "spread greys": {"ignore"}, "voc": {"unused"}}
     kinds = {kind.partition(":")[0] for kind in data.stored.found.warnings}
-    assert kinds == {"few", *expected.get(name, ())}
+    assert kinds == ({"few", "unused"} if name == "voc" else {"few"})
+    # Its manifest alone gives the same scenes, and the same list again.
+    data.stored.write_manifest(Path("elsewhere/manifest.csv"))
+    listed = opened("elsewhere/manifest.csv")
+    for split, number, scene in each:
+        assert_same_scene(listed.scenes(split)[number], scene, name in WITH_CLASSES)
+    assert not listed.stored.found.guesses.keys() - {"planes"}
+    listed.stored.write_manifest(Path("again.csv"))
+    assert Path("again.csv").read_text() == Path("elsewhere/manifest.csv").read_text()
     # A guess that is stated gives the same, and a copy elsewhere is the same data.
     Path("data").rename("moved")
     stated = opened("moved", layout=data.stored.found.guesses["layout"])
@@ -63,7 +70,7 @@ def test_a_random_set_gives_back_its_scenes_and_every_file_has_a_role(name):
     sizes = {split: int(random.integers(2, 7)) for split in SIZES}
     each = drawn(int(random.integers(1000)), sizes)
     WRITERS[name](each, list)
-    strays = ["data/README.md", "data/phone.heic"]
+    strays = ["data/README.md", "data/more/phone.heic"]
     for stray in strays:
         put(stray, "")
 
@@ -75,12 +82,13 @@ def test_a_random_set_gives_back_its_scenes_and_every_file_has_a_role(name):
     files = {path for path in Path("data").rglob("[!.]*") if path.is_file()}
     assert {Path("data", file.partition(":")[0]) for file, _, _ in rows} == files
     assert all(reason for _, role, reason in rows if role in ("ignored", "metadata"))
-    assert {"README.md", "phone.heic"} <= {file for file, role, _ in rows if role == "ignored"}
+    assert {"README.md", "more/phone.heic"} <= {file for file, role, _ in rows if role == "ignored"}
     assert any("phone.heic" in text for text in data.stored.found.warnings.values())
 
 
 def test_every_reader_has_a_writer():
     found = {"published"}  # test_readers.py reads the real one
+    found.add("coco_in_order")  # a run of the first release has it, in test_guesses.py
     for name, write in WRITERS.items():
         write(drawn(sizes={"train": 2}), list)
         found.add(opened().stored.found.guesses["layout"])

@@ -134,12 +134,6 @@ def test_an_hdf5_test_split_is_never_trained_on(named_by):
     assert sorted(numbers["train"] + numbers["val"]) == list(range(20))
 
 
-def test_the_rules_of_an_earlier_release_keep_its_split():
-    save_arrays("data/rooms.hdf5", images=stack(range(20)), test_images=stack(range(20, 25)))
-    numbers = numbers_by_split(opened(rules=2))
-    assert sorted(np.concatenate(list(numbers.values()))) == list(range(20))
-
-
 def test_object_0_counts_on_a_background_of_minus_1():
     save_arrays("data/a.h5", image=stack(range(6)), mask=np.stack([TWO_BOXES.astype(int) - 1] * 6))
     assert all(np.array_equal(x.mask, TWO_BOXES) for x in scenes_of(opened(), *SPLIT_OF))
@@ -149,7 +143,9 @@ def test_class_masks_are_named_as_such():
     for number in range(6):
         save(numbered(40 * number), f"data/images/{number}.png")
         save(np.minimum(TWO_BOXES, 1), f"data/masks/{number}.png")
-    assert "class" in warnings_of(opened())
+    with pytest.raises(InputError, match=r"class.*data.masks.*manifest"):
+        opened().inspect()
+    assert "class" in warnings_of(opened(masks="masks"))
 
 
 def test_a_scenes_file_over_the_limit_is_refused_before_it_is_parsed():
@@ -185,4 +181,6 @@ def test_an_empty_split_file_is_named(file):
     for number in range(6):
         save(numbered(40 * number), f"data/images/{number}.png")
     put(f"data/{file}", "")
-    assert f"{file} gives no image a split" in warnings_of(opened())
+    with pytest.raises(InputError, match=f"{file} gives no image a split"):
+        opened()
+    assert numbers_by_split(opened(test="images/5.png"))["test"] == [200]

@@ -1,4 +1,4 @@
-"""Where a reader has to guess: it guesses right or warns, says so, and can be overridden."""
+"""Where a reader has to guess: it guesses right or stops, says so, and can be overridden."""
 
 import json
 import shutil
@@ -32,6 +32,13 @@ def warnings(**options):
     return " ".join(text for kind, text in data.stored.found.warnings.items() if kind != "few")
 
 
+def assert_stops(words, option, value, **options):
+    """The reader stops with these words, until the option settles the matter."""
+    with pytest.raises(InputError, match=f"{words}.*data.{option}"):
+        opened(**options).inspect()
+    opened(**options, **{option: value}).inspect()
+
+
 def with_masks(paint, each=EACH, ending="png", **options):
     for split, number, scene in each:
         save(scene.image, f"data/{split}/images/{number}.png")
@@ -48,7 +55,7 @@ def test_guesses_are_printed_stored_and_overridden(cli):
     cli("train", *TINY, "--data.root=data", "--data.masks=*/SegmentationClass", "--out=run").ok()
     assert "masks" not in (guesses := read("run/run.json")["data"]["guesses"])
     assert guesses["background"] == "0 or black" and "test.txt" in guesses["test"]
-    assert "a class counts as one object" in Path("run/evaluation/report.html").read_text()
+    assert "class would count as one" in Path("run/evaluation/report.html").read_text()
     cli("data", "--data.root=data", "--data.test=tset", "--out=o").refused("data.test", "tset")
     put("data/none.txt", "")
     cli("data", "--data.root=data", "--data.test=none.txt", "--out=o").refused("lists no image")
@@ -72,8 +79,9 @@ def test_options_name_what_no_rule_would_find():
 def test_class_masks_alone_give_an_object_for_each_class():
     WRITERS["voc"](EACH, list)
     shutil.rmtree("data/VOC2012/SegmentationObject")
+    assert_stops("of classes", "masks", "*/SegmentationClass")
     for at, (*_, scene) in enumerate(EACH[:20]):
-        found = opened().scenes("train")[at]
+        found = opened(masks="*/SegmentationClass").scenes("train")[at]
         classes = writers.class_mask(scene)
         assert np.array_equal(np.array([0, *map(int, found.classes)])[found.mask], classes)
 
@@ -118,7 +126,9 @@ def test_frames_of_a_video_stay_together(form):
 
 
 def test_clevrtex_has_its_official_split():
-    writers.clevrtex([("all", n, scene) for n, scene in enumerate(SCENES[:25])], list)
+    writers.clevrtex([("all", n, scene) for n, scene in enumerate(SCENES[:25]) if n != 7], list)
+    assert_stops("lacks images", "test", "*0.png")
+    writers.clevrtex([("all", 7, SCENES[7])], list)
     data = opened()
     found = {s: [int(name[-10:-4]) for name in names(data, s)] for s in ("test", "val", "train")}
     assert found == {"test": [0, 1], "val": [2, 3, 4], "train": list(range(5, 25))}
@@ -129,29 +139,38 @@ def resized(mask):
 
 
 @pytest.mark.parametrize(
-    ("paint", "words"),
+    ("paint", "words", "option", "value"),
     [
-        (resized, "blurred"),
-        (lambda mask: np.zeros_like(mask, np.uint8), "no objects at all"),
-        (lambda mask: np.where(mask == 1, 0, mask + 1).astype(np.uint8), "data.background"),
+        (resized, "blurred", "masks", "*/masks"),
+        (lambda mask: np.zeros_like(mask, np.uint8), "no objects at all", "background", 0),
+        (lambda mask: np.where(mask == 1, 0, mask + 1).astype(np.uint8), "border", "background", 1),
+        (lambda mask: np.array([0, 40, 255, 90, 100], np.uint8)[mask], "255", "ignore", "none"),
     ],
 )
-def test_masks_that_look_wrong_get_a_warning(paint, words):
+def test_masks_that_look_wrong_stop_the_reader(paint, words, option, value, cli):
     with_masks(paint, LARGE)
-    assert words in warnings(image_size=64)
+    assert_stops(words, option, value, image_size=64)
+    # The manifest of its best guess is written all the same, and is the user's word from then on.
+    said = cli("data", "--data.root=data", "--out=o")
+    assert said.status == 1 and words in said.err and "o/manifest.csv" in said.err
+    opened("o/manifest.csv", image_size=64).inspect()
 
 
-def test_images_that_look_wrong_get_a_warning():
+def test_images_that_look_wrong_stop_the_reader():
     textured = writers.SceneDataModule(writers.DataOptions(kind="textured")).scenes("train")
     for number in range(8):
         save(textured[number].image, f"data/a/{number}.png")
         save(COLOURS[textured[number].mask], f"data/b/{number}.png")
         save(SCENES[number].image // 16, f"dark/{number}.png")
-        save(SCENES[number].image, f"twice/train/{number}.png")
-    save(SCENES[3].image, "twice/test/other.png")
-    assert "b/" in warnings() and "look like masks" in warnings()
-    assert "nearly black" in warnings(root="dark")
-    assert "3.png" in warnings(root="twice") and "two splits" in warnings(root="twice")
+        save(SCENES[number].image, f"phone/{number}.png")
+    assert_stops("b/.*look like masks", "images", "a")
+    assert_stops("nearly black", "images", "*.png", root="dark")
+    put("phone/8.heic", "")
+    assert_stops("8.heic", "images", "*.png", root="phone")
+    Path("phone/8.heic").rename("phone/7.heic")  # the same picture in another form
+    later = [Image.fromarray(SCENES[9].image)]
+    save(SCENES[8].image, "phone/8.gif", save_all=True, append_images=later)
+    assert_stops("8.gif has several frames", "images", "*", root="phone")
 
 
 def test_only_a_lossless_webp_is_a_mask():
@@ -173,12 +192,13 @@ def test_a_mask_follows_its_photographs_rotation(orientation, drawn_on):
     upright = np.asarray(ImageOps.exif_transpose(Image.open("data/test/a.png")))
     save(mask if drawn_on == "stored" else upright, "data/test/a_mask.png")
     is_unclear = orientation < 5
-    assert ("EXIF" in warnings()) == is_unclear
+    if is_unclear:
+        assert_stops("EXIF", "masks_on", drawn_on)
     scene = opened(masks_on=drawn_on if is_unclear else "auto").scenes("test")[0]
     assert scene.mask.any() and np.array_equal(scene.image[..., 0] > 127, scene.mask == 1)
 
 
-def test_several_background_layers_are_warned_of_or_stated():
+def test_several_background_layers_must_be_stated():
     room = np.zeros((16, 16), int)
     room[4:, :8] = 2
     room[4:, 8:] = 3
@@ -189,7 +209,7 @@ def test_several_background_layers_are_warned_of_or_stated():
         entities = np.stack([np.where(scene.mask, scene.mask + 3, room) for scene in SCENES[:8]])
         file["mask"] = np.stack([entities == k for k in range(8)], 1)
         file["shape"] = np.tile(np.arange(8) * 10, (8, 1))
-    assert "data.background" in warnings()
+    assert_stops("border", "background", range(4))
     scenes = opened(background=range(4), test="*").scenes("test")
     assert np.array_equal(scenes[0].mask > 0, SCENES[0].mask > 0) and scenes[0].classes[0] == "40"
 
@@ -276,20 +296,14 @@ def test_a_run_of_the_first_release_keeps_its_splits(name, cli):
     writers.AS_FIRST_READ[name](drawn(sizes={"train": 30, "test": 12}), list)
     shutil.copytree(stored / "run", "run")
     before = read(stored / "meta.json")
-    assert "mvba 0.1" in cli("train", *TINY, "--data.root=data", "--out=run").ok().err
+    cli("train", *TINY, "--data.root=data", "--out=run").ok()
+    assert Path("run/manifest.csv").exists()
     Path("data").rename("moved")
     cli("evaluate", "run", "--data.root=moved").ok()
     assert read("run/evaluation/meta.json")["test_set_hash"] == before["test_set_hash"]
     ours, theirs = (pd.read_csv(f / "per_image.csv") for f in (Path("run/evaluation"), stored))
     pd.testing.assert_frame_equal(ours[theirs.columns], theirs, rtol=5e-3, atol=5e-3)
-    cli(
-        "train",
-        *TINY,
-        "--config=run/config.yaml",
-        "--data.root=moved",
-        "--data.rules=2",
-        "--out=new",
-    ).ok()
+    cli("train", *TINY, "--config=run/config.yaml", "--data.root=moved", "--out=new").ok()
     assert (
         json.loads(Path("new/evaluation/meta.json").read_text())["test_set_hash"]
         != before["test_set_hash"]

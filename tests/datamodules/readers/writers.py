@@ -229,6 +229,45 @@ def yolo(each, order):
     put("data/data.yaml", f"train: images/train\nval: images/val\nnames: {SHAPES}\n")
 
 
+def youtube_vis(each, order):
+    """Two scenes make a video, in which an object may be absent from a frame."""
+    for split in dict.fromkeys(split for split, *_ in each):
+        scenes = {number: scene for own, number, scene in each if own == split}
+        videos = []
+        annotations = []
+        for video in {number // 2 for number in scenes}:
+            numbers = sorted(number for number in scenes if number // 2 == video)
+            names = [f"v{video}/{5 * (number % 2):05}.png" for number in numbers]
+            for number, name in zip(numbers, names, strict=True):
+                save(scenes[number].image, f"data/{split}/JPEGImages/{name}")
+            videos.append({"id": video, "file_names": names, "width": 16, "height": 16})
+            for label in range(1, 5):
+                masks = [scenes[number].mask == label for number in numbers]
+                outlines = [plain_runs(mask) if mask.any() else None for mask in masks]
+                annotations.append({"id": label, "video_id": video, "segmentations": outlines})
+        content = {"videos": order(videos), "annotations": annotations, "categories": []}
+        put(f"data/{split}/instances.json", content)
+
+
+def object_folders(each, order):
+    for split, number, scene in each:
+        video = f"{split}_{number // 2}x"
+        save(scene.image, f"data/{split}/JPEGImages_24fps/{video}/{number % 2:05}.png")
+        for label, pixels, _ in visible(scene):
+            save(pixels, f"data/{split}/Annotations_6fps/{video}/{label:03}/{number % 2:05}.png")
+
+
+def pair_lists(each, order):
+    lines = {split: [] for split, *_ in each}
+    for split, number, scene in each:
+        paths = f"{split}/{number}.png", f"{split}annot/{number}.png"
+        save(scene.image, f"data/{paths[0]}")
+        save(scene.mask.astype(np.uint8), f"data/{paths[1]}")
+        lines[split].append(" ".join(f"/elsewhere/{path}" for path in paths) + "\n")
+    for split, own in lines.items():
+        put(f"data/{split}.txt", "".join(own))
+
+
 def hdf5(path, names, paint, picture=lambda scene: scene.image):
     def write(each, order):
         for split in dict.fromkeys(split for split, *_ in each):
@@ -279,6 +318,9 @@ WRITERS = {
     "panoptic": panoptic,
     "clevr": clevr,
     "yolo": yolo,
+    "youtube_vis": youtube_vis,
+    "object folders": object_folders,
+    "pair lists": pair_lists,
     "hdf5 groups": hdf5("data/all.hdf5", ("{}/imgs", "{}/masks"), lambda s: s.mask[..., None]),
     "hdf5 layers": hdf5(
         "data/{}.h5", ("image", "mask"), layers, lambda s: s.image.transpose(2, 0, 1) / 255

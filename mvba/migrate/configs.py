@@ -1,4 +1,4 @@
-"""Reads what older releases stored. No other file knows an older format. It is free of torch.
+"""The configs of older releases, in today's keys. This file is free of torch.
 
 Up to mvba 0.3, which wrote version 1 of every format, MVBA's three models were one class, and a
 section `experimental` held the `recipe` that chose among its layers.
@@ -7,7 +7,6 @@ section `experimental` held the `recipe` that chose among its layers.
 import itertools
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 Settings = dict[str, Any]  # with dotted keys
@@ -60,7 +59,6 @@ _LACKING = {  # the stages that each variant lacks
     "full": [],
 }
 _POSTPROCESSING = ("retries", "colour_noise", "smoothing", "smoothing_size")
-_FIRST_WINDOW_COLUMNS = ("loss", "error", "alpha_where", "alpha_what")
 
 
 # Configs.
@@ -75,6 +73,8 @@ def _has_recipe(settings: Settings) -> bool:
 
 def with_current_keys(settings: Settings) -> Settings:
     """Turns a whole config of an older release into the same one in today's keys."""
+    # A run's manifest has taken the place of the rules by which its files were listed.
+    settings = {key: value for key, value in settings.items() if key != "data.rules"}
     if not _has_recipe(settings):
         return settings
 
@@ -103,12 +103,8 @@ def _without_lacking_stages(settings: Settings) -> Settings:
 
 def as_stored(settings: Settings) -> Settings:
     """The config of a stored run or study, which must go on as it began."""
-    if not _has_recipe(settings):
-        return settings
-
-    # An arm of a study may have a data.root of its own, so there the rules hold without one too.
-    rules = 1 if settings.get("data.root") or "study.arms" in settings else 2
-    return {"data.rules": rules, "trainer.val_loss": "error"} | with_current_keys(settings)
+    as_then = {"trainer.val_loss": "error"} if _has_recipe(settings) else {}
+    return as_then | with_current_keys(settings)
 
 
 def kept_settings(stored: Settings, info: Mapping[str, Any]) -> Settings:
@@ -116,9 +112,9 @@ def kept_settings(stored: Settings, info: Mapping[str, Any]) -> Settings:
 
     `info` is its run.json or study.json.
     """
-    keys: tuple[str, ...] = ("data.rules",)
-    if first_version(info) == 1:
-        keys += ("trainer.val_loss", "optimizer.name", "postprocess.")
+    if first_version(info) != 1:
+        return {}
+    keys = "trainer.val_loss", "optimizer.name", "postprocess."
     return {key: value for key, value in stored.items() if key.startswith(keys)}
 
 
@@ -296,56 +292,3 @@ def _arm(settings: Settings, overrides: Any) -> Any:
     after = _without_recipe(settings | recipe)
     changed = [key for key in after if key.startswith("model.") and after[key] != before.get(key)]
     return {key: after[key] for key in changed} | {k: x for k, x in own.items() if k not in recipe}
-
-
-# Checkpoints and evaluations.
-
-
-def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
-    """Changes it in place. Its config is upgraded where that is read."""
-    if checkpoint.get("format_version") != 1:
-        return
-
-    weights = checkpoint.get("state_dict", {})
-    for key in [key for key in weights if key.startswith("model.loss.")]:
-        weights[key.replace("model.loss.", "model.loss_term.", 1)] = weights.pop(key)
-    if "running_means" not in checkpoint:
-        checkpoint["running_means"] = _running_means(checkpoint)
-
-
-def _running_means(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Up to mvba 0.2, a callback kept a list of each step's losses."""
-    window = checkpoint.get("callbacks", {}).get("History", {}).get("window", [])
-    sums: dict[str, float] = {}
-    counts: dict[str, int] = {}
-    for losses in window:
-        if not isinstance(losses, dict):  # mvba 0.1 stored no names
-            losses = dict(zip(_FIRST_WINDOW_COLUMNS, losses, strict=True))
-        for name, value in losses.items():
-            sums[name] = sums.get(name, 0.0) + value
-            counts[name] = counts.get(name, 0) + 1
-    return {"first_step": checkpoint["global_step"] - len(window), "sums": sums, "counts": counts}
-
-
-def with_training(meta: dict[str, Any], run_around: Any) -> dict[str, Any]:
-    """An evaluation of mvba 0.1 does not say how its model was trained, but its run folder does."""
-    if "trained" in meta:
-        return meta
-
-    config = meta["config"]
-    fingerprint = config["data"]["root"]
-    if run_around.exists():
-        config = asdict(run_around.config())
-        fingerprint = run_around.info()["data_fingerprint"]
-    return meta | {"trained": {"config": config, "data_fingerprint": fingerprint}}
-
-
-def is_video_evaluation(file_names: list[str]) -> bool:
-    """`evaluate --video` of mvba 0.3 wrote no meta.json, and no per_image.csv."""
-    return "per_clip.csv" in file_names and not {"meta.json", "per_image.csv"} & {*file_names}
-
-
-def scores_of_clips(per_clip: Any) -> Any:
-    """Takes such an evaluation's per_clip.csv, as a DataFrame. The model's own rows come first."""
-    own = per_clip[per_clip["linked_by"] == per_clip["linked_by"].iloc[0]]
-    return own.drop(columns=["clip", "linked_by"]).reset_index(drop=True).rename_axis("index")

@@ -45,7 +45,8 @@ class ComponentSpec:
     def __post_init__(self) -> None:
         self.title = f"{self.option}: {self.class_path}"
         self.kind = self._find_class()
-        self.digest = code_digest(self.kind)
+        file = file_of(self.kind)
+        self.digest = file_digest(file) if file else None
 
     def build(self, expected: str = "", /, **arguments: Any) -> Any:
         """Calls the constructor. If that fails, the message ends with the `expected` form."""
@@ -117,12 +118,14 @@ def class_path_of(kind: type) -> str:
     return class_path
 
 
-def code_digest(kind: type) -> str | None:
-    """A digest of the file that defines a class. It is None without a file, as in a notebook."""
+def file_of(kind: type) -> Path | None:
+    """The file that defines a class. In a notebook there is none."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    if not file or not Path(file).is_file():
-        return None
-    return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
+    return Path(file) if file and Path(file).is_file() else None
+
+
+def file_digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
 def _import(class_path: str, folders: list[Path]) -> object:

@@ -1,0 +1,227 @@
+"""A torch Dataset of the user's, as records. Its items are what a user's loader may give."""
+
+import random
+import threading
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch.utils.data import Dataset, IterableDataset
+
+from datamodules.discovery.source import Source
+from datamodules.manifest import Record
+from datamodules.readers.base import Item, Reader
+from datamodules.sample import IGNORE, SPLITS
+from datamodules.utils.draws import stable_hash
+from datamodules.utils.errors import InputError, first_line, require
+from datamodules.utils.plugins import ComponentSpec
+
+_MAX_ITEMS = 10**7
+_MARKED = 32  # the records that the fingerprint reads
+_FORM = (
+    "an item must be a float image 3 x H x W in [0, 1], (image, mask), or a mapping with `image` "
+    "and `mask`; a mask is H x W whole numbers, and a clip has an axis of time before these"
+)
+_GLOBAL_GENERATORS = threading.Lock()
+
+
+class _Frames(NamedTuple):
+    """One item. An image is a clip of one frame."""
+
+    pixels: NDArray[np.uint8]  # T x H x W x 3
+    masks: NDArray[np.integer] | None  # T x H x W
+    is_clip: bool
+
+    def checksum(self) -> int:
+        masks = b"" if self.masks is None else self.masks.tobytes()
+        return zlib.crc32(self.pixels.tobytes() + masks)
+
+
+@contextmanager
+def _seeded(*key: object) -> Iterator[None]:
+    """Seeds torch's, NumPy's and Python's generators, and puts their states back afterwards."""
+    seed = stable_hash("dataset", *key) % 2**32
+    with _GLOBAL_GENERATORS:
+        states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            torch.set_rng_state(states[0])
+            np.random.set_state(states[1])
+            random.setstate(states[2])
+
+
+class OwnDataset(Reader):
+    """A record is called train[3], or train[3, 0] if it is a frame of a clip.
+
+    Each item is read under a seed of its own. In training that is new for each draw, so random
+    transforms vary as usual, and a resumed run sees what an unbroken one would.
+    """
+
+    layout = "dataset"
+    takes = ""
+    ids_last = True
+    names_tell = False
+    is_random = True
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        given = source.options.dataset
+        self.spec = ComponentSpec("data.dataset", str(given.class_path), Dataset, given.init_args)
+        self.description = f"the Dataset {self.spec.kind.__name__}"
+        require("split" not in given.init_args, "data.dataset.init_args: `split` is set by mvba")
+        self._sets: dict[str, Any] = {split: self._build(split) for split in SPLITS}
+        self.splits_given = [split for split in SPLITS if len(self._sets[split])]
+        require(self.splits_given, f"{self.spec.title} is empty in every split")
+        self._unrepeatable: set[str] = set()
+        self._last: tuple[object, _Frames] | None = None  # a clip's frames are asked for in turn
+
+    def _build(self, split: str) -> Any:
+        with _seeded(self.source.options.seed):  # alike for all, as `random_split` needs
+            dataset = self.spec.build(
+                "a constructor that takes split='train', 'val' or 'test'; a split may be empty",
+                split=split,
+            )
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+            raise self.spec.error("needs __len__ and __getitem__, so that a run can be resumed")
+        if len(dataset) > _MAX_ITEMS:
+            raise self.spec.error(f"has more {split} items than the limit of {_MAX_ITEMS:,}")
+        return dataset
+
+    def records(self) -> list[Record]:
+        return [record for split in self.splits_given for record in self._records_of(split)]
+
+    def _records_of(self, split: str) -> Iterator[Record]:
+        first = self._item(split, 0)
+        self._check_repeatable(split, first)
+        wants_clips = self.source.options.frames > 1
+        if first.is_clip and not wants_clips:
+            raise self.spec.error("gives clips; set data.frames, or evaluate with --video")
+        if wants_clips and not first.is_clip:
+            raise self.spec.error("gives single images, and data.frames asks for clips")
+
+        for index in range(len(self._sets[split])):
+            name = f"{split}[{index}]"
+            masks = () if first.masks is None else (name,)
+            if not first.is_clip:
+                yield Record(name, masks, split, layout=self.layout)
+                continue
+            # Training clips are taken to be of one length, which saves a pass at each start.
+            clip = first if split == "train" else self._item(split, index)
+            for frame in range(len(clip.pixels)):
+                yield Record(
+                    f"{split}[{index}, {frame}]", masks, split, name, frame, "", self.layout
+                )
+
+    def _check_repeatable(self, split: str, first: _Frames) -> None:
+        if self._item(split, 0).checksum() == first.checksum():
+            return
+        problem = f"gives another {split} item each time, from a generator of its own"
+        advice = "draw from the global one of torch, NumPy or `random`"
+        if split != "train":
+            raise self.spec.error(f"{problem}, so no score would repeat; {advice}")
+        self._unrepeatable.add(split)
+        self.source.warn("noise", f"{self.spec.title} {problem}; for an exact resume, {advice}")
+
+    def _item(self, split: str, index: int, key: object = None) -> _Frames:
+        try:
+            with _seeded(self.source.options.seed, index, key):
+                return _as_frames(self._sets[split][index])
+        except Exception as error:  # a user's code may raise anything
+            where = f"{self.spec.title}, item {index} of {split}"
+            if isinstance(error, InputError):
+                raise InputError(f"{where}: {error}") from error
+            raise InputError(f"{where}: {type(error).__name__} ({first_line(error)})") from error
+
+    def _frames_of(self, record: Record, key: object = None) -> _Frames:
+        split, _, numbers = record.image.partition("[")
+        index = int(numbers[:-1].partition(",")[0])
+        last = self._last
+        if last is None or last[0] != (split, index, key):
+            last = self._last = (split, index, key), self._item(split, index, key)
+        return last[1]
+
+    def draw(self, record: Record, key: object = None) -> Item:
+        frames = self._frames_of(record, key)
+        frame = record.frame or 0
+        if frames.is_clip and record.image.startswith("train"):
+            length = len(self._first_training_clip.pixels)
+            require(
+                len(frames.pixels) == length,
+                f"{self.spec.title}: {record.video} has {len(frames.pixels)} frames, and train[0] "
+                f"has {length}; training clips must have one length",
+            )
+        image = Image.fromarray(frames.pixels[frame])
+        return Item(image, None if frames.masks is None else frames.masks[frame])
+
+    @cached_property
+    def _first_training_clip(self) -> _Frames:
+        return self._item("train", 0)
+
+    def image(self, record: Record) -> Image.Image:
+        return self.draw(record).image
+
+    def group_of(self, record: Record) -> str:
+        return record.video or record.image
+
+    def image_marks(self, records: Sequence[Record]) -> list[object]:
+        step = max(1, len(records) // _MARKED)
+        return [
+            self._frames_of(record).checksum()
+            if index % step == 0 and record.image.partition("[")[0] not in self._unrepeatable
+            else None
+            for index, record in enumerate(records)
+        ]
+
+    def mask_files(self, record: Record) -> Iterable[str]:
+        return ()
+
+
+def _as_frames(item: Any) -> _Frames:
+    """A class label in the place of a mask, as torchvision's data sets give it, is left out."""
+    image = item
+    mask = None
+    if isinstance(item, Mapping):
+        image = item.get("image", item.get("images"))
+        mask = item.get("mask", item.get("masks"))
+    elif isinstance(item, tuple | list) and item:
+        image = item[0]
+        mask = item[1] if len(item) > 1 else None
+    is_array = isinstance(image, torch.Tensor | np.ndarray)
+    require(is_array, f"its image is a {type(image).__name__}; {_FORM}")
+
+    images = torch.as_tensor(image).detach().cpu()
+    is_clip = images.ndim == 4
+    has_colours = images.ndim in (3, 4) and images.shape[-3] == 3 and images.numel()
+    require(has_colours, f"its image has shape {tuple(images.shape)}, not 3 x H x W")
+    require(
+        images.is_floating_point() and images.min() >= -0.01 and images.max() <= 1.01,
+        "its image must be floats in [0, 1]; divide 8-bit pixels by 255, and do not normalise them",
+    )
+    images = images if is_clip else images[None]
+    pixels = (255 * images.float().clamp(0, 1)).round().byte().permute(0, 2, 3, 1).contiguous()
+    return _Frames(pixels.numpy(), _as_masks(mask, pixels.shape[:3]), is_clip)
+
+
+def _as_masks(mask: Any, shape: torch.Size) -> NDArray[np.integer] | None:
+    require(not isinstance(mask, Image.Image), "its mask is a PIL image, and must be a tensor")
+    if not isinstance(mask, torch.Tensor | np.ndarray) or mask.ndim < 2:
+        return None
+
+    masks = torch.as_tensor(mask).cpu()
+    due = [length for length in shape if length > 1]
+    require(
+        list(masks.squeeze().shape) == due and not masks.is_floating_point(),
+        f"its mask must be whole numbers of shape {tuple(due)}, with one for each object, and not "
+        f"{masks.dtype} {tuple(masks.shape)}",
+    )
+    return masks.long().clamp(min=IGNORE).reshape(shape).numpy()

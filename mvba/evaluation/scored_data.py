@@ -1,0 +1,98 @@
+"""Opens the data that a model is scored on, without what that model was trained on."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from PIL import Image
+
+from datamodules.options import OF_FILES, DataOptions
+from datamodules.readers.opening import is_manifest, list_layout, open_stored, source_at
+from datamodules.readers.signatures import Signatures, joined, signature_of
+from datamodules.readers.stored import StoredData
+from datamodules.scenes import SceneDataModule
+from datamodules.utils.errors import InputError, require
+from mvba.config.options import DATASET
+from mvba.evaluation.sources import OpenedModel
+from mvba.report.console import warn
+from mvba.training.run_data import KeptData, kept_data
+
+_OF_THE_RECORDS = (*(name for name in OF_FILES if name != "unlabelled"), "val_scenes")
+
+
+def scored_data(opened: OpenedModel, options: DataOptions) -> KeptData:
+    """A run's own records, unless the options ask for others.
+
+    The result also says whether it is the data that the model's run began with.
+    """
+    run = opened.run
+    trained = opened.config.data
+    _require_trusted(opened, options)
+    lists_alike = all(getattr(options, name) == getattr(trained, name) for name in _OF_THE_RECORDS)
+    is_root_asked = "data.root" in opened.settings and options.root is not None
+    is_manifest_asked = is_root_asked and is_manifest(Path(str(options.root)))
+    if run and lists_alike and not is_manifest_asked:
+        kept = kept_data(run, options)
+        if options.is_drawn or (kept.stored and not is_root_asked):
+            return kept
+        if kept.stored and kept.is_unchanged and not _has_further_images(kept.stored):
+            return kept
+
+    if options.is_drawn:
+        return KeptData(None, False)
+    stored = open_stored(options)
+    is_runs_own = (
+        is_manifest_asked and run and run.info()["data_fingerprint"] == stored.fingerprint()
+    )
+    return KeptData(stored, bool(is_runs_own))
+
+
+def _require_trusted(opened: OpenedModel, options: DataOptions) -> None:
+    """A checkpoint may come from someone else, so it alone cannot make us import a Dataset."""
+    class_path = options.dataset.class_path
+    require(
+        class_path is None or opened.allows_imports or DATASET in opened.asked,
+        f"{opened.file}: its data needs {class_path} to be imported; if you trust that code, pass "
+        "--allow_imports (allow_imports=True in Python)",
+    )
+
+
+def _has_further_images(kept: StoredData) -> bool:
+    """Whether the root holds more than a run's records, and so is another data set."""
+    with suppress(InputError):
+        source = source_at(Path(str(kept.options.root)), kept.options, is_draft=True)
+        listed = {record.image for record in list_layout(source)[2]}
+        return bool(listed - {record.image for record in kept.records})
+    return False
+
+
+def leave_out_training_images(opened: OpenedModel, data: SceneDataModule, is_own: bool) -> None:
+    """`is_own` says that this is the data that the model's run began with."""
+    if not (data.stored and data.leak_finder and len(data.scenes("test"))):
+        return
+
+    known = opened.model.training_images
+    if known is not None and is_own:
+        data.leak_finder.training_images = known
+    if known is None and opened.checkpoint.get("data") and not is_own:
+        opened.model.training_images = _read_training_images(opened, data.stored)
+    data.leave_out_leaks(opened.model.training_images)
+
+
+def _read_training_images(opened: OpenedModel, scored: StoredData) -> Signatures | None:
+    """For a checkpoint that does not hold them: one of drawn scenes, or of an older release."""
+    trained = opened.config.data
+    if trained.is_drawn:  # only an exact copy of a drawing is known, so other sizes need no look
+        is_of_its_size = scored.splits["test"].item(0).image.size == (trained.image_size,) * 2
+        if not (is_of_its_size and trained.train_scenes):
+            return None
+        scenes = SceneDataModule(trained).scenes("train")
+        return joined(signature_of(Image.fromarray(scenes[i].image)) for i in range(len(scenes)))
+
+    if trained.root is None:  # a Dataset is never imported for this
+        return None
+    try:
+        kept = kept_data(opened.run, trained).stored if opened.run else None
+        return SceneDataModule(trained, stored=kept).training_images()
+    except InputError as error:
+        warn(f"copies of the model's training images cannot be looked for ({error})")
+        return None

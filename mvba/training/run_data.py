@@ -1,0 +1,82 @@
+"""The records that a run keeps in its manifest.csv, so that no later listing can change them."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from datamodules.manifest import Record, as_prefix, read_manifest, relative_to, with_paths
+from datamodules.options import DataOptions
+from datamodules.readers.opening import folder_of_data, open_records, open_stored
+from datamodules.readers.stored import StoredData
+from datamodules.utils.errors import require
+from mvba.migrate.manifests import data_as_it_was
+from mvba.training.folder import RunFolder
+
+
+class KeptData(NamedTuple):
+    stored: StoredData | None  # None for drawn scenes, and if the run's records cannot be found
+    is_unchanged: bool  # whether it is what the run began with, but for files that it found damaged
+
+
+def keep_data(run: RunFolder, stored: StoredData, damaged: Any = None) -> dict[str, Any]:
+    """Writes the manifest. Returns what run.json must say of it."""
+    stored.write_manifest(run.manifest)
+    return {
+        "data_root": stored.options.root,
+        "folder": as_prefix(stored.root),
+        "unlabelled": stored.options.unlabelled or [],
+        "description": stored.description,
+        "fingerprint": stored.fingerprint(damaged),
+    }
+
+
+def kept_data(run: RunFolder, options: DataOptions) -> KeptData:
+    """Opens a run's own data, at the places that `options` name. It may have moved there."""
+    info = run.info()
+    fingerprint = info["data_fingerprint"]
+    damaged = info.get("damaged")
+    if options.is_drawn or fingerprint is None:
+        return KeptData(None, options.is_drawn and fingerprint is None)
+    if options.root is None:  # a Dataset has no files to list
+        stored = open_stored(options)
+        return KeptData(stored, stored.fingerprint(damaged) == fingerprint)
+
+    about = info.get("manifest")
+    root = Path(options.root)
+    folder = Path(about["folder"]) if about and about["data_root"] == options.root else None
+    require((folder or root).exists(), f"data.root: {folder or root} does not exist")
+    if about is None:
+        migrated = data_as_it_was(options, fingerprint, damaged)
+        return KeptData(_with_findings(migrated, info), migrated is not None)
+
+    records = relative_to(about["folder"], read_manifest(run.manifest, is_checked=False))
+    for old, new in zip(about["unlabelled"], options.unlabelled or [], strict=False):
+        records = _moved(records, as_prefix(old), as_prefix(new))
+    stored = open_records(folder or folder_of_data(root), options, records, about["description"])
+    return KeptData(_with_findings(stored, info), _has_fingerprint(stored, about, damaged))
+
+
+def require_kept_data(run: RunFolder, options: DataOptions) -> StoredData | None:
+    stored, is_unchanged = kept_data(run, options)
+    require(is_unchanged, f"{options.origin} does not hold the scenes that {run.path} began with")
+    return stored
+
+
+def _has_fingerprint(stored: StoredData, about: dict[str, Any], damaged: Any) -> bool:
+    try:
+        return bool(stored.fingerprint(damaged) == about["fingerprint"])
+    except (OSError, ValueError):  # such as an HDF5 file that is not there
+        return False
+
+
+def _moved(records: list[Record], old: str, new: str) -> list[Record]:
+    def moved(path: str) -> str:
+        return new + path.removeprefix(old) if path.startswith(old) else path
+
+    return records if old == new else [with_paths(record, moved) for record in records]
+
+
+def _with_findings(stored: StoredData | None, info: dict[str, Any]) -> StoredData | None:
+    """The guesses by which the records were made are still shown."""
+    if stored:
+        stored.found.guesses |= info.get("data", {}).get("guesses", {})
+    return stored

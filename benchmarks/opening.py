@@ -1,4 +1,4 @@
-"""Seconds to open a data set of 10,000 and of 100,000 images, in each layout."""
+"""Seconds to open a data set of 10,000 and of 120,000 images, as a manifest and in each layout."""
 
 import argparse
 import io
@@ -15,6 +15,7 @@ from PIL import Image
 
 from datamodules.options import DataOptions
 from datamodules.readers import open_data
+from datamodules.scenes import SceneDataModule
 
 _FILES = {  # of image n; an empty text is a picture
     "folder": {"images/{n}.png": "", "masks/{n}.png": ""},
@@ -62,11 +63,31 @@ def seconds_to_open(layout: str, count: int) -> float:
         return time.perf_counter() - began
 
 
+def seconds_to_open_manifest(count: int, has_splits: bool) -> float:
+    """Its files are empty, so that decoding any of them would fail."""
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        for name in ("images", "masks"):
+            (root / name).mkdir()
+            for number in range(count):
+                (root / name / f"{number}.png").touch()
+        splits = ["train"] * 8 + ["val", "test"] if has_splits else [""] * 10
+        rows = [f"images/{n}.png,masks/{n}.png,{splits[n % 10]}" for n in range(count)]
+        (root / "manifest.csv").write_text("\n".join(["image,mask,split", *rows]))
+        began = time.perf_counter()
+        SceneDataModule(DataOptions(root=str(root / "manifest.csv")))
+        return time.perf_counter() - began
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
-    counts = parser.parse_args().counts
-    for layout in _FILES:
+    parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 120_000])
+    parser.add_argument("--layouts", nargs="*", choices=_FILES, default=list(_FILES))
+    given = parser.parse_args()
+    counts = given.counts
+    for name, has_splits in {"manifest": True, "manifest without splits": False}.items():
+        print(name, *(f"{seconds_to_open_manifest(x, has_splits):.1f}" for x in counts), flush=True)
+    for layout in given.layouts:
         print(layout, *(f"{seconds_to_open(layout, count):.1f}" for count in counts), flush=True)
 
 

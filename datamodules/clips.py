@@ -49,6 +49,8 @@ def require_video_masks(data: StoredData, split: Split) -> None:
             f"frame, as in DAVIS or MOVi; this is read as {reader.description}",
         )
     videos = _videos(data, split).values()
+    if not videos:
+        return
     require(
         any(len(rows) > 1 for rows in videos),
         f"{origin}: video scores need a folder of frames for each video, or a manifest with the "

@@ -9,6 +9,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -27,6 +28,7 @@ _BETWEEN_MASKS = " + "
 _NO_VALUES = "none"
 _EMPTY_CELLS = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 _PART_OF_FILE = re.compile(r"(.+?\.json)(#.*)|(.+?\.(?:h5|hdf5|hdf))(:/.*)", re.IGNORECASE)
+_FRAME_NUMBER = re.compile(r"(\d{1,18})([.,]0{1,2})?")  # a spreadsheet may show 3 as 3,00
 _HEADINGS = {
     "image": ("image", "images", "img", "image_file", *FILE_COLUMNS),
     "mask": ("mask", "masks", "mask_path", "mask_file", "mask_filename", "segmentation"),
@@ -163,7 +165,7 @@ class _Rows:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.prefix = as_prefix(table.path.parent)
+        self._whole_folders: dict[str, str] = {}
         table.need(*_HEADINGS["image"])
         self.headings = {name: table.find(*headings) for name, headings in _HEADINGS.items()}
 
@@ -181,8 +183,14 @@ class _Rows:
         if cell.startswith("file://"):
             return unquote(cell.removeprefix("file://"), errors="surrogateescape")
         file, part = file_and_part(cell)
-        file = os.path.expanduser(file.replace("\\", "/"))
-        return posixpath.normpath(file if os.path.isabs(file) else self.prefix + file) + part
+        folder, slash, name = file.replace("\\", "/").rpartition("/")
+        return self._whole_folder(folder + slash) + name + part
+
+    def _whole_folder(self, given: str) -> str:
+        if given not in self._whole_folders:
+            whole = os.path.join(self.table.path.parent, os.path.expanduser(given))
+            self._whole_folders[given] = as_prefix(whole)
+        return self._whole_folders[given]
 
     def images(self) -> list[str]:
         cells = self.texts("image")
@@ -210,8 +218,7 @@ class _Rows:
     def frames(self) -> list[int | None]:
         numbers: list[int | None] = []
         for row, cell in enumerate(self.texts("frame")):
-            # A spreadsheet may show 3 as 3.0 or 3,00.
-            match = re.fullmatch(r"(\d{1,18})([.,]0{1,2})?", cell)
+            match = _FRAME_NUMBER.fullmatch(cell)
             if cell and not match:
                 raise self.error(row, "frame", "is not a whole number without separators")
             numbers.append(int(match[1]) if match else None)
@@ -255,14 +262,26 @@ def _check_headings(rows: _Rows) -> None:
 
 
 def _check_files(rows: _Rows, records: list[Record]) -> None:
-    seen = {"", BLANK}
+    @cache
+    def names_in(folder: str) -> set[str]:
+        """One listing of a folder is far quicker than a question for each file."""
+        try:
+            return {entry.name for entry in os.scandir(folder) if entry.is_file()}
+        except OSError:
+            return set()
+
+    def check(row: int, name: str, path: str) -> None:
+        file = file_and_part(path)[0]
+        folder, _, file_name = file.rpartition("/")
+        if not (file_name in names_in(folder) or path == BLANK or os.path.isfile(file)):
+            raise rows.error(row, name, f"is not a file (it was looked for at {file})")
+
     for row, record in enumerate(records):
-        named = [("image", record.image), ("classes", record.classes)]
-        for name, path in [*named, *(("mask", mask) for mask in record.masks)]:
-            file = file_and_part(path)[0]
-            if file not in seen and not os.path.isfile(file):
-                raise rows.error(row, name, f"is not a file (it was looked for at {file})")
-            seen.add(file)
+        check(row, "image", record.image)
+        for mask in record.masks:
+            check(row, "mask", mask)
+        if record.classes:
+            check(row, "classes", record.classes)
         if record.image in record.masks:
             raise rows.error(row, "mask", "is the image itself")
 

@@ -159,7 +159,11 @@ class Splitter:
 
         members |= {"train": pool, "val": self._first_of_val(members["val"], group_of)}
         split_of: dict[int, str] = {i: split for split in SPLITS for i in members[split]}
-        return [x._replace(split=split_of.get(i, UNUSED)) for i, x in enumerate(self.records)]
+        records = list(self.records)
+        for index, record in enumerate(records):
+            if record.split != split_of.get(index, UNUSED):
+                records[index] = record._replace(split=split_of.get(index, UNUSED))
+        return records
 
     def _first_of_val(self, scenes: list[int], group_of: dict[int, str]) -> list[int]:
         """Keeps `data.val_scenes` of them, chosen by a hash. Of clips, it counts whole videos."""

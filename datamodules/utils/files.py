@@ -60,9 +60,12 @@ def read_text(path: Path, limit: int) -> str:
             path.stat().st_size <= limit,
             f"{path}: larger than the limit of {limit / 2**20:.0f} MiB",
         )
-        reading = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS)
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot read it ({first_line(error)})") from error
+    if not content:  # the library would log that it could not decode it
+        return ""
+    reading = UnicodeDammit(content, user_encodings=_ENCODINGS)
     require(
         reading.original_encoding in (None, *_ENCODINGS, "utf-16le", "utf-16be"),
         f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8",

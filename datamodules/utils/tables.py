@@ -22,6 +22,8 @@ FILE_COLUMNS = ("file", "image", "path", "filename", "file_name", "image_filenam
 _SNIFFED = 200  # rows from which the separator and the number of columns are worked out
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—"}
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
+_COMMENT = re.compile(r"```|sep=|# |// |//[^/]*$")  # but not //host/file
+_RULE = re.compile(r"[-=_*:]{3,}")
 _NUMBER = re.compile(r"[+-]?\d[\d.,]*([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. '])\d{3}(\1\d{3})*")
 
@@ -190,10 +192,7 @@ def _content(rows: list[Row]) -> list[Row]:
 
 def _is_content(cells: list[str]) -> bool:
     filled = list(filter(None, cells))
-    is_comment = filled and re.match(r"```|sep=|# |// |//[^/]*$", filled[0])  # not //host/file
-    if not filled or is_comment:
-        return False
-    return not all(re.fullmatch(r"[-=_*:]{3,}", cell) for cell in filled)
+    return bool(filled) and not (_COMMENT.match(filled[0]) or all(map(_RULE.fullmatch, filled)))
 
 
 def _header_and_body(

@@ -25,6 +25,7 @@ from datamodules.sample import SPLITS
 from datamodules.utils.errors import InputError
 
 _FORMATS_SINCE_0_3 = (".jfif", ".jpe", ".jif", ".avif", ".pbm", ".pnm", ".jp2", ".tga")
+_LAYOUTS_OF_0_1 = {"folder", "voc", "clevrtex", "hdf5", "published", "coco_in_order"}
 
 
 def data_as_it_was(
@@ -71,6 +72,10 @@ def _listings(reader: Reader, records: list[Record]) -> Iterator[list[Record]]:
         by_mask = {record.mask: record._replace(layout="coco_in_order") for record in fewer}
         yield [by_mask[mask] for mask in masks if mask in by_mask]
 
+    if records[0].layout != "hdf5":  # 0.1 took the masks that it did not know for images
+        names = [x for x in reader.source.images if not x.lower().endswith(_FORMATS_SINCE_0_3)]
+        yield [Record(name, layout="folder") for name in names]
+
 
 def _splittings(reader: Reader, records: list[Record]) -> Iterator[list[Record]]:
     states_videos = any(record.video for record in records)
@@ -113,6 +118,8 @@ def _stated_splits(splitter: Splitter) -> list[Assignment]:
 
 def _fingerprints(data: StoredData, damaged: Mapping[str, object] | None) -> list[str]:
     """0.1 left the masks out of it, and called a row of an HDF5 file by its group."""
+    if not {record.layout for record in data.records} <= _LAYOUTS_OF_0_1:
+        return [data.fingerprint(damaged)]
 
     def first_name(row: int) -> str:
         return data.reader_of(row).group_of(data.records[row]) or data.name(row)
@@ -128,7 +135,7 @@ def _fingerprints(data: StoredData, damaged: Mapping[str, object] | None) -> lis
 def _with_the_rest(reader: Reader, records: list[Record], listed: list[Record]) -> list[Record]:
     """Adds the images that were not read then, and what is known today of videos and copies."""
     used = {record.image for record in records}
-    records = records + [x._replace(split=UNUSED) for x in listed if x.image not in used]
+    records = records + [x._replace(split=UNUSED, masks=()) for x in listed if x.image not in used]
     return (
         with_frame_numbers(with_kinship(reader.source, records)) if reader.names_tell else records
     )

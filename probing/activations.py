@@ -10,7 +10,7 @@ import numpy as np
 
 from datamodules.readers.labelled import read_feature_labels
 from datamodules.utils.errors import InputError, first_line, require
-from probing.measures.arrays import balanced_design
+from probing.measures.arrays import Repeats, balanced_design, row_digests
 from probing.options import ProbeOptions
 from probing.result import Result
 from probing.tasks.base import Progress
@@ -54,8 +54,9 @@ def probe_activations(
 ) -> tuple[Result, list[str]]:
     """The result, and the concepts' names."""
     layers = _Layers(path, options.layers)
-    values, notes = read_feature_labels(labels, options.concepts)
-    design = balanced_design(values, options.seed, source=labels)
+    concepts, stimuli, spare, notes = read_feature_labels(labels, options.concepts, options.groups)
+    repeats = Repeats(stimuli, {**spare, "features": row_digests(layers, f"{path.name}, layer")})
+    design = balanced_design(concepts, options.seed, labels, repeats)
     rows = layer_rows(path.name, layers, design, options, progress)
     note = "These activations came without images, so there are no baselines and no pair probe."
-    return Result.of({"layers": rows}, [*notes, note]), list(values)
+    return Result.of({"layers": rows}, [*notes, *design.notes(), note]), list(concepts)

@@ -1,18 +1,22 @@
 """A callback that shows binding emerge while a model trains."""
 
+import io
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+from PIL import Image
 from torch import nn
 
 from datamodules.utils.errors import require
 from probing.backbones import open_backbone
-from probing.options import ProbeOptions
+from probing.options import options_and_files
 from probing.pipeline import probe_all
+from probing.plotting.training import PREFIX, over_training
 from probing.result import FURTHER_TABLES, Result
 from probing.tasks import choose_tasks, task_classes
 
@@ -20,14 +24,16 @@ _LIGHT: dict[str, Any] = {"single_images": 576, "bags": 36, "layouts": 4, "varia
 _LIGHT |= {"surrogates": 0, "mlp": False, "pair_steps": 200, "patch_images": 100, "cache": None}
 
 
-def logged_values(result: Result, by_backbone: bool = False) -> dict[str, float]:
-    """Each layer's scores as binding/LAYER/NAME."""
+def logged_values(
+    result: Result, by_backbone: bool = False, of_backbone: str | None = None
+) -> dict[str, float]:
+    """Each layer's scores as binding/LAYER/NAME, of all backbones or of one."""
     values = {}
     for task in task_classes():
         table = getattr(result, task.table)
         for backbone, name, value in task.logged(table) if len(table) else ():
-            key = f"binding/{backbone}/{name}" if by_backbone else f"binding/{name}"
-            values[key] = float(value)
+            if of_backbone in (None, backbone):
+                values[PREFIX + (f"{backbone}/{name}" if by_backbone else name)] = float(value)
     return {key: value for key, value in values.items() if not math.isnan(value)}
 
 
@@ -40,12 +46,15 @@ def log_result(logger: Any, result: Result, step: int, by_backbone: bool = False
 
 
 class BindingMonitor(Callback):
-    """Probes the model every `every` optimiser steps and at the last, and logs the scores.
+    """Probes the model before training, every `every` optimiser steps and at the last.
+
+    It logs the scores, and their curves by layer and step if the logger takes images.
 
     Args:
         every: Steps between measurements.
         select: Picks the part of the LightningModule to probe; by default all of it.
-        settings: Options of `probe`. The defaults here are lighter: about 1,700 images.
+        settings: Arguments of `probe`, such as `labels`. The defaults here are lighter: about
+            1,700 images.
     """
 
     replayable = True  # it only looks, so `mvba train` keeps its CUDA graph
@@ -57,15 +66,31 @@ class BindingMonitor(Callback):
         **settings: Any,
     ) -> None:
         require(every > 0, "every must be above 0")
-        scenes = settings.pop("scenes", None)
         self.every = every
         self.select = select
-        self.options = ProbeOptions(**_LIGHT | settings)
-        self._tasks = choose_tasks(self.options, scenes=Path(scenes) if scenes else None)
-        self._last_step = 0
+        self.options, files = options_and_files(_LIGHT | settings)
+        self._tasks = choose_tasks(self.options, files)
+        self._history: dict[int, dict[str, float]] = {}  # the scores at each step
+        self._last_step: int | None = None
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row for each step that was measured, also before a resume."""
+        return pd.DataFrame.from_dict(self._history, orient="index").rename_axis("step")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self._history}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._history = dict(state_dict["history"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._last_step = trainer.global_step
+        if trainer.global_step:  # it goes on from a checkpoint
+            self._last_step = trainer.global_step
+            return
+        self._history = {}
+        self._last_step = None
+        self._measure(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
         if trainer.global_step % self.every == 0 or trainer.global_step == trainer.max_steps:
@@ -77,19 +102,29 @@ class BindingMonitor(Callback):
     def _measure(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """On the first rank alone: all have the same weights, and would find the same."""
         step = trainer.global_step
-        before = self._last_step
-        self._last_step = trainer.global_step
-        if step == before:
+        if step == self._last_step:
             return
-        result = None
-        if trainer.is_global_zero:
+        self._last_step = step
+        result = self._probed(pl_module) if trainer.is_global_zero else None
+        values = trainer.strategy.broadcast(result and logged_values(result)) or {}
+        self._history[step] = values
+        if result:
+            for logger in trainer.loggers:
+                self._log(logger, result, step)
+        # So that EarlyStopping and ModelCheckpoint can monitor them.
+        trainer.callback_metrics.update({key: torch.tensor(x) for key, x in values.items()})
+
+    def _probed(self, pl_module: LightningModule) -> Result:
+        """A model that draws noise must train as it would without being probed."""
+        with isolate_rng(include_cuda=pl_module.device.type == "cuda"):
             backbone = open_backbone(
                 self.select(pl_module), self.options.layers, to_answer=self._tasks.ask_questions
             )
-            result = probe_all([backbone], self._tasks, self.options, with_baselines=False)
-            for logger in trainer.loggers:
-                log_result(logger, result, step)
-                logger.save()
-        values = trainer.strategy.broadcast(result and logged_values(result)) or {}
-        # So that EarlyStopping and ModelCheckpoint can monitor them.
-        trainer.callback_metrics.update({key: torch.tensor(x) for key, x in values.items()})
+            return probe_all([backbone], self._tasks, self.options, with_baselines=False)
+
+    def _log(self, logger: Any, result: Result, step: int) -> None:
+        log_result(logger, result, step)
+        if hasattr(logger, "log_image") and (figure := over_training(self.history)):
+            figure.savefig(picture := io.BytesIO(), format="png")
+            logger.log_image(key=f"{PREFIX}curves", images=[Image.open(picture)], step=step)
+        logger.save()

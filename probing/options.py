@@ -1,8 +1,9 @@
 """The settings of a probing run. Free of torch, so that they are checked at once."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from datamodules.utils.errors import require
 from datamodules.vocabulary import COLOURS, SHAPES
@@ -15,6 +16,8 @@ FURTHER_TASKS = {
     "erasure": "probing.tasks.erasure:ErasureTask",
     "questions": "probing.tasks.questions:QuestionTask",
     "interchange": "probing.tasks.interchange:InterchangeTask",
+    "foils": "probing.tasks.foils:FoilTask",
+    "dots": "probing.tasks.dots:DotTask",
 }
 TASKS = ("objects", "pairs", *FURTHER_TASKS)
 _RANGES = {
@@ -30,7 +33,18 @@ _RANGES = {
     "erasure_scenes": (4, 10**5),
     "question_trials": (2, 10**4),
     "interchange_trials": (2, 10**4),
+    "foil_items": (2, 10**6),
 }
+
+
+class Files(NamedTuple):
+    """The user's own stimuli."""
+
+    labels: Path | None = None
+    pairs: Path | None = None
+    images: Path | None = None  # the folder of the images that the other files name
+    scenes: Path | None = None
+    items: Path | None = None
 
 
 @dataclass
@@ -38,13 +52,14 @@ class ProbeOptions:
     """What to measure, and on which stimuli.
 
     Args:
-        tasks: Some of objects, pairs, ladder, patches, captions, properties, erasure, questions and
-            interchange.
+        tasks: Some of objects, pairs, ladder, patches, captions, properties, erasure, questions,
+            interchange, foils and dots.
         layers: Layers to measure; null for all (of your own module: its direct children).
         readout: A layer's vector; auto takes set for slots, else [CLS], else the mean.
         untrained: Also measure the same architecture with random weights.
         concepts: Two or more of colour, shape, size, position, texture, or of your label columns;
             null for colour and shape, or all your columns.
+        groups: The column of your labels that names each row's stimulus. Its repeats count as one.
         single_images: One-object images in all; at least 12 of each combination are drawn.
         variants: Pair variants; [] skips the pair probe.
         objects: Objects in a pair's images, 2 to 6; list several for AUC against their number.
@@ -68,7 +83,8 @@ class ProbeOptions:
         erasure_scenes: Test scenes for each layer and each set of removed directions.
         question_objects: Objects in the questions' images, 1 to 9.
         question_trials: Images for each number of objects; each is asked four questions.
-        interchange_trials: Pairs of scenes whose activations are swapped.
+        interchange_trials: Scenes that get the activations of two others.
+        foil_items: Most items of each part of the foils, chosen at random.
         cache: Folder of cached features; auto is $MVBA_CACHE or ~/.cache/mvba; null for none.
         cache_key: A module of your own is cached only under this name; change it with your code.
         device: Where the backbone runs.
@@ -106,8 +122,10 @@ class ProbeOptions:
     erasure_scenes: int = 160
     question_objects: list[int] = field(default_factory=lambda: [2, 4, 6, 8])
     question_trials: int = 16
-    interchange_trials: int = 16
+    interchange_trials: int = 32
     cache_key: str | None = None
+    groups: str | None = None
+    foil_items: int = 100_000
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(ProbeOptions).items():
@@ -125,6 +143,16 @@ class ProbeOptions:
         for name in ("layers", "concepts", "variants", "objects", "tasks", *counts):
             values = getattr(self, name) or []
             require(len(set(values)) == len(values), f"{name}: list each one once")
+
+
+def options_and_files(settings: dict[str, Any]) -> tuple[ProbeOptions, Files]:
+    """Takes the keyword arguments of `probe`."""
+    paths = {name: settings[name] for name in Files._fields if settings.get(name) is not None}
+    others = {name: value for name, value in settings.items() if name not in Files._fields}
+    unknown = others.keys() - {option.name for option in fields(ProbeOptions)}
+    require(not unknown, f"unknown option {', '.join(sorted(unknown))}")
+    files = Files(**{name: Path(path).expanduser() for name, path in paths.items()})
+    return ProbeOptions(**others), files
 
 
 def _require_type(name: str, value: Any, hint: Any) -> None:

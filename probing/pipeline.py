@@ -4,7 +4,6 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from probing.backbones import Backbone, open_backbone
 from probing.backbones.baselines import BASELINES
 from probing.device import pick_device
 from probing.measures.units import compare_models
-from probing.options import ProbeOptions
+from probing.options import ProbeOptions, options_and_files
 from probing.result import Result, Row
 from probing.tasks import Tasks, choose_tasks
 from probing.tasks.base import Progress, Subject, Task, quiet
@@ -30,6 +29,7 @@ def probe(
     pairs: str | Path | None = None,
     images: str | Path | None = None,
     scenes: str | Path | None = None,
+    items: str | Path | None = None,
     **settings: Any,
 ) -> Result:
     """Measure binding in each layer of a model, beside the baselines.
@@ -38,11 +38,9 @@ def probe(
     of several by name, which are then compared. The other arguments
     are the options of `mvba probe`, such as `layers=["block6"]` or `objects=[2, 4]`.
     """
-    unknown = settings.keys() - {option.name for option in fields(ProbeOptions)}
-    require(not unknown, f"unknown option {', '.join(sorted(unknown))}")
-    options = ProbeOptions(**settings)
-    files = [None if path is None else Path(path) for path in (labels, pairs, images, scenes)]
-    tasks = choose_tasks(options, *files)
+    files = {"labels": labels, "pairs": pairs, "images": images, "scenes": scenes, "items": items}
+    options, own_files = options_and_files(settings | files)
+    tasks = choose_tasks(options, own_files)
     given = backbone if isinstance(backbone, Mapping) else {"": backbone}
     require(weights is None or len(given) == 1, "weights are for one backbone")
     backbones = []
@@ -93,6 +91,8 @@ def probe_all(
         measure(backbone.untrained(options.seed), for_untrained)
     for task in tasks if with_baselines else ():
         rows[task.table] += task.baselines(options, progress)
+    for task in tasks:
+        task.judge(rows[task.table])
 
     if len(backbones) > 1 or tasks.further:
         ranking, differences = compare_models(itertools.chain(*rows.values()), names)

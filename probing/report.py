@@ -32,13 +32,20 @@ def _named(table: pd.DataFrame, name: str) -> pd.DataFrame:
     return table.assign(backbone=table["backbone"].replace(labels))
 
 
+def answers(result: Result) -> list[str]:
+    """Whether each model binds, by each task. The test of one object says least, and comes last."""
+    first, *others = task_classes()
+    tables = [(task, getattr(result, task.table)) for task in (*others, first)]
+    return [text for task, table in tables if len(table) for text in task.answers(table)]
+
+
 def findings(result: Result) -> list[str]:
-    """How the models rank, what each task found, and the notes."""
+    """How the models rank, and what else each task found."""
     sentences = list(_on_ranking(result))
     for task in reversed(task_classes()):
         if len(table := getattr(result, task.table)):
             sentences += task.findings(table)
-    return sentences + result.notes
+    return sentences
 
 
 def _on_ranking(result: Result) -> Iterator[str]:

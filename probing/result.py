@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from probing.options import FURTHER_TASKS
 
 PAIR_COLUMNS = ["backbone", "layer", "variant", "auc", "accuracy", "auc_low", "auc_high"]
-PAIR_COLUMNS += ["objects", "control", "depth", "test_pairs"]
+PAIR_COLUMNS += ["objects", "control", "depth", "test_pairs", "unbound", "p", "p_holm", "binds"]
 LAYER_COLUMNS = ["backbone", "layer", "score", "rank_matched", "tail_energy", "delta_accuracy"]
 LAYER_COLUMNS += ["conjunction_share", "bound", "depth"]
 FURTHER_TABLES = (*FURTHER_TASKS, "ranking", "differences")
@@ -49,7 +49,7 @@ class Result:
     @classmethod
     def of(cls, rows: Mapping[str, list[Row]], notes: Iterable[str] = ()) -> "Result":
         def table(name: str) -> pd.DataFrame:
-            unlisted = ["angles", "units", "map"]
+            unlisted = ["angles", "units", "rt_units", "rt_on_test", "map"]
             if name in FURTHER_TASKS:
                 unlisted.append("task")
             return pd.DataFrame(rows[name]).drop(columns=unlisted, errors="ignore")

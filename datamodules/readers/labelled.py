@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from scipy.sparse.csgraph import connected_components
 from datamodules.discovery.files import list_files
 from datamodules.discovery.names import is_plain
 from datamodules.readers.images import fit_image, read_image
+from datamodules.readers.signatures import pixel_digest
 from datamodules.sample import Pairs
 from datamodules.utils.draws import Draws, stable_hash
 from datamodules.utils.errors import InputError, require
@@ -20,10 +22,20 @@ from datamodules.utils.files import read_json
 from datamodules.utils.tables import FILE_COLUMNS, Table, column_key, read_table
 
 _NO_CONCEPTS = (*FILE_COLUMNS, "index", "row", "id", "name", "split", "note", "notes", "comment")
+_STIMULUS_COLUMNS = ("stimulus", "stimulus_id", "stim", "stim_id", "image_id", *FILE_COLUMNS)
 _USUAL_COLUMNS = (*FILE_COLUMNS, "index", "colour", "color", "shape")
-_SAME = dict.fromkeys(("1", "same", "true", "yes"), 1)
-_SAME |= dict.fromkeys(("0", "different", "false", "no"), 0)
-Labels = dict[str, list[str]]
+SAME_WORDS = dict.fromkeys(("1", "same", "true", "yes"), 1)
+SAME_WORDS |= dict.fromkeys(("0", "diff", "different", "false", "no"), 0)
+Columns = dict[str, list[str]]
+
+
+class Labels(NamedTuple):
+    """Each column has a value for each image, or for each row of the features."""
+
+    concepts: Columns
+    stimuli: Columns  # the columns that name each row's stimulus
+    spare: Columns  # all others
+    notes: list[str]
 
 
 @dataclass
@@ -40,11 +52,19 @@ class ImageFiles:
         return fit_image(read_image(self.paths[index]), self.image_size)
 
 
-def _locate(names: Iterable[str], folder: Path, source: Path) -> list[Path]:
+def _locate(names: Sequence[str], folder: Path, source: Path) -> list[Path]:
+    paths = locate(names, folder, source)
+    if None in paths:
+        name = names[paths.index(None)]
+        raise InputError(f"{source}: names {name!r}, which is not under {folder}")
+    return list(filter(None, paths))
+
+
+def locate(names: Iterable[str], folder: Path, source: Path) -> list[Path | None]:
     """Finds each name below `folder`: as it is given, or else by the end of its path."""
     require(folder.is_dir(), f"{folder}: no such folder")
     by_end: dict[str, list[str]] = {}
-    paths = []
+    paths: list[Path | None] = []
     for name in names:
         path = folder / name.replace("\\", "/")
         if "\0" in name or not path.is_file():
@@ -54,7 +74,9 @@ def _locate(names: Iterable[str], folder: Path, source: Path) -> list[Path]:
             candidates = next((by_end[end] for end in ends if end in by_end), [])
             # cat/5.png may be images/5.png or photos/cat/5.png, but never dog/5.png.
             matches = [file for file in candidates if _agree(name, file)]
-            require(matches, f"{source}: names {name!r}, which is not under {folder}")
+            if not matches:
+                paths.append(None)
+                continue
             require(len(matches) == 1, f"{source}: {name} could be {' or '.join(matches[:2])}")
             path = folder / matches[0]
         paths.append(path.resolve())
@@ -75,9 +97,11 @@ def _agree(given: str, actual: str) -> bool:
     return all(a in (b, ".") or is_plain(b) for a, b in zip(*folders, strict=False))
 
 
-def _concept_labels(table: Table, concepts: Sequence[str] | None) -> Labels:
+def _labels(table: Table, concepts: Sequence[str] | None, groups: str | None) -> Labels:
+    stimuli = [table.need(column_key(groups))] if groups else []
+    stimuli += [name for name in _STIMULUS_COLUMNS if name in table.columns]
     if concepts is None:
-        names = [name for name in table.columns if name not in _NO_CONCEPTS]
+        names = [name for name in table.columns if name not in (*_NO_CONCEPTS, *stimuli)]
         require(len(names) > 1, f"{table.path}: needs two or more columns of concept labels")
     else:
         keys = map(column_key, concepts)
@@ -90,17 +114,26 @@ def _concept_labels(table: Table, concepts: Sequence[str] | None) -> Labels:
                 f"{table.path}: the column {name} is mostly empty, so it is no concept; name the "
                 "columns to measure with --concepts",
             )
-    return {name: table.labels(name) for name in names}
+    require(not groups or stimuli[0] not in names, f"groups: {groups} is one of the concepts")
+    others = {name: cells for name, cells in table.columns.items() if name not in names}
+    # An empty cell names no stimulus, so it equals no other.
+    others = {name: [x or f"row {n}" for n, x in enumerate(own)] for name, own in others.items()}
+    return Labels(
+        {name: table.labels(name) for name in names},
+        {name: cells for name, cells in others.items() if name in stimuli},
+        {name: cells for name, cells in others.items() if name not in stimuli},
+        table.notes,
+    )
 
 
-def read_feature_labels(path: Path, concepts: Sequence[str] | None) -> tuple[Labels, list[str]]:
+def read_feature_labels(path: Path, concepts: Sequence[str] | None, groups: str | None) -> Labels:
     """A row for each row of the features: in order, or as an `index` column numbers them."""
     table = read_table(path, [*_USUAL_COLUMNS, *map(column_key, concepts or ())])
-    labels = _concept_labels(table, concepts)
+    labels = _labels(table, concepts, groups)
     if not table.find("index"):
-        return labels, table.notes
+        return labels
     if table.unnamed == "index" and not all(map(str.isdecimal, table.columns["index"])):
-        return labels, table.notes  # names of rows
+        return labels  # names of rows
     index = np.array(table.whole_numbers("index"))
     order = np.argsort(index)
     in_order = (np.diff(index) > 0).all()
@@ -114,13 +147,18 @@ def read_feature_labels(path: Path, concepts: Sequence[str] | None) -> tuple[Lab
         in_order or (index.min() in (0, 1) and (np.diff(index[order]) == 1).all()),
         f"{path}: its index is out of order, and does not number each row of the features once",
     )
-    return {name: [values[row] for row in order] for name, values in labels.items()}, table.notes
+
+    def ordered(columns: Columns) -> Columns:
+        return {name: [values[row] for row in order] for name, values in columns.items()}
+
+    concept_columns, stimuli, spare, notes = labels
+    return Labels(ordered(concept_columns), ordered(stimuli), ordered(spare), notes)
 
 
 def read_labelled_images(
-    path: Path, folder: Path, concepts: Sequence[str] | None
-) -> tuple[list[Path], Labels, list[str]]:
-    """From a CSV or CLEVR's scenes JSON: the files, their labels, and what was left out."""
+    path: Path, folder: Path, concepts: Sequence[str] | None, groups: str | None
+) -> tuple[list[Path], Labels]:
+    """From a CSV or CLEVR's scenes JSON. Files with equal pixels are one stimulus."""
     notes = []
     if path.suffix.lower() == ".json":
         table, scenes = _clevr_table(path)
@@ -132,7 +170,16 @@ def read_labelled_images(
     paths = _locate(table.columns[table.need(*FILE_COLUMNS)], folder, path)
     repeated, times = Counter(paths).most_common(1)[0]
     require(times == 1, f"{path}: lists {repeated.name} {times} times")
-    return paths, _concept_labels(table, concepts), notes + table.notes
+    labels = _labels(table, concepts, groups)
+    stimuli = labels.stimuli | {"pixels": list(map(str, _first_equal(paths)))}
+    return paths, labels._replace(stimuli=stimuli, notes=notes + labels.notes)
+
+
+def _first_equal(paths: Sequence[Path]) -> list[Path]:
+    """For each file, the first that has the same pixels."""
+    digests = {path: pixel_digest(read_image(path)) for path in dict.fromkeys(paths)}
+    first_of: dict[bytes, Path] = {}
+    return [first_of.setdefault(digests[path], path) for path in paths]
 
 
 def _clevr_table(path: Path) -> tuple[Table, int]:
@@ -160,15 +207,17 @@ def read_labelled_pairs(
         _locate(table.columns[table.need(x, f"image_{x}", f"file_{x}", f"image{n}")], folder, path)
         for n, x in enumerate("ab", 1)
     ]
+    both = _first_equal([*sides[0], *sides[1]])  # or a test image could be trained on as its copy
+    sides = [both[: len(sides[0])], both[len(sides[0]) :]]
     label = table.need("same", "label")
     words = table.labels(label)
     for row, word in enumerate(words):
-        if word not in _SAME:
+        if word not in SAME_WORDS:
             raise table.error(row, label, "is not one of 1, 0, same, different")
     files = sorted({*sides[0], *sides[1]})
     number = {file: index for index, file in enumerate(files)}
     a, b = (np.array([number[file] for file in side]) for side in sides)
-    same = np.array([_SAME[word] for word in words])
+    same = np.array([SAME_WORDS[word] for word in words])
     graph = coo_array((np.ones(len(a)), (a, b)), shape=(len(files),) * 2)
     group = connected_components(graph, directed=False)[1]
     if np.bincount(group[a]).max() > len(a) / 4:  # too entangled to split without cutting pairs

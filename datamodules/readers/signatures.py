@@ -34,9 +34,13 @@ def _as_words(signs: NDArray[np.bool_]) -> NDArray[np.int64]:
 _MIRRORED = _as_words(np.tile(np.arange(_FREQUENCIES) % 2 == 1, (_FREQUENCIES, 1)))
 
 
+def pixel_digest(image: Image.Image) -> bytes:
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+
+
 def signature_of(image: Image.Image) -> Signatures:
     """One row, for an RGB image."""
-    digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+    digest = pixel_digest(image)
     small = image.convert("L").resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX)
     greys = len(small.getcolors() or [])
     kind = _DRAWING if greys > 1 else _BLANK

@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from datamodules.utils.errors import InputError, require
+from datamodules.utils.errors import InputError, first_line, require
 from datamodules.utils.files import read_text, write_file
 
 MAX_BYTES = 128 * 2**20
@@ -138,6 +138,24 @@ def read_table(path: Path, due: Collection[str] = ()) -> Table:
         rows = _rows(text)
     except csv.Error as error:
         raise InputError(f"{path}: not a readable CSV file ({error})") from error
+    return _as_table(path, rows, due)
+
+
+def read_sheet(path: Path, due: Collection[str] = ()) -> Table:
+    """The first sheet of an Excel or OpenDocument file, read as its CSV form would be."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        limit = f"{path}: larger than the limit of {MAX_BYTES / 2**20:.0f} MiB"
+        require(path.stat().st_size <= MAX_BYTES, limit)
+        sheet = CalamineWorkbook.from_path(path).get_sheet_by_index(0).to_python()
+    except (CalamineError, OSError) as error:
+        raise InputError(f"{path}: not a readable spreadsheet ({first_line(error)})") from error
+    rows = [(line, [str(cell).strip() for cell in row]) for line, row in enumerate(sheet, 1)]
+    return _as_table(path, rows, due)
+
+
+def _as_table(path: Path, rows: list[Row], due: Collection[str]) -> Table:
     rows = _content(rows)
     require(len(rows) > 1, f"{path}: has no rows of data below a header")
     header, body = _header_and_body(path, rows, due)

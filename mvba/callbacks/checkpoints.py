@@ -30,6 +30,7 @@ class Checkpointer(Callback):
     Args:
         folder: Where to write. Ranks other than 0 need not know it.
         every: Steps between checkpoints.
+        keep_every: Steps between further checkpoints, which are never replaced; 0 for none.
         minutes: The longest time between checkpoints.
         best_loss: The validation loss to beat.
         flush: Is called after each logged step, and before each write.
@@ -39,12 +40,14 @@ class Checkpointer(Callback):
         self,
         folder: Path | None,
         every: int,
+        keep_every: int,
         minutes: float,
         best_loss: float,
         flush: Callable[[], None],
     ) -> None:
         self.folder = folder
         self.every = every
+        self.keep_every = keep_every
         self.minutes = minutes
         self.best_loss = best_loss
         self.flush = flush
@@ -94,6 +97,8 @@ class Checkpointer(Callback):
         self._is_best = False
         if signal or is_overdue or is_last or is_due(trainer, trainer.global_step, self.every):
             names.append("last")
+        if self.keep_every and is_due(trainer, trainer.global_step, self.keep_every):
+            names.append(f"step-{trainer.global_step}")
         checkpoint = _take_checkpoint(trainer) if names else {}
         if names or is_logged(trainer):
             together(lambda: self._write(names, checkpoint, trainer.is_global_zero))

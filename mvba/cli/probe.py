@@ -2,8 +2,6 @@
 
 from argparse import Namespace
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from datamodules.utils.errors import require
 from mvba.cli.arguments import Parser, path
@@ -12,10 +10,7 @@ from mvba.config.options import WandbOptions
 from mvba.config.reading import build
 from mvba.report.console import progress, say
 from mvba.training.folder import RunFolder, locked
-from probing.options import ProbeOptions
-
-if TYPE_CHECKING:
-    from probing.backbones import Backbone
+from probing.options import Files, ProbeOptions
 
 
 @dataclass
@@ -31,13 +26,19 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
         action="append",
         default=[],
         metavar="NAME|DIR",
-        help="a timm or Hugging Face model, a run, mvba-full, or mine.py:Net; repeatable",
+        help="a timm or Hugging Face model, a run, RUN/checkpoints, mvba-full, or mine.py:Net; "
+        "repeatable",
     )
     for name, kind, about in (
         ("features", "FILE.npz", "activations computed elsewhere: an N x d array for each layer"),
         ("labels", "FILE", "concept labels of the features or your images: CSV, or CLEVR's JSON"),
         ("pairs", "FILE.csv", "your own image pairs: columns a, b, same"),
-        ("images", "DIR", "the folder of your images (default: that of --labels or --pairs)"),
+        ("images", "DIR", "the folder of your images (default: that of the file that names them)"),
+        (
+            "items",
+            "FILE|DIR",
+            "for foils: SugarCrepe, or a CSV of image, caption, foil; for dots: its table",
+        ),
         ("scenes", "DIR", "scenes with masks for patches or properties, as --data.root takes them"),
         ("out", "DIR", "default: runs/probe"),
     ):
@@ -53,15 +54,17 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
         require(
             overrides.get("tasks", ["objects"]) == ["objects"], "--features takes no other --tasks"
         )
-        for name in ("weights", "pairs", "images", "scenes"):
+        for name in ("weights", "pairs", "images", "scenes", "items"):
             require(not getattr(given, name), f"--{name} needs --backbone, not --features")
-    require(not given.images or given.labels or given.pairs, "--images needs --labels or --pairs")
+    names_images = given.labels or given.pairs or given.items
+    require(names_images or not given.images, "--images needs --labels, --pairs or --items")
     return given, build(read_settings(given.config, ProbeConfig), overrides, kind=ProbeConfig)
 
 
 def main(argv: list[str]) -> None:
     given, config = _parse(argv)
 
+    from mvba.cli.probed_models import open_models
     from mvba.loggers.run_logger import RunLogger
     from mvba.loggers.wandb_run import WandbRun, new_run_id
     from mvba.report.probe import PROBE, save_probe
@@ -72,71 +75,23 @@ def main(argv: list[str]) -> None:
     from probing.tasks import Tasks, choose_tasks
 
     if given.out:
-        PROBE.check(given.out, [given.labels, given.pairs])
+        PROBE.check(given.out, [given.labels, given.pairs, given.items])
 
+    steps: dict[str, int] = {}
     with tuned_process(), progress() as report:
         if given.features:
             result, concepts = probe_activations(given.features, given.labels, config, report)
             tasks = Tasks(concepts=concepts)
         else:
-            tasks = choose_tasks(config, given.labels, given.pairs, given.images, given.scenes)
-            result = probe_all(
-                _backbones(given, config, tasks.ask_questions), tasks, config, report
-            )
+            tasks = choose_tasks(config, Files(*(getattr(given, name) for name in Files._fields)))
+            backbones, steps = open_models(given, config, tasks.ask_questions)
+            result = probe_all(backbones, tasks, config, report)
     out = given.out or RunFolder.fresh("probe").path
     sources = {key: str(value) for key, value in vars(given).items() if value and key != "out"}
     with locked(out):
-        for sentence in save_probe(out, result, tasks, asdict(config) | sources):
+        for sentence in save_probe(out, result, tasks, asdict(config) | sources, steps):
             say(sentence)
         wandb_run = WandbRun(config.wandb, out, new_run_id(), asdict(config) | sources, "probe")
         log_result(RunLogger(None, wandb_run), result, 0, by_backbone=True)
         wandb_run.finish()
     say(f"Report: {out / 'report.html'}")
-
-
-def _backbones(given: Namespace, config: ProbeConfig, to_answer: bool) -> list["Backbone"]:
-    from probing.device import pick_device
-
-    *others, last = given.backbone
-    backbones = [_open(name, config, given.allow_imports, to_answer) for name in others]
-    backbones.append(
-        _open(last, config, given.allow_imports, to_answer, given.weights, given.weights_key)
-    )
-    for backbone in backbones:
-        backbone.module.to(pick_device(config.device))
-    return backbones
-
-
-def _open(
-    name: str,
-    config: ProbeConfig,
-    allow_imports: bool,
-    to_answer: bool,
-    weights: Path | None = None,
-    weights_key: str | None = None,
-) -> "Backbone":
-    from torch import nn
-
-    from datamodules.utils.plugins import ComponentSpec, is_class_path
-    from mvba.nn.weights import seeded
-    from mvba.training.checkpoint import load, locate
-    from probing.backbones import open_backbone
-
-    place = locate(name)
-    source: str | nn.Module = name
-    is_all_ours = False
-    if place.is_file() or (place / "run.json").exists():
-        require(weights is None, f"weights: {name} brings its own")
-        source = model = load(place, allow_imports=allow_imports)
-        is_all_ours = not model.custom_components
-    elif not place.exists() and is_class_path(name):
-        with seeded(config.seed, "model"):
-            source = ComponentSpec("--backbone", name, nn.Module).build()
-    backbone = open_backbone(source, config.layers, weights, weights_key, to_answer)
-    backbone.name = name
-    backbone.is_named |= is_all_ours
-    if weights:
-        backbone.name += f" + {weights.name}"
-    if weights_key:
-        backbone.name += f" ({weights_key})"
-    return backbone

@@ -69,6 +69,7 @@ class TrainerOptions:
         accumulate: Split each batch into this many passes, to save memory.
         checkpoint_every: Steps between checkpoints.
         checkpoint_minutes: Also save when this long has passed since the last checkpoint.
+        keep_every: Steps between checkpoints that are kept, as step-N.ckpt; 0 for none.
         validate_every: Steps between validations.
         val_loss: val/loss is the model's training loss on the validation scenes, or else only the
             squared error of what it rebuilds.
@@ -91,6 +92,7 @@ class TrainerOptions:
     accumulate: int = 1
     checkpoint_every: int = 250
     checkpoint_minutes: float = 10.0
+    keep_every: int = 0
     validate_every: int = 500
     val_loss: Literal["training", "error"] = "training"
     log_every: int = 25
@@ -106,9 +108,10 @@ class TrainerOptions:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if type(value) in (int, float) and name != "probe_every":
+            if name in ("keep_every", "probe_every"):
+                require(value >= 0, f"trainer.{name} cannot be negative")
+            elif type(value) in (int, float):
                 require(value > 0, f"trainer.{name} must be above 0")
-        require(self.probe_every >= 0, "trainer.probe_every cannot be negative")
 
     @property
     def processes(self) -> int:

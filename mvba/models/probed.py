@@ -40,6 +40,9 @@ class ModelStages(Backbone):
         layers = {} if out.slots is None else {"slots": Activation(out.slots, are_slots=True)}
         return layers, out.masks
 
+    def masks(self, images: Tensor) -> Tensor:
+        return self._call(self.activations_and_masks, images)[1]
+
     def fresh_module(self) -> nn.Module:
         if self.module.blueprint is None:
             return super().fresh_module()

@@ -13,6 +13,7 @@ from mvba.metrics import LOWER_IS_BETTER
 from mvba.postprocess.options import in_words
 from mvba.report.page import write_page
 from mvba.report.pictures import SLOT_VALUE, Arrays, overview, picture, slot_pictures
+from probing.plotting import training
 from probing.plotting.panels import panels
 
 _GROUPS = ("typical", "worst", "worst_masks")
@@ -77,6 +78,8 @@ def write_evaluation_report(folder: Path, meta: dict[str, Any], strips: Mapping[
     with np.load(folder / "examples.npz") as file:
         arrays = dict(file)
 
+    history = pd.read_csv(folder / "history.csv", index_col="step")
+
     def card(index: int) -> dict[str, Any]:
         scores = per_image.loc[index].filter(["paper_mse", "feature_mse", "fg_ari"]).dropna()
         name = per_image.loc[index].get("file", f"Scene {index}")
@@ -92,7 +95,9 @@ def write_evaluation_report(folder: Path, meta: dict[str, Any], strips: Mapping[
         postprocess=in_words(meta["postprocess"]),
         raw_summary=None if raw_summary is None else raw_summary.reset_index(),
         strips={f"{name}: video mBO {mbo:.2f}": strip for name, (mbo, strip) in strips.items()},
-        curves=_curves(pd.read_csv(folder / "history.csv", index_col="step")),
+        curves=_curves(history),
+        binding=training.over_training(history),
+        binding_caption=training.CAPTION,
         groups={name: list(map(card, meta["examples"][name])) for name in _GROUPS},
         config=yaml.safe_dump(meta["config"], sort_keys=False, allow_unicode=True),
     )

@@ -276,6 +276,7 @@ class TrainingRun:
         checkpointer = Checkpointer(
             self.folder.checkpoint("last").parent if self.folder else None,
             options.checkpoint_every,
+            options.keep_every,
             options.checkpoint_minutes,
             best_loss=min(losses, default=math.inf),
             flush=logger.write,

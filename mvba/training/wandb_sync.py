@@ -42,7 +42,7 @@ class WandbSync:
         if home := self.wandb_run.home:
             self.folder.record({"wandb_sent": sent, "wandb_home": home, "wandb_open": True})
         for row in rows:
-            if row["step"] > sent:
+            if row["step"] > sent or not sent:  # binding is measured at step 0 too
                 values = {key: value for key, value in row.items() if key != "step"}
                 self.wandb_run.log(values, int(row["step"]))
 

@@ -1,6 +1,6 @@
 """Vision-language models, which give the likelihood of fixed answers to a question."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from probing.backbones.hooked import top_layers
 from probing.device import evaluating, exact_float32
 
 SCORE_FORM = "score(images, prompts, answers), which gives log-likelihoods, B x answers"
+_DESCRIBE = "Describe the image in one sentence."
 
 
 class Answerer(Backbone):
@@ -31,11 +32,24 @@ class Answerer(Backbone):
         """Where the text after the image began in the last prompt, if the model can tell."""
         return None
 
+    def caption_likelihoods(self, images: Tensor, prompts: list[str], captions: list[str]) -> Any:
+        """The log-likelihood for each word, so that a longer caption is not less likely."""
+        totals = torch.as_tensor(self.log_likelihoods(images, prompts, captions)).cpu()
+        return totals / torch.tensor([max(1, len(caption.split())) for caption in captions])
+
     def score(self, images: Tensor, prompts: list[str], answers: list[str]) -> Tensor:
-        """`log_likelihoods`, checked and on the CPU."""
+        return self._checked(self.log_likelihoods, images, prompts, answers)
+
+    def score_captions(self, images: Tensor, captions: list[str]) -> Tensor:
+        return self._checked(self.caption_likelihoods, images, [_DESCRIBE] * len(images), captions)
+
+    def _checked(
+        self, method: Callable[..., Any], images: Tensor, prompts: list[str], answers: list[str]
+    ) -> Tensor:
+        """B x answers, on the CPU."""
         try:
             with torch.no_grad(), exact_float32(), evaluating(self.module):
-                scores = self.log_likelihoods(images.to(self.device), prompts, answers)
+                scores = method(images.to(self.device), prompts, answers)
                 scores = torch.as_tensor(scores).float().cpu()
         except InputError:
             raise

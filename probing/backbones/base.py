@@ -5,16 +5,20 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
+from datamodules.batches import as_floats
+from datamodules.readers.images import fit_image
 from datamodules.utils.errors import InputError, first_line, require
 from probing.backbones.digests import digest, source_digest
 from probing.backbones.readouts import Activation, read
 from probing.device import evaluating, exact_float32
 
-__all__ = ["Activation", "Backbone", "DualEncoder", "from_map", "main_tensor"]
+__all__ = ["Activation", "Backbone", "DualEncoder", "from_map", "main_tensor", "stacked"]
 T = TypeVar("T")
 
 
@@ -22,9 +26,15 @@ class DualEncoder(NamedTuple):
     """Both give B x D vectors, whose cosine says how well an image and a text match."""
 
     module: nn.Module
-    image: Callable[[Tensor], Tensor]  # of floats in [0, 1]
+    image: Callable[[list[Image.Image]], Tensor]  # it brings them to the model's size
     text: Callable[[list[str]], Tensor]
-    side: int | None  # of the images that it was trained on
+    side: int  # of the images that it takes
+    settings: str = ""  # of its processor and tokenizer
+
+
+def stacked(pictures: Sequence[Image.Image], side: int) -> Tensor:
+    """Stretched to a square, as B x 3 x H x W in [0, 1]."""
+    return as_floats(torch.from_numpy(np.stack([fit_image(x, side) for x in pictures])))
 
 
 def from_map(features: Tensor) -> Activation:
@@ -75,14 +85,22 @@ class Backbone:
         """The same model, read up to its last layer, whichever layers were asked for."""
         return self
 
-    def dual_encoder(self) -> DualEncoder:
-        """A module of the user's has them if it has `encode_image` and `encode_text`."""
+    def masks(self, images: Tensor) -> Tensor | None:
+        """The model's segments, if it has any: B x K x h x w, or labels B x h x w."""
+        return None
+
+    def dual_encoder(self, task: str, side: int) -> DualEncoder:
+        """A module of the user's has `encode_image` and `encode_text`, and gets this `side`."""
         module: Any = self.module
         require(
             hasattr(module, "encode_image") and hasattr(module, "encode_text"),
-            f"captions: {self.name} has no text tower, so there is nothing to match captions with",
+            f"{task}: {self.name} has no text tower, so there is nothing to match captions with",
         )
-        return DualEncoder(module, module.encode_image, module.encode_text, None)
+
+        def image(pictures: list[Image.Image]) -> Any:
+            return module.encode_image(stacked(pictures, side).to(self.device))
+
+        return DualEncoder(module, image, module.encode_text, side)
 
     def settings(self) -> object:
         """Whatever changes the features, besides weights, code and the attributes above."""

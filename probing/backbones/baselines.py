@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BASELINES = ("pixels", "histogram", "distance")
+BASELINES = ("pixels", "histogram", "distance", "people")
 
 
 def baseline_features(images: Tensor) -> dict[str, Tensor]:

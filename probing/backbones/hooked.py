@@ -75,6 +75,9 @@ class Hooked(Backbone):
             activations = self.activations(inputs)
         return activations, _part(returned[0], "masks")
 
+    def masks(self, images: Tensor) -> Tensor | None:
+        return _part(self._call(self.module, images), "masks")
+
     def _activation(self, name: str, output: Tensor, axes: Axes) -> Activation:
         tokens = as_tokens(output, axes.channels)
         if output.ndim != 3:

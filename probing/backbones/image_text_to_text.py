@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,16 @@ from probing.backbones.digests import digest
 
 _INSTRUCTION = "Answer the question using a single word or phrase."
 _USUAL_SIZE = 448
+
+Tokens = tuple[int, ...]
+Continuation = Callable[[str], tuple[Tokens, Tensor]]
+"""Takes an answer. Returns its tokens, and the log-likelihood of each."""
+
+
+def _in_either_form(of_tokens: Continuation, answer: str) -> Tensor:
+    """Forms with the same tokens count once."""
+    forms = dict(map(of_tokens, [answer, answer.capitalize()]))
+    return torch.stack([own.sum() for own in forms.values()]).logsumexp(0)
 
 
 class ImageTextToText(Answerer):
@@ -42,8 +52,8 @@ class ImageTextToText(Answerer):
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         raise InputError(
-            f"backbone {self.name}: it was opened to answer questions; run the tasks questions and "
-            "interchange apart from the others"
+            f"backbone {self.name}: it was opened to answer questions; run the tasks questions, "
+            "interchange and foils apart from the others"
         )
 
     def settings(self) -> object:
@@ -68,19 +78,26 @@ class ImageTextToText(Answerer):
         return self._text_start
 
     def log_likelihoods(self, images: Tensor, prompts: list[str], answers: list[str]) -> Tensor:
-        pairs = zip(images, prompts, strict=True)
-        return torch.stack([self._ask(image, prompt, answers) for image, prompt in pairs])
+        rows = []
+        for image, prompt in zip(images, prompts, strict=True):
+            of_tokens = self._after(image, f"{prompt} {_INSTRUCTION}")
+            rows.append([_in_either_form(of_tokens, answer) for answer in answers])
+        return torch.tensor(rows)
 
-    def _ask(self, image: Tensor, prompt: str, answers: list[str]) -> Tensor:
-        text = self._conversation(f"{prompt} {_INSTRUCTION}")
-        pixels = (255 * image).round().byte().permute(1, 2, 0).cpu().numpy()
-        start = self.processor.tokenizer.bos_token
-        inputs = self.processor(
-            images=[pixels],
-            text=[text],
-            add_special_tokens=not (start and text.startswith(start)),
-            return_tensors="pt",
-        ).to(self.device)
+    def caption_likelihoods(
+        self, images: Tensor, prompts: list[str], captions: list[str]
+    ) -> Tensor:
+        """The mean over each caption's tokens."""
+        rows = []
+        for image, prompt in zip(images, prompts, strict=True):
+            of_tokens = self._after(image, prompt)
+            rows.append([of_tokens(caption)[1].mean() for caption in captions])
+        return torch.tensor(rows)
+
+    def _after(self, image: Tensor, question: str) -> Continuation:
+        """Runs the model on the question once, for any number of answers."""
+        text = self._conversation(question)
+        inputs = self._processed(image, text)
         image_token = getattr(self.module.config, "image_token_id", None)
         places = (inputs["input_ids"][0] == image_token).nonzero() if image_token else []
         self._text_start = int(places[-1]) + 1 if len(places) else None
@@ -88,22 +105,37 @@ class ImageTextToText(Answerer):
             after_prompt = self.module(**inputs, use_cache=True, logits_to_keep=1)
 
         # For each beginning of an answer, the distribution of the token that follows it.
-        following = {tuple[int, ...](): after_prompt.logits[0, -1].float().log_softmax(0)}
+        following = {Tokens(): after_prompt.logits[0, -1].float().log_softmax(0)}
 
-        def log_likelihood(tokens: tuple[int, ...]) -> Tensor:
+        def of_tokens(answer: str) -> tuple[Tokens, Tensor]:
+            tokens = self._tokens(text, answer)
             if tokens[:-1] not in following:
                 beginning = torch.tensor([tokens[:-1]], device=self.device)
                 cache = {self._cache_name: copy.deepcopy(getattr(after_prompt, self._cache_name))}
                 logits = self.module(input_ids=beginning, **cache).logits[0]
                 for length, row in enumerate(logits.float().log_softmax(1), 1):
                     following[tokens[:length]] = row
-            return torch.stack([following[tokens[:n]][x] for n, x in enumerate(tokens)]).sum()
+            return tokens, torch.stack([following[tokens[:n]][x] for n, x in enumerate(tokens)])
 
-        scores = []
-        for answer in answers:
-            forms = dict.fromkeys(self._tokens(text, x) for x in (answer, answer.capitalize()))
-            scores.append(torch.stack([log_likelihood(form) for form in forms]).logsumexp(0))
-        return torch.stack(scores)
+        return of_tokens
+
+    def _processed(self, image: Tensor, text: str) -> Any:
+        """Some processors, such as PaliGemma's, end the prompt with a line break themselves."""
+        pixels = (255 * image).round().byte().permute(1, 2, 0).cpu().numpy()
+        tokenizer = self.processor.tokenizer
+        has_start = tokenizer.bos_token and text.startswith(tokenizer.bos_token)
+
+        def processed(text: str) -> Any:
+            return self.processor(
+                images=[pixels], text=[text], add_special_tokens=not has_start, return_tensors="pt"
+            )
+
+        inputs = processed(text.removesuffix("\n"))
+        last_token = tokenizer.decode(inputs["input_ids"][0, -1:])
+        if text.endswith("\n") and not last_token.endswith("\n"):
+            inputs = processed(text)
+        inputs.pop("labels", None)  # they are for training
+        return inputs.to(self.device)
 
     def _conversation(self, question: str) -> str:
         if not self.processor.chat_template:
@@ -112,7 +144,7 @@ class ImageTextToText(Answerer):
         messages = [{"role": "user", "content": content}]
         return str(self.processor.apply_chat_template(messages, add_generation_prompt=True))
 
-    def _tokens(self, text: str, answer: str) -> tuple[int, ...]:
+    def _tokens(self, text: str, answer: str) -> Tokens:
         """The answer's tokens as they would follow `text`."""
         encode = self.processor.tokenizer.encode
         space = "" if text[-1].isspace() else " "

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 from transformers.utils import constants
 
+from datamodules.discovery.names import brief
 from datamodules.utils.errors import InputError, first_line, require
 from probing.backbones.axes import Axes, as_tokens, find_axes
-from probing.backbones.base import Activation, Backbone, DualEncoder
+from probing.backbones.base import Activation, Backbone, DualEncoder, stacked
 from probing.backbones.image_text_to_text import ImageTextToText
 from probing.backbones.weights import Weights, is_head, refuse_misfits
 
@@ -46,6 +48,7 @@ def open_transformers(
         )
 
     def read(keys: Any) -> list[str]:
+        """Those of the vision tower's layers."""
         return [
             key
             for key in keys
@@ -53,13 +56,18 @@ def open_transformers(
         ]
 
     # transformers fills what is missing with random numbers, and only warns.
+    missing = sorted(info["missing_keys"])
+    misshapen = sorted(entry[0] for entry in info["mismatched_keys"])
     refuse_misfits(
         weights or f"backbone {name}",
-        missing=read(info["missing_keys"]),
+        missing=missing if answers else read(missing),
         unexpected=read(key for key in info["unexpected_keys"] if not is_head(key)),
-        misshapen=read(entry[0] for entry in info["mismatched_keys"]),
+        misshapen=misshapen if answers else read(misshapen),
     )
-    return adapt_transformers(name, model, address, to_answer)
+    backbone = adapt_transformers(name, model, address, to_answer)
+    if isinstance(backbone, Transformers):  # the scale of the logits changes no cosine
+        backbone.random_weights = [key for key in missing + misshapen if "logit_" not in key]
+    return backbone
 
 
 def adapt_transformers(name: str, model: Any, address: str, to_answer: bool) -> Backbone:
@@ -99,6 +107,8 @@ def _input_units(name: str, processor: Any) -> tuple[Any, Any, list[int]]:
     colours = np.array([(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255), (51, 102, 204)])
     images = [Image.new("RGB", (64, 64), tuple(colour)) for colour in colours.tolist()]
     made = processor(images=images, return_tensors="pt").get("pixel_values", torch.empty(0))
+    if made.ndim == 3:  # it has cut them into rows of patches, with the channels last
+        made = made[:, 0, :3, None, None]
     unknown = f"backbone {name}: its image processor does more than scale each colour channel"
     require(made.ndim == 4 and made.shape[:2] == (5, 3), unknown)
     black, *rest, mixed = made[:, :, made.shape[2] // 2, made.shape[3] // 2].double().numpy()
@@ -120,6 +130,7 @@ class Transformers(Backbone):
     """
 
     module: Any
+    random_weights: Sequence[str] = ()  # beyond its layers: those that the checkpoint did not hold
 
     def __init__(self, name: str, model: Any, address: str) -> None:
         parts = [getattr(model, "vision_model", model.base_model), model]
@@ -133,12 +144,13 @@ class Transformers(Backbone):
         config = self.module.config
         patch = getattr(config, "patch_size", 1)
         self.patch = patch if isinstance(patch, int) else patch[0]
+        self.processor = None
         try:
-            processor = _fetch(AutoImageProcessor, address)
+            self.processor = _fetch(AutoImageProcessor, address)
         except (OSError, ValueError):
             self._take_usual_units(config.model_type.removesuffix("_vision_model"))
         else:
-            self.mean, self.std, self.order = _input_units(name, processor)
+            self.mean, self.std, self.order = _input_units(name, self.processor)
 
     def _take_usual_units(self, family: str) -> None:
         try:
@@ -168,6 +180,20 @@ class Transformers(Backbone):
         ]
         return sum(weight.numel() // weight.shape[-1] for weight in tokens)
 
+    def _pixel_arguments(self, inputs: Tensor) -> dict[str, Tensor]:
+        """A tower for any proportions, as SigLIP 2's NaFlex, takes a row of patches."""
+        if "spatial_shapes" not in self._takes:
+            return {"pixel_values": inputs}
+        squares = inputs.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch)
+        patches = squares.permute(0, 2, 3, 4, 5, 1).flatten(3).flatten(1, 2)
+        return {
+            "pixel_values": patches,
+            "pixel_attention_mask": patches.new_ones(patches.shape[:2], dtype=torch.long),
+            "spatial_shapes": torch.tensor(
+                [squares.shape[2:4]] * len(inputs), device=inputs.device
+            ),
+        }
+
     def _states(self, inputs: Tensor) -> dict[str, Tensor]:
         extra: dict[str, Any] = {k: True for k in ["interpolate_pos_encoding"] if k in self._takes}
         config = self.module.config
@@ -177,7 +203,7 @@ class Transformers(Backbone):
                 stack.callback(setattr, config, "mask_ratio", config.mask_ratio)
                 config.mask_ratio = 0.0
                 extra["noise"] = torch.arange(count, device=inputs.device).expand(len(inputs), -1)
-            out = self.module(pixel_values=inputs, output_hidden_states=True, **extra)
+            out = self.module(**self._pixel_arguments(inputs), output_hidden_states=True, **extra)
         states = getattr(out, "reshaped_hidden_states", None) or getattr(out, "hidden_states", None)
         require(states, f"backbone {self.name}: gives no hidden states, so its layout is unknown")
         return {f"stage{index}": state for index, state in enumerate(states or ())}
@@ -208,25 +234,34 @@ class Transformers(Backbone):
             for index, state in enumerate(list(states.values())[1:], 1)
         }
 
-    def dual_encoder(self) -> DualEncoder:
+    def dual_encoder(self, task: str, side: int) -> DualEncoder:
         model = self.whole
         if not hasattr(model, "get_text_features"):
-            return super().dual_encoder()
+            return super().dual_encoder(task, side)
+        require(
+            not self.random_weights,
+            f"{task}: {self.name} holds no weights for {brief(self.random_weights, 2)}, so its "
+            "text tower or its projections would be random",
+        )
         try:
             tokenizer = _fetch(transformers.AutoTokenizer, self.address)
         except (OSError, ValueError, ImportError) as error:
-            raise InputError(
-                f"captions: {self.name}: no tokenizer ({first_line(error)})"
-            ) from error
+            raise InputError(f"{task}: {self.name}: no tokenizer ({first_line(error)})") from error
+        # Without its files, transformers builds a tokenizer to which all words are unknown.
+        has_words = len(tokenizer) > len(tokenizer.all_special_tokens)
+        require(has_words, f"{task}: {self.name}: no tokenizer (its files are missing)")
         # SigLIP reads its last position, so it needs the padding that it was trained with.
         length = model.config.text_config.max_position_embeddings
         padding = "max_length" if "siglip" in model.config.model_type else "longest"
+        config = self.module.config
+        side = getattr(config, "image_size", None) or self.patch * math.isqrt(config.num_patches)
 
-        def image(images: Tensor) -> Tensor:
-            mean, std = (images.new_tensor(x).view(3, 1, 1) for x in (self.mean, self.std))
-            features = model.get_image_features(
-                pixel_values=(images[:, list(self.order)] - mean) / std
-            )
+        def image(pictures: list[Image.Image]) -> Tensor:
+            if self.processor:  # it resizes and crops a photograph as published scores do
+                inputs = self.processor(images=pictures, return_tensors="pt").to(self.device)
+            else:
+                inputs = self._pixel_arguments(self._inputs(stacked(pictures, side)))
+            features = model.get_image_features(**inputs)
             return getattr(features, "pooler_output", features)
 
         def text(texts: list[str]) -> Tensor:
@@ -236,7 +271,8 @@ class Transformers(Backbone):
             features = model.get_text_features(**tokens.to(self.device))
             return getattr(features, "pooler_output", features)
 
-        return DualEncoder(model.to(self.device), image, text, self.module.config.image_size)
+        settings = f"{self.processor} {type(tokenizer).__name__} {tokenizer('a Red circle')}"
+        return DualEncoder(model.to(self.device), image, text, side, settings)
 
     def fresh_module(self) -> nn.Module:
         fresh: nn.Module = type(self.module)(copy.deepcopy(self.module.config))

@@ -14,11 +14,11 @@ from torch import Tensor
 from datamodules.utils.errors import require
 from probing.heads import MLPProbe
 from probing.measures import interaction
-from probing.measures.arrays import Design, as_matrix, balanced_design
+from probing.measures.arrays import Design, Repeats, as_matrix, balanced_design, row_digests
 from probing.measures.geometry import Geometry, binding_score
 from probing.measures.logistic import Linear, fit_logistic, principal_axes
+from probing.measures.verdicts import ALPHA
 
-ALPHA = 0.05
 _NAN = math.nan
 
 
@@ -59,6 +59,7 @@ def measure_binding(
     features: Any,
     concepts: Mapping[str, Any],
     *,
+    groups: Any = None,
     seed: int = 0,
     l2: float = 0.01,
     surrogates: int = 0,
@@ -66,10 +67,13 @@ def measure_binding(
 ) -> Measurement:
     """Binding in N x d features, given N labels for each of two or more concepts.
 
-    Labels are balanced by dropping images. `surrogates` > 0 adds the null band, and `mlp` the
-    non-linear ΔAcc. `bound` is for this layer alone: `probe` corrects it over layers.
+    `groups` has N names, which are equal for the repeats of one stimulus. Those count as one, and
+    so do equal rows. Labels are balanced by dropping images. `surrogates` > 0 adds the null band,
+    and `mlp` the non-linear ΔAcc. `bound` is for this layer alone: `probe` corrects it over layers.
     """
-    design = balanced_design(concepts, seed)
+    stated = {} if groups is None else {"groups": groups}
+    repeats = Repeats(stated, {"features": row_digests({"features": features})})
+    design = balanced_design(concepts, seed, repeats=repeats)
     return measure(features, design, "features", seed, l2, surrogates, mlp)
 
 
@@ -88,10 +92,10 @@ def measure(
     require(l2 > 0, "l2 must be above 0")
     matrix, precision = as_matrix(features, name)
     require(
-        len(matrix) == design.total,
-        f"{name}: has {len(matrix):,} rows, but there are {design.total:,} labels",
+        len(matrix) == len(design.stimulus_of),
+        f"{name}: has {len(matrix):,} rows, but there are {len(design.stimulus_of):,} labels",
     )
-    x = matrix[design.rows]  # n x C x d
+    x = design.mean_of_repeats(matrix)[design.rows]  # n x C x d
     basis = interaction.additive_basis(design.codes)
     size = _rms(x)
     x = x - x.mean((0, 1))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 INSIDE = 0.7  # the share of a patch that one object must cover
-SCORES = ("auc", "matched_auc", "same_class_auc")
+SCORES = ("auc", "matched_auc", "same_class_auc", "binding_auc")
 _MOST = 200  # patches of an image
 
 
@@ -56,14 +56,21 @@ def auc_within(scores: NDArray[Any], positive: NDArray[np.bool_], strata: NDArra
 
 
 def patch_scores(likeness: NDArray[Any], patches: Labelled) -> list[float]:
-    """`SCORES`: over all pairs; among pairs equally far apart; and among pairs of one class."""
+    """`SCORES`: over all pairs; among those equally far apart; of one class; and both.
+
+    Where no classes are known, the last takes all objects to be of one.
+    """
     a, b = np.triu_indices(len(patches.cells), 1)
     scores = likeness[a, b]
     same = patches.objects[a] == patches.objects[b]
     kinds = patches.classes
     alike = (kinds[a] == kinds[b]) & (kinds[a] >= 0)
+    distances = squared_distances(patches)[a, b]
+    hardest = kinds[a] == kinds[b]
+    strata = kinds[a] * 2 * patches.side**2 + distances
     return [
         auc_within(scores, same, np.zeros(len(a))),
-        auc_within(scores, same, squared_distances(patches)[a, b]),
+        auc_within(scores, same, distances),
         auc_within(scores[alike], same[alike], kinds[a][alike]),
+        auc_within(scores[hardest], same[hardest], strata[hardest]),
     ]

@@ -96,14 +96,33 @@ def score_probes(
         for layer, values in tokens[chunk].items():
             labelled = scenes.labelled(math.isqrt(values.shape[1]))
             for index, image_tokens in zip(indices, values, strict=True):
-                patches = labelled[index]
-                inside = image_tokens[patches.cells].float()
-                unit = F.normalize(inside, dim=1)
-                likenesses = {"probe": probes[layer](inside), "cosine": unit @ unit.T}
-                for kind, likeness in likenesses.items():
-                    # Rounded, or equal tokens would be ranked by their rounding errors.
-                    scores[kind, layer].append(patch_scores(likeness.numpy().round(4), patches))
+                for kind, own in _scores(probes[layer], image_tokens, labelled[index]).items():
+                    scores[kind, layer].append(own)
     return {key: np.array(values) for key, values in scores.items()}
+
+
+def score_places(
+    scenes: PatchScenes, tokens: TokenChunks, probes: Probes
+) -> dict[tuple[str, str], NDArray[np.floating]]:
+    """The same scores, from the mean token at each place. That knows nothing of any one image."""
+    sums: dict[str, Tensor] = {}
+    for chunk in range(len(tokens.rows)):
+        for layer, values in tokens[chunk].items():
+            sums[layer] = values.float().sum(0) + sums.get(layer, 0)
+    scores = defaultdict(list)
+    for layer, total in sums.items():
+        for patches in scenes.labelled(math.isqrt(len(total))):
+            for kind, own in _scores(probes[layer], total / len(scenes), patches).items():
+                scores[kind, layer].append(own)
+    return {key: np.array(values) for key, values in scores.items()}
+
+
+def _scores(probe: PatchProbe, image_tokens: Tensor, patches: Labelled) -> dict[str, list[float]]:
+    inside = image_tokens[patches.cells].float()
+    unit = F.normalize(inside, dim=1)
+    likenesses = {"probe": probe(inside), "cosine": unit @ unit.T}
+    # Rounded, or equal tokens would be ranked by their rounding errors.
+    return {kind: patch_scores(x.numpy().round(4), patches) for kind, x in likenesses.items()}
 
 
 def object_maps(

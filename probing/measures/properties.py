@@ -17,6 +17,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from probing.measures.units import mean_with_interval
+from probing.measures.verdicts import p_above
 
 HIDDEN_UNITS = 256
 _EPOCHS = 10
@@ -50,6 +51,8 @@ class Score(NamedTuple):
     low: float
     high: float
     by_image: NDArray[np.floating] | None  # each image's accuracy; NaN if it has no object
+    unbound: float = np.nan  # the value, if each object is given the property of the next one
+    p: float = np.nan  # of a value above that
 
 
 def matched(costs: Tensor, counts: Tensor) -> Tensor:
@@ -70,20 +73,51 @@ def property_scores(
     test = splits["test"]
     with torch.no_grad():
         outputs = _by_property(network(test.slots), properties)
-        slot_of = _matching(_costs(outputs, test), test)
-    is_object = torch.arange(slot_of.shape[1]) < test.counts[:, None]
-    has_slot = slot_of >= 0
+
     scores = {}
     for name, kind in properties.items():
-        predicted = outputs[name].take_along_dim(slot_of.clamp(min=0)[..., None], 1)  # N x M x size
+        exchanged = test._replace(targets={**test.targets, name: _of_next_object(test, name)})
+        merits, spreads = _merits(outputs, test, name)
+        rival_merits, _ = _merits(outputs, exchanged, name)
         if kind.is_category:
-            hits = (predicted.argmax(2) == test.targets[name]) & has_slot
-            by_image = (hits.sum(1) / test.counts).double().numpy()
-            scores[name] = Score(*mean_with_interval(by_image), by_image)
-        else:  # an object without a slot gets the mean, which is 0
-            predicted = predicted * has_slot[..., None]
-            scores[name] = _r_squared(predicted, test.targets[name], is_object)
+            score = Score(*mean_with_interval(merits), merits, float(np.nanmean(rival_merits)))
+        elif spreads.any():
+            score = _r_squared(-merits, spreads)._replace(
+                unbound=1 + rival_merits.sum() / spreads.sum()
+            )
+        else:
+            score = Score(np.nan, np.nan, np.nan, None)
+        scores[name] = score._replace(p=p_above(merits - rival_merits))
     return scores
+
+
+def _of_next_object(objects: Objects, name: str) -> Tensor:
+    """The same values in each scene, on other objects. Slots that hold a bag fit them as well."""
+    values = objects.targets[name]
+    following = (torch.arange(values.shape[1]) + 1) % objects.counts.clamp(min=1)[:, None]
+    return values[torch.arange(len(values))[:, None], following]
+
+
+def _merits(
+    outputs: Mapping[str, Tensor], objects: Objects, name: str
+) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
+    """Each image's accuracy; or for numbers, its squared error made negative, and its spread."""
+    slot_of = _matching(_costs(outputs, objects), objects)
+    is_object = torch.arange(slot_of.shape[1]) < objects.counts[:, None]
+    has_slot = slot_of >= 0
+    predicted = outputs[name].take_along_dim(slot_of.clamp(min=0)[..., None], 1)  # N x M x size
+    target = objects.targets[name]
+    if not target.is_floating_point():
+        hits = (predicted.argmax(2) == target) & has_slot
+        return (hits.sum(1) / objects.counts).double().numpy(), np.zeros(0)
+
+    def by_image(differences: Tensor) -> NDArray[np.floating]:
+        return (differences.double().square().sum(2) * is_object).sum(1).numpy()
+
+    predicted = (
+        predicted * has_slot[..., None]
+    )  # an object without a slot gets the mean, which is 0
+    return -by_image(predicted - target), by_image(target - target[is_object].mean(0))
 
 
 def _trained(
@@ -143,16 +177,8 @@ def _matching(costs: Tensor, objects: Objects) -> Tensor:
     return matched(costs.detach(), objects.counts) if objects.slot_of is None else objects.slot_of
 
 
-def _r_squared(predicted: Tensor, target: Tensor, is_object: Tensor) -> Score:
+def _r_squared(errors: NDArray[np.floating], spreads: NDArray[np.floating]) -> Score:
     """Over all of a property's numbers. The interval resamples images."""
-
-    def by_image(differences: Tensor) -> NDArray[np.floating]:
-        return (differences.square().sum(2) * is_object).sum(1).double().numpy()
-
-    errors = by_image(predicted - target)
-    spreads = by_image(target - target[is_object].mean(0))
-    if not spreads.any():
-        return Score(np.nan, np.nan, np.nan, None)
 
     def explained(a: NDArray[np.floating], b: NDArray[np.floating], axis: int = -1) -> float:
         return 1 - a.sum(axis) / b.sum(axis)  # type: ignore[no-any-return]

@@ -1,5 +1,7 @@
 """Draws a column of a table. Models with different layers share an axis of relative depth."""
 
+import math
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,8 +13,13 @@ from probing.plotting.panels import literal, panels
 
 Panel = Callable[[Any], None]
 """Draws into one axis."""
-_BASELINE_STYLES = dict(zip(BASELINES, ("--", ":", "-."), strict=True))
+_BASELINE_STYLES = dict(zip(BASELINES, ("--", ":", "-.", (0, (6, 2, 1, 2, 1, 2))), strict=True))
+WITHOUT_BINDING = "without binding"
 _MOST_TICKS = 17
+# The room that a legend takes, at most.
+_LETTER_INCHES = 0.1
+_HANDLE_INCHES = 0.8
+_LINE_INCHES = 0.22
 
 
 def models(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -36,8 +43,24 @@ def figure_of(drawn: Sequence[Panel]) -> Figure:
         draw(axis)
         for handle, label in zip(*axis.get_legend_handles_labels(), strict=True):
             handles[label] = handle
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=4, frameon=False)
+    add_legend(figure, handles)
     return figure
+
+
+def add_legend(figure: Figure, handles: dict[str, Any]) -> None:
+    """Below the panels, in as many columns as fit. The figure grows by the legend's height."""
+    if not handles:
+        return
+    width, height = figure.get_size_inches()
+    most_letters = int((width - _HANDLE_INCHES) / _LETTER_INCHES)
+    labels = [textwrap.fill(label, most_letters, drop_whitespace=False) for label in handles]
+    widest = max(len(line) for label in labels for line in label.splitlines())
+    columns = max(1, min(len(labels), int(width / (widest * _LETTER_INCHES + _HANDLE_INCHES))))
+    lines = math.ceil(len(labels) / columns) * max(label.count("\n") + 1 for label in labels)
+    figure.set_size_inches(width, height + _LINE_INCHES * (lines - 1))
+    figure.legend(
+        handles.values(), labels, loc="outside lower center", ncols=columns, frameon=False
+    )
 
 
 def curve(
@@ -46,16 +69,18 @@ def curve(
     """One line, and a band between two columns. A label has one colour in the whole figure."""
     label = literal(label)
     labels = [line.get_label() for other in axis.figure.axes for line in other.lines]
-    coloured = [x for x in dict.fromkeys([*labels, label]) if x not in BASELINES and x[0] != "_"]
-    colour = f"C{coloured.index(label)}"
-    axis.plot(rows[x], rows[y], marker=".", color=colour, label=label)
+    grey = (*BASELINES, WITHOUT_BINDING)
+    coloured = [x for x in dict.fromkeys(labels) if x not in grey and x[0] != "_"] + [label]
+    turn, number = divmod(coloured.index(label), 10)  # there are ten colours
+    colour = f"C{number}"
+    axis.plot(rows[x], rows[y], marker=".x+"[turn % 3], color=colour, label=label)
     if band:
         low, high = (rows[column].astype(float) for column in band)
         axis.fill_between(rows[x], low, high, color=colour, alpha=0.2, linewidth=0)
 
 
 def chance_line(axis: Any, value: float) -> None:
-    axis.axhline(value, color="0.45", linestyle=":", linewidth=1)
+    axis.axhline(value, color="0.1", linestyle=":", label=WITHOUT_BINDING)
 
 
 def name_layers(axis: Any, rows: pd.DataFrame) -> None:
@@ -83,13 +108,20 @@ def by_depth(table: pd.DataFrame, column: str, title: str, band: Sequence[str] =
     return draw
 
 
-def by_objects(table: pd.DataFrame, title: str, chance: float) -> Panel:
+def unbound_line(axis: Any, rows: pd.DataFrame, x: str) -> None:
+    """What a model without binding scores, where the test needs binding."""
+    rival = rows[rows["p"].notna()].groupby(x)["unbound"].max()
+    if len(rival):
+        axis.plot(rival, color="0.1", linestyle=":", marker="_", label=WITHOUT_BINDING)
+
+
+def by_objects(table: pd.DataFrame, title: str) -> Panel:
     """Each model's accuracy against the number of objects."""
 
     def draw(axis: Any) -> None:
         for name, rows in models(table):
             curve(axis, rows, "objects", "accuracy", name, ("ci_low", "ci_high"))
-        chance_line(axis, chance)
+        unbound_line(axis, table, "objects")
         axis.set(title=title, xlabel="objects", xticks=table["objects"].unique(), ylim=(0, 1.02))
 
     return draw

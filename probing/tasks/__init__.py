@@ -3,14 +3,13 @@
 import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from datamodules.pairs import PairDataModule
 from datamodules.readers.labelled import ImageFiles, read_labelled_images, read_labelled_pairs
 from datamodules.synthetic.stimuli import Canvas, single_objects
 from datamodules.utils.errors import require
-from probing.measures.arrays import balanced_design
-from probing.options import FURTHER_TASKS, ProbeOptions
+from probing.measures.arrays import Repeats, balanced_design
+from probing.options import FURTHER_TASKS, Files, ProbeOptions
 from probing.tasks.base import FurtherTask, Task
 from probing.tasks.objects import ObjectTask
 from probing.tasks.pairs import PairTask
@@ -43,30 +42,31 @@ def task_classes() -> list[type[Task]]:
     return [ObjectTask, PairTask, *further_classes().values()]
 
 
-def choose_tasks(
-    options: ProbeOptions,
-    labels: Path | None = None,
-    pairs: Path | None = None,
-    images: Path | None = None,
-    scenes: Path | None = None,
-) -> Tasks:
+def choose_tasks(options: ProbeOptions, files: Files) -> Tasks:
     """The user's labels and pairs, if there are any, take the place of drawn objects and pairs."""
     classes = further_classes()
-    take_scenes = [name for name, task in classes.items() if task.takes_scenes]
-    require(
-        not scenes or set(take_scenes) & set(options.tasks),
-        f"--scenes needs --tasks {' or '.join(take_scenes)}",
-    )
-    require(not labels or "objects" in options.tasks, "--labels needs the task objects")
-    require(not pairs or "pairs" in options.tasks, "--pairs needs the task pairs")
+    takers = {
+        "labels": ["objects"],
+        "pairs": ["pairs"],
+        "scenes": [name for name, task in classes.items() if task.takes_scenes],
+        "items": [name for name, task in classes.items() if task.takes_items],
+    }
+    for option, names in takers.items():
+        is_taken = set(names) & set(options.tasks)
+        require(
+            is_taken or not getattr(files, option), f"--{option} needs --tasks {' or '.join(names)}"
+        )
+    with_items = [name for name in takers["items"] if name in options.tasks]
+    require(len(with_items) < 2, f"tasks: {' and '.join(with_items)} each need their own --items")
+    require(files.items or not with_items, f"the task {''.join(with_items)} needs --items")
+    require(files.labels or not options.groups, "--groups needs --labels")
+
     canvas = Canvas(options.image_size, options.colours, options.shapes, options.seed)
-    if labels or pairs:
-        tasks = _own_tasks(options, labels, pairs, images)
-    else:
-        tasks = _drawn_tasks(canvas, options)
+    is_own = files.labels or files.pairs
+    tasks = _own_tasks(options, files) if is_own else _drawn_tasks(canvas, options)
     for name, task in classes.items():
         if name in options.tasks:
-            tasks.further.append(task(canvas, options, scenes))
+            tasks.further.append(task(canvas, options, files))
     return tasks
 
 
@@ -94,19 +94,19 @@ def _drawn_tasks(canvas: Canvas, options: ProbeOptions) -> Tasks:
     return tasks
 
 
-def _own_tasks(
-    options: ProbeOptions, labels: Path | None, pairs: Path | None, images: Path | None
-) -> Tasks:
-    """File names are below `images`, or else beside the file that lists them."""
+def _own_tasks(options: ProbeOptions, files: Files) -> Tasks:
+    """File names are below the folder of images, or else beside the file that lists them."""
     tasks = Tasks()
-    if labels:
-        folder = images or labels.parent
-        paths, values, notes = read_labelled_images(labels, folder, options.concepts)
-        design = balanced_design(values, options.seed, source=labels)
+    images = files.images
+    if files.labels:
+        folder = images or files.labels.parent
+        paths, labels = read_labelled_images(files.labels, folder, options.concepts, options.groups)
+        repeats = Repeats(labels.stimuli, labels.spare)
+        design = balanced_design(labels.concepts, options.seed, files.labels, repeats)
         tasks.singles = ObjectTask(ImageFiles(paths, options.image_size), design)
-        tasks.concepts = list(values)
-        tasks.notes += notes
-    if pairs:
+        tasks.concepts = list(labels.concepts)
+        tasks.notes += labels.notes + design.notes()
+    if pairs := files.pairs:
         paths, splits, notes = read_labelled_pairs(pairs, images or pairs.parent, options.seed)
         variants = {"yours": (splits["train"], splits["test"])}
         tasks.pairs.append(PairTask(ImageFiles(paths, options.image_size), None, variants))

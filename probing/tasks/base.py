@@ -18,7 +18,8 @@ from probing.backbones import Backbone
 from probing.backbones.baselines import baseline_features
 from probing.features.cache import Features
 from probing.features.embedding import Embedder, embed_all, embedder, store_for
-from probing.options import ProbeOptions
+from probing.measures.verdicts import add_verdicts
+from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel
 from probing.result import Result, Row
 
@@ -73,10 +74,13 @@ class Subject:
 class Task:
     """One question, with its table, figure and finding.
 
-    A row that has a `task` and `units` enters the ranking of models under that name.
+    Each row has `unbound`, which a model with the same features and no binding scores, and the `p`
+    of a score above that. benchmarks/planted.py must have both kinds of model for each task. A row
+    that has a `task` and `units` enters the ranking of models under that name.
     """
 
     table: str  # the attribute of `Result` that its rows go to, and the name of its file
+    verdict = "binds"  # the column that says whether the score is above `unbound`
     takes_untrained = True  # when `untrained` is asked for
     needs_untrained = False  # as a baseline, whether or not that was asked for
     asks_questions = False  # of a vision-language model
@@ -90,6 +94,10 @@ class Task:
     def baselines(self, options: ProbeOptions, progress: Progress) -> list[Row]:
         return []
 
+    def judge(self, rows: list[Row]) -> None:
+        """Adds the verdict to the rows of all models."""
+        add_verdicts(rows, self.verdict)
+
     def further_scores(self, rows: list[Row]) -> list[Row]:
         """Rows of the ranking for scores that are not means over units."""
         return []
@@ -99,8 +107,14 @@ class Task:
         raise NotImplementedError
 
     @staticmethod
-    def findings(table: pd.DataFrame) -> Iterator[str]:
+    def answers(table: pd.DataFrame) -> Iterator[str]:
+        """A plain sentence on each model, which needs no other to be understood."""
         raise NotImplementedError
+
+    @staticmethod
+    def findings(table: pd.DataFrame) -> Iterator[str]:
+        """Further sentences, for a reader who knows the task."""
+        return iter(())
 
     @staticmethod
     def logged(table: pd.DataFrame) -> Logged:
@@ -111,10 +125,11 @@ class FurtherTask(Task):
     """A task that makes its own stimuli, and has a section of its own in the report."""
 
     title: str
-    caption: str  # says how to read its figure
-    takes_scenes = False  # stored ones, whose root is `scenes`
+    caption: str  # says how to read its figure, and what good looks like
+    takes_scenes = False  # stored ones
+    takes_items = False  # a published test, with its images
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
+    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
         self.canvas = canvas
         self.options = options
 

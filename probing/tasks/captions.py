@@ -7,8 +7,6 @@ an order or a template scores 0.5.
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,27 +14,25 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from PIL import Image
 from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor
 
-from datamodules.batches import as_floats
 from datamodules.synthetic.stimuli import Canvas, Drawn, Look, Placed, place
 from datamodules.utils.draws import Draws
 from probing.backbones import Backbone
 from probing.backbones.base import DualEncoder
-from probing.backbones.digests import digest
-from probing.device import evaluating, exact_float32
-from probing.features.cache import Features
-from probing.features.embedding import embed_all, require_finite
 from probing.measures.units import interval_columns
-from probing.options import ProbeOptions
+from probing.measures.verdicts import NEEDS_NO_BINDING, p_above
+from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, by_objects
+from probing.plotting.words import by_count, listed, tested_models
 from probing.result import Row, Units
 from probing.tasks.base import FurtherTask, Logged, Subject
+from probing.tasks.towers import image_vectors, text_vectors
 
 TEMPLATES = ("{}", "an image of {}", "a drawing with {}")
 _RIDGE = 0.1
-_TEXTS_AT_ONCE = 48
 
 
 class _Question(NamedTuple):
@@ -63,33 +59,32 @@ class CaptionTask(FurtherTask):
         'feature: "a red circle" beats an absent colour. conjunction: it beats "a red square". '
         "swapped: the true caption of two objects beats the one with their shapes exchanged. "
         "swapped_mapped: the same after a learned linear map on the text side, on combinations "
-        "that it never saw. If only that succeeds, both towers bind, and their alignment does not."
+        "that it never saw. If only that succeeds, both towers bind, and their alignment does not. "
+        "Higher is better, and a model that binds lies above the dotted line."
     )
     takes_untrained = False
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
-        super().__init__(canvas, options, scenes)
+    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
+        super().__init__(canvas, options, files)
         canvas.require_describable("captions")
         first_half = canvas.colours[: len(canvas.colours) // 2]
         self._held_out = {Look(colour, canvas.shapes[0]) for colour in first_half}
 
     def check(self, backbone: Backbone) -> None:
-        backbone.dual_encoder()
+        backbone.dual_encoder(self.table, self.canvas.side)
 
     def measure(self, subject: Subject) -> list[Row]:
-        encoder = subject.backbone.dual_encoder()
-        images, questions = self.stimuli(encoder.side or self.canvas.side)
+        encoder = subject.backbone.dual_encoder(self.table, self.canvas.side)
+        images, questions = self.stimuli(encoder.side)
         phrases = sorted({text for x in questions for text in (x.first, x.second)})
-        with torch.no_grad(), evaluating(encoder.module), exact_float32():
-            image_vectors = _image_vectors(encoder, images, subject)
-            text_vectors = _text_vectors(encoder, phrases, subject)
-        towers = {"encode_image": image_vectors, "encode_text": text_vectors}
-        require_finite(towers, subject.backbone.name)
+        pictures = (Image.fromarray(images[index]) for index in range(len(images)))
+        of_images = image_vectors(encoder, pictures, len(images), subject)
+        of_phrases = _text_vectors(encoder, phrases, subject)
 
-        vector_of = dict(zip(phrases, text_vectors, strict=True))
+        vector_of = dict(zip(phrases, of_phrases, strict=True))
         gaps = torch.stack([vector_of[x.first] - vector_of[x.second] for x in questions])
-        a = image_vectors[[question.a for question in questions]]
-        b = image_vectors[[question.b for question in questions]]
+        a = of_images[[question.a for question in questions]]
+        b = of_images[[question.b for question in questions]]
         hits = _accuracy((a * gaps).sum(1), (b * gaps).sum(1)).tolist()
         mapped_hits = _mapped(a, b, gaps, questions).tolist()
         scores: dict[tuple[str, int], dict[int, list[float]]] = defaultdict(
@@ -107,6 +102,11 @@ class CaptionTask(FurtherTask):
             row: Row = {"backbone": subject.backbone.name, "test": test, "objects": count}
             row |= interval_columns(values, "accuracy")
             row |= {"trials": len(values), "units": Units(values[:0], values)}
+            # The two images of a question hold the same features, unless one names an absent one.
+            needs_binding = test != "feature" and count > 1
+            row |= (
+                {"unbound": 0.5, "p": p_above(values - 0.5)} if needs_binding else NEEDS_NO_BINDING
+            )
             if test == "swapped":
                 row["task"] = f"captions, {count} objects"
             rows.append(row)
@@ -172,13 +172,19 @@ class CaptionTask(FurtherTask):
 
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
-        return [by_objects(rows, test, 0.5) for test, rows in table.groupby("test", sort=False)]
+        return [by_objects(rows, test) for test, rows in table.groupby("test", sort=False)]
+
+    @staticmethod
+    def answers(table: pd.DataFrame) -> Iterator[str]:
+        task = "a caption from one whose colours and shapes are exchanged"
+        for name, rows in tested_models(table[table["test"] == "swapped"]):
+            yield f"{name} {by_count(rows, f'tells {task}', f'is not shown to tell {task}')}"
 
     @staticmethod
     def findings(table: pd.DataFrame) -> Iterator[str]:
         for (name, test), rows in table.groupby(["backbone", "test"]):
-            listed = ", ".join(f"{x.accuracy:.2f} with {x.objects}" for x in rows.itertuples())
-            yield f"{name}: on {test} captions, the accuracy is {listed} objects; 0.5 is chance."
+            scores = listed([f"{x.accuracy:.2f} with {x.objects}" for x in rows.itertuples()])
+            yield f"{name}: on {test} captions, the accuracy is {scores} objects."
 
     @staticmethod
     def logged(table: pd.DataFrame) -> Logged:
@@ -186,33 +192,11 @@ class CaptionTask(FurtherTask):
             yield row.backbone, f"captions/{row.test}_{row.objects}", row.accuracy
 
 
-def _image_vectors(encoder: DualEncoder, images: Drawn, subject: Subject) -> Tensor:
-    def joint(pixels: Tensor) -> Features:
-        vectors = encoder.image(as_floats(pixels).to(subject.backbone.device))
-        return {"joint": vectors.float().cpu()}
-
-    embed = joint
-    if encoder.side is not None:  # a user's `encode_image` need not be what `forward` is
-        weights = digest(list(encoder.module.named_parameters()))
-        store = subject.store(f"joint {weights}", images.side)
-
-        def embed(pixels: Tensor) -> Features:
-            return store(pixels, partial(joint, pixels))
-
-    vectors = embed_all(images, embed, subject.counter(len(images)))["joint"]
-    return F.normalize(vectors.double(), dim=1)
-
-
 def _text_vectors(encoder: DualEncoder, phrases: list[str], subject: Subject) -> Tensor:
     """Each phrase's mean over the templates."""
     texts = [template.format(phrase) for phrase in phrases for template in TEMPLATES]
-    report = subject.counter(len(texts), "captions")
-    parts = []
-    for first in range(0, len(texts), _TEXTS_AT_ONCE):
-        vectors = encoder.text(texts[first : first + _TEXTS_AT_ONCE])
-        parts.append(F.normalize(vectors.cpu().double(), dim=1))
-        report(first + len(vectors))
-    return F.normalize(torch.cat(parts).unflatten(0, (-1, len(TEMPLATES))).mean(1), dim=1)
+    vectors = text_vectors(encoder, texts, subject)
+    return F.normalize(vectors.unflatten(0, (-1, len(TEMPLATES))).mean(1), dim=1)
 
 
 def _accuracy(on_a: Tensor, on_b: Tensor) -> Tensor:

@@ -5,13 +5,15 @@ features scores 0.5. The probe is fitted once, and tested while an earlier layer
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from datamodules.batches import as_floats
@@ -25,9 +27,11 @@ from probing.intervention import Site, find_sites, intervene, on_tensor
 from probing.measures.logistic import fit_logistic, principal_axes
 from probing.measures.subspaces import binding_directions, energy_share, removals
 from probing.measures.units import interval_columns
-from probing.options import ProbeOptions
+from probing.measures.verdicts import add_verdicts, p_above
+from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, chance_line, curve, models, name_layers
 from probing.plotting.panels import literal
+from probing.plotting.words import listed, spaced, tested_models, where
 from probing.result import Row, Units
 from probing.tasks.base import FurtherTask, Logged, Subject
 
@@ -42,12 +46,14 @@ class ErasureTask(FurtherTask):
     title = "Erasure: are the binding directions needed?"
     caption = (
         "How often the last layer tells which of two colours is that of one shape, while "
-        "directions are removed from every token of an earlier layer. Chance is 0.5. The controls "
-        "remove as much energy, along random directions or along the principal ones."
+        "directions are removed from every token of an earlier layer. The controls remove as "
+        "much energy, along random directions or along the principal ones. A model that binds lies "
+        "above the dotted line, and one that needs its binding directions falls further without "
+        "them than under both controls."
     )
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
-        super().__init__(canvas, options, scenes)
+    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
+        super().__init__(canvas, options, files)
         require(
             len(canvas.colours) > 1 and len(canvas.shapes) > 1,
             "erasure needs 2 colours and 2 shapes",
@@ -80,9 +86,17 @@ class ErasureTask(FurtherTask):
                 row: Row = {"backbone": whole.backbone.name, "layer": layer, "removed": removed}
                 row |= {"energy": energy, **interval_columns(hits, "accuracy")}
                 row |= {"binding_directions": binding.shape[1], "read_at": layers[-1]}
+                row |= {"unbound": 0.5, "p": p_above(_of_twins(hits) - 0.5), "p_needed": math.nan}
+                if removed == "binding":
+                    gaps = [_of_twins(outcomes[x][1] - hits) for x in _CONTROLS if x in outcomes]
+                    row["p_needed"] = max(map(p_above, gaps), default=1.0)
                 rows.append(row | {"depth": (layers.index(layer) + 1) / len(layers)})
         rows[0] |= {"task": "erasure, unedited", "units": Units(unedited[:0], unedited)}
         return rows
+
+    def judge(self, rows: list[Row]) -> None:
+        super().judge(rows)
+        add_verdicts(rows, "needed", p="p_needed")
 
     def _edited_sites(self, subject: Subject, layers: list[str], trial: Tensor) -> dict[str, Site]:
         name = subject.backbone.name
@@ -187,9 +201,21 @@ class ErasureTask(FurtherTask):
         return [partial(draw, name, rows) for name, rows in models(table)]
 
     @staticmethod
+    def answers(table: pd.DataFrame) -> Iterator[str]:
+        for name, rows in tested_models(table):
+            yield f"{name} {_answer(rows)}"
+
+    @staticmethod
     def findings(table: pd.DataFrame) -> Iterator[str]:
         for name, rows in models(table):
-            yield f"{name}: {_verdict(rows)}"
+            energies = rows.pivot(index="layer", columns="removed", values="energy")
+            is_short = energies[list(_CONTROLS)].min(axis=1) < 0.95 * energies["binding"] - 1e-6
+            if is_short.any():
+                layers = listed(energies.index[is_short])
+                yield (
+                    f"{name}: at {layers}, all other directions hold less energy than the binding "
+                    "ones."
+                )
 
     @staticmethod
     def logged(table: pd.DataFrame) -> Logged:
@@ -204,31 +230,30 @@ def _remove(removal: Tensor, mean: Tensor, channels: int, output: Tensor) -> Ten
     return torch.empty_like(output).copy_(edited.movedim(-1, channels))
 
 
-def _verdict(rows: pd.DataFrame) -> str:
-    """Binding directions are needed where their interval lies below those of both controls."""
+def _of_twins(hits: NDArray[np.floating]) -> NDArray[np.floating]:
+    """A scene and its twin share their colours, so they are one unit."""
+    return np.asarray(hits.reshape(-1, 2).mean(1))
+
+
+def _answer(rows: pd.DataFrame) -> str:
     unedited = rows[rows["removed"] == "none"].iloc[0]
-    if unedited["ci_low"] <= 0.5:
+    if not unedited["binds"]:
         return (
-            f"even unedited, {unedited['read_at']} does not tell which colour has which shape "
-            f"(accuracy {unedited['accuracy']:.2f}), so erasure shows nothing."
+            f"is not shown to tell which shape has which colour even unedited "
+            f"({unedited['accuracy']:.0%} right, against 50% without binding), so erasure shows "
+            "nothing."
         )
-    binding = rows[rows["removed"] == "binding"].set_index("layer")
-    controls = rows[rows["removed"].isin(_CONTROLS)].groupby("layer", sort=False)
-    worst = binding["accuracy"].idxmin()
-    text = (
-        f"without its binding directions, the accuracy of {unedited['accuracy']:.2f} is lowest at "
-        f"{worst}: {binding['accuracy'][worst]:.2f}, where the lower control has "
-        f"{controls['accuracy'].min()[worst]:.2f}."
+    binding = rows[rows["removed"] == "binding"]
+    needed = binding[binding["needed"]]
+    worst = (needed if len(needed) else binding).sort_values("accuracy").iloc[0]
+    controls = rows[rows["removed"].isin(_CONTROLS) & (rows["layer"] == worst["layer"])]
+    score = (
+        f"without them at {spaced(worst['layer'])}, {unedited['accuracy']:.0%} right becomes "
+        f"{worst['accuracy']:.0%}, against {controls['accuracy'].min():.0%} in the lower control"
     )
-    needed = binding.index[binding["ci_high"] < controls["ci_low"].min()]
-    if len(needed):
-        text += f" They are needed at {', '.join(needed)}."
-    else:
-        text += " There is no sign that any layer needs them."
-    short = binding.index[controls["energy"].min() < 0.95 * binding["energy"] - 1e-6]
-    if len(short):
-        text += f" At {', '.join(short)}, all other directions hold less energy than they do."
-    return text
+    if needed.empty:
+        return f"is not shown to need its binding directions more than others ({score})."
+    return f"needs its binding directions {where(binding['layer'], binding['needed'])} ({score})."
 
 
 def _single_objects(canvas: Canvas) -> tuple[Drawn, Tensor]:

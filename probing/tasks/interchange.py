@@ -4,17 +4,20 @@ The base scene has a red circle on the left and a blue square on the right. The 
 square on the left and a yellow circle on the right. Both are asked for the circle's colour, and one
 layer of the base gets the source's activations. "Red" is the base's answer and "yellow" the
 source's. "Blue" is right for neither: that layer held a pointer, "the one on the right".
+
+A model that guesses, or that the edit merely damages, says "blue" too. So there is a control: the
+source with its two shapes exchanged, whose circle is on the left. A pointer from there gives "red".
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from datamodules.batches import as_floats
@@ -25,15 +28,18 @@ from probing.backbones import Backbone
 from probing.backbones.answerers import Answerer, as_answerer
 from probing.features.cache import Features
 from probing.intervention import intervene, on_tensor
-from probing.measures.units import interval_columns
-from probing.options import ProbeOptions
-from probing.plotting.curves import Panel, curve, models, name_layers
+from probing.measures.units import interval_columns, mean_with_interval
+from probing.measures.verdicts import p_above
+from probing.options import Files, ProbeOptions
+from probing.plotting.curves import Panel, curve, models, name_layers, unbound_line
 from probing.plotting.panels import literal
+from probing.plotting.words import where
 from probing.result import Row
 from probing.tasks.base import FurtherTask, Logged, Subject
 from probing.tasks.questions import chosen_shares, colour_prompt
 
 ANSWERS = ("base", "pointer", "source")
+_UNEDITED = "no layer edited"
 Recording = dict[str, list[Tensor]]
 """Each layer's output, at each of its calls."""
 
@@ -43,13 +49,16 @@ class InterchangeTask(FurtherTask):
     title = "Interchange: where is the pointer, and where the answer?"
     caption = (
         "One layer gets the activations of another scene, in which the object that is asked about "
-        "lies on the other side. The pointer's answer is the first scene's colour there."
+        "lies on the other side. The pointer's answer is the first scene's colour there. A layer "
+        "holds a pointer where that answer lies above the dotted line, which is its share when the "
+        "other scene has the object on the same side."
     )
+    verdict = "has_pointer"
     takes_untrained = False
     asks_questions = True
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
-        super().__init__(canvas, options, scenes)
+    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
+        super().__init__(canvas, options, files)
         canvas.require_describable("the scenes of interchange")
         self.colours = list(canvas.colours)
         self.prompt = colour_prompt(canvas.shapes[0])
@@ -65,25 +74,26 @@ class InterchangeTask(FurtherTask):
         trials = self.options.interchange_trials
         report = subject.counter(trials, "interchange")
         shares = defaultdict(list)
+        is_right = []
         for trial in range(trials):
             pixels, colours = self._scenes(trial, side)
-            for layer, scores in store(
-                pixels, partial(self._swapped, model, paths, pixels)
-            ).items():
-                shares[layer].append(chosen_shares(scores)[colours])
+            scores = dict(store(pixels, partial(self._swapped, model, paths, pixels)))
+            is_right.append(chosen_shares(scores.pop(_UNEDITED))[colours[0]] == 1)
+            for layer, of_both in scores.items():
+                shares[layer].append([chosen_shares(own)[colours] for own in of_both])
             report(trial + 1)
 
         rows = []
         for number, (layer, values) in enumerate(shares.items(), 1):
             row: Row = {"backbone": model.name, "layer": layer}
-            for answer, own in zip(ANSWERS, np.transpose(values), strict=True):
-                row |= interval_columns(own, answer, f"{answer}_low", f"{answer}_high")
-            row["other"] = round(1 - sum(row[answer] for answer in ANSWERS), 9)
-            rows.append(row | {"trials": trials, "depth": number / len(shares)})
+            row |= _scores_of_layer(np.array(values)[is_right])
+            rows.append(
+                row | {"wrong_unedited": trials - sum(is_right), "depth": number / len(shares)}
+            )
         return rows
 
     def _scenes(self, trial: int, side: int) -> tuple[Tensor, list[int]]:
-        """The base and the source, and the numbers of the colours that are `ANSWERS`."""
+        """The base, the source and the control, and the numbers of the colours of `ANSWERS`."""
         draws = Draws("interchange", self.canvas.seed, trial)
         base, pointer, source, fourth = draws.shuffled(self.colours)[:4]
         target, other = self.canvas.shapes[:2]
@@ -95,6 +105,7 @@ class InterchangeTask(FurtherTask):
         for looks in (
             (Look(base, target), Look(pointer, other)),
             (Look(fourth, other), Look(source, target)),
+            (Look(fourth, target), Look(source, other)),
         ):
             pairs = zip(looks, corners, strict=True)
             objects = [place(draws, look, corner, box, (0.7, 1.0)) for look, corner in pairs]
@@ -103,21 +114,27 @@ class InterchangeTask(FurtherTask):
         return torch.from_numpy(np.stack(images)), numbers
 
     def _swapped(self, model: Answerer, paths: Mapping[str, str], pixels: Tensor) -> Features:
-        """The scores of the base's answers, with each layer in turn taken from the source."""
-        base, source = as_floats(pixels).split(1)
-        recording = self._record(model, paths, source, self.prompt)
-        require(recording, f"interchange: no layer of {model.name} gives a tensor while it answers")
+        """The scores of the base's answers: unedited, and for each layer 2 x colours.
+
+        The first row is with that layer taken from the source, and the second from the control.
+        """
+        base, *others = as_floats(pixels).split(1)
+        recordings = [self._record(model, paths, image, self.prompt) for image in others]
+        layers = recordings[0]
+        require(layers, f"interchange: no layer of {model.name} gives a tensor while it answers")
         for layer in self.options.layers or []:
             require(
-                layer in recording, f"layers: {layer!r} gives no tensor while {model.name} answers"
+                layer in layers, f"layers: {layer!r} gives no tensor while {model.name} answers"
             )
-        starts = self._text_starts(model, paths, source, recording)
-        scores = {}
-        for layer, outputs in recording.items():
-            edit = partial(_swap, zip(outputs, starts[layer], strict=True))
+        starts = self._text_starts(model, paths, others[0], layers)
+
+        def with_layer_of(recording: Recording, layer: str) -> Tensor:
+            edit = partial(_swap, zip(recording[layer], starts[layer], strict=True))
             with intervene(model.module, {paths[layer]: on_tensor(edit)}):
-                scores[layer] = model.score(base, [self.prompt], self.colours)[0]
-        return scores
+                return model.score(base, [self.prompt], self.colours)[0]
+
+        scores = {x: torch.stack([with_layer_of(own, x) for own in recordings]) for x in layers}
+        return scores | {_UNEDITED: model.score(base, [self.prompt], self.colours)[0]}
 
     def _record(
         self, model: Answerer, paths: Mapping[str, str], image: Tensor, prompt: str
@@ -159,30 +176,53 @@ class InterchangeTask(FurtherTask):
             for answer in ANSWERS:
                 band = f"{answer}_low", f"{answer}_high"
                 curve(axis, rows, "depth", answer, f"{answer}'s answer", band)
+            unbound_line(axis, rows, "depth")
             axis.set(title=f"interchange: {literal(name)}", ylim=(0, 1.02))
             name_layers(axis, rows)
 
         return [partial(draw, name, rows) for name, rows in models(table)]
 
     @staticmethod
+    def answers(table: pd.DataFrame) -> Iterator[str]:
+        for name, rows in models(table):
+            trials = rows["trials"].iloc[0]
+            if not rows["has_pointer"].any():
+                yield (
+                    f"{name} is not shown to hold a pointer to the object that it is asked about, "
+                    f"in the {trials} trials that it answers rightly."
+                )
+                continue
+            best = rows.loc[(rows["pointer"] - rows["unbound"]).idxmax()]
+            yield (
+                f"{name} holds a pointer to the object that it is asked about "
+                f"{where(rows['layer'], rows['has_pointer'])} (the pointer's answer in up to "
+                f"{best['pointer']:.0%} of {trials} trials, against {best['unbound']:.0%} in the "
+                "control)."
+            )
+
+    @staticmethod
     def findings(table: pd.DataFrame) -> Iterator[str]:
         for name, rows in models(table):
-            pointers = rows.loc[rows["pointer"] > 0.5, "layer"].tolist()
-            answers = rows.loc[rows["source"] > 0.5, "layer"].tolist()
-            if pointers:
-                held = f"a pointer to the object is held at {', '.join(pointers)}"
-            else:
-                held = "no layer holds a pointer to the object"
-            if answers:
-                yield f"{name}: in most trials, {held}, and the answer first at {answers[0]}."
-            else:
-                yield f"{name}: in most trials, {held}, and none holds the answer."
+            if (holds_answer := rows["source"] > 0.5).any():
+                layers = where(rows["layer"], holds_answer)
+                yield f"{name}: in most trials, the answer itself is held {layers}."
 
     @staticmethod
     def logged(table: pd.DataFrame) -> Logged:
         for row in table.itertuples():
             for answer in ANSWERS:
                 yield row.backbone, f"{row.layer}/interchange_{answer}", getattr(row, answer)
+
+
+def _scores_of_layer(shares: NDArray[np.floating]) -> Row:
+    """From trials x 2 x `ANSWERS`: how far each was chosen under the source, and the control."""
+    row: Row = {}
+    for answer, own in zip(ANSWERS, shares[:, 0].T, strict=True):
+        row |= interval_columns(own, answer, f"{answer}_low", f"{answer}_high")
+    row["other"] = round(1 - sum(row[answer] for answer in ANSWERS), 9)
+    with_source, with_control = shares[:, :, ANSWERS.index("pointer")].T
+    row["unbound"] = mean_with_interval(with_control)[0]
+    return row | {"p": p_above(with_source - with_control), "trials": len(shares)}
 
 
 def _first_difference(a: Tensor, b: Tensor) -> int | None:

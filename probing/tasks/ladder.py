@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,8 +10,10 @@ import pandas as pd
 from datamodules.pairs import PairDataModule
 from datamodules.synthetic.stimuli import Canvas
 from probing.measures.units import best_on_validation, interval_columns, mean_with_interval
-from probing.options import ProbeOptions
+from probing.measures.verdicts import p_above
+from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, by_depth, models
+from probing.plotting.words import against, spaced, tested_models
 from probing.result import Row, Units
 from probing.tasks.base import FurtherTask, Logged, Progress, Subject
 from probing.tasks.pairs import PairTask
@@ -36,9 +37,12 @@ def capacity(aucs: Sequence[float]) -> float:
 class LadderTask(FurtherTask):
     table = "ladder"
     title = "The ladder: how many objects are kept apart?"
-    caption = "The pair probe's mean AUC over 2, 3, 4 and 6 objects, on unseen combinations."
+    caption = (
+        "The pair probe's mean AUC over 2, 3, 4 and 6 objects, on unseen combinations. Higher is "
+        "better: 1 is perfect, and a bag of features has 0.5."
+    )
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
+    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
         self.rungs = []
         for count in RUNGS:
             data = PairDataModule(
@@ -71,6 +75,17 @@ class LadderTask(FurtherTask):
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
         return [by_depth(table, "auc", "ladder: mean AUC", ("auc_low", "auc_high"))]
+
+    @staticmethod
+    def answers(table: pd.DataFrame) -> Iterator[str]:
+        for name, rows in tested_models(table):
+            best = rows[rows["chosen"]].iloc[0]
+            verb = "tells" if best["binds"] else "is not shown to tell"
+            yield (
+                f"{name} {verb} which features go together among 2 to 6 objects, in combinations "
+                f"that are new (AUC {best['auc']:.2f} at {spaced(best['layer'])}, "
+                f"{against(best, table, 'auc')})."
+            )
 
     @staticmethod
     def findings(table: pd.DataFrame) -> Iterator[str]:
@@ -124,6 +139,8 @@ def _over_rungs(rungs: list[Row]) -> Row:
         "depth": rungs[0]["depth"],
         "capacity_low": capacity(np.nan_to_num(lows, nan=0.0).tolist()),
         "capacity_high": capacity(np.nan_to_num(highs, nan=1.0).tolist()),
+        "unbound": 0.5,
+        "p": p_above(units.test - 0.5),
         "task": "ladder",
         "units": units,
     }

@@ -10,12 +10,13 @@ from matplotlib.figure import Figure
 
 from datamodules.synthetic.stimuli import Images
 from probing.measures.arrays import Design
-from probing.measures.binding import ALPHA, Measurement, measure
-from probing.measures.holm import holm
+from probing.measures.binding import Measurement, measure
 from probing.measures.parallel import side_by_side
+from probing.measures.verdicts import add_verdicts
 from probing.options import ProbeOptions
 from probing.plotting.curves import Panel, baselines_text, by_depth, models
 from probing.plotting.panels import literal, panels
+from probing.plotting.words import tested_models, where
 from probing.result import Row
 from probing.tasks.base import Logged, PooledTask, Progress, quiet
 
@@ -36,11 +37,28 @@ class ObjectTask(PooledTask):
     images: Images
     design: Design
     table = "layers"
+    verdict = "bound"
 
     def rows(
         self, name: str, features: Mapping[str, Any], options: ProbeOptions, progress: Progress
     ) -> list[Row]:
         return layer_rows(name, features, self.design, options, progress)
+
+    def judge(self, rows: list[Row]) -> None:
+        """`layer_rows` has done that, since features that come without images need it too."""
+
+    @staticmethod
+    def answers(table: pd.DataFrame) -> Iterator[str]:
+        claim = "a single object as more than the sum of its features"
+        for name, rows in tested_models(table):
+            if not rows["bound"].any():
+                yield f"{name} is not shown to code {claim}."
+                continue
+            answer = f"{name} codes {claim} {where(rows['layer'], rows['bound'])}"
+            share = rows.loc[rows["bound"], "conjunction_share"].max()
+            if not np.isnan(share):
+                answer += f" (up to {share:.1%} of the differences between classes)"
+            yield f"{answer}."
 
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
@@ -83,8 +101,8 @@ def layer_rows(
             {"backbone": name, "layer": layer, **vars(measurement), "depth": number / count}
         )
         progress(f"{name}: linear probes", number, count)
-    adjusted = holm([row["p"] for row in rows])
-    return [row | {"p_holm": p, "bound": p <= ALPHA} for row, p in zip(rows, adjusted, strict=True)]
+    add_verdicts(rows, "bound")
+    return [row | {"unbound": 0.0, "binds": row["bound"]} for row in rows]
 
 
 def column_panels(table: pd.DataFrame, columns: list[str]) -> list[Panel]:
@@ -118,13 +136,9 @@ def _on_layers(rows: pd.DataFrame, table: pd.DataFrame) -> Iterator[str]:
             f"95% interval {top['share_low']:.3f} to {top['share_high']:.3f}"
             f"{baselines_text(table, 'conjunction_share')}."
         )
-    verdict = (
-        f"{rows['bound'].sum()} of {len(rows)} layers are bound (not additive); the paper's rule "
-        f"says {rows['paper_rule'].sum()}."
-    )
+    yield f"the paper's rule finds binding in {rows['paper_rule'].sum()} of {len(rows)} layers."
     if at_ceiling := rows["at_ceiling"].sum():
-        verdict += f" In {at_ceiling} both probes are at the ceiling, so ΔAcc cannot show it."
-    yield verdict
+        yield f"in {at_ceiling} layers both probes are at the ceiling, so ΔAcc cannot show binding."
     weak = rows.loc[rows["near_chance"], "layer"]
     if len(weak):
         yield f"the probes are near chance in {', '.join(weak)}, so their geometry means little."

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,19 @@ from probing.measures.patch_pairs import (
     patch_scores,
     squared_distances,
 )
-from probing.measures.patch_probe import PatchScenes, fit_probes, object_maps, score_probes
-from probing.measures.units import best_on_validation, interval_columns
-from probing.options import ProbeOptions
+from probing.measures.patch_probe import (
+    PatchScenes,
+    fit_probes,
+    object_maps,
+    score_places,
+    score_probes,
+)
+from probing.measures.units import best_on_validation, interval_columns, mean_with_interval
+from probing.measures.verdicts import p_above
+from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, baselines_text, by_depth, models
 from probing.plotting.panels import literal, panels
+from probing.plotting.words import COSINE, against, spaced, tested_models, where
 from probing.result import Result, Row, Units
 from probing.tasks.base import FurtherTask, Logged, Progress, Subject
 
@@ -46,12 +54,14 @@ class PatchTask(FurtherTask):
     title = "Patches: do two belong to one object?"
     caption = (
         "The AUC within each test image: among all pairs of patches, among those equally far "
-        "apart, and among those of one class."
+        "apart, among those of one class, and among those that are both. Higher is better. Only "
+        "the last shows binding, where it lies above what place or colour alone gives."
     )
     needs_untrained = True
     takes_scenes = True
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, root: Path | None) -> None:
+    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
+        root = files.scenes
         count = options.patch_images
         train: SceneSet = CloseUps(canvas, "train", count)
         test: SceneSet = CloseUps(canvas, "test", count // 2)
@@ -70,6 +80,7 @@ class PatchTask(FurtherTask):
         self.train = PatchScenes(train, training[held_out:])
         self.val = PatchScenes(train, training[:held_out])
         self.test = PatchScenes(test, testing)
+        self._baselines_by_grid: dict[int, dict[str, NDArray[np.floating]]] = {}
         self._grids: set[int] = set()  # of the layers that were chosen
         masks = (np.asarray(test[index].mask) for index in testing)
         require(
@@ -107,6 +118,7 @@ class PatchTask(FurtherTask):
             probes = fit_probes(self.train, train, options.pair_steps, options.seed, progress)
             on_val = score_probes(self.val, val, probes)
             on_test = score_probes(self.test, test, probes)
+            of_places = score_places(self.test, test, probes)
             maps = object_maps(test, probes, *self.example)
         require(
             any(np.isfinite(scores[:, 0]).any() for scores in on_test.values()),
@@ -116,11 +128,13 @@ class PatchTask(FurtherTask):
 
         matched = SCORES.index("matched_auc")
         rows: list[Row] = []
-        for kind, label in (("probe", name), ("cosine", f"{name} (cosine)")):
+        for kind, label in (("probe", name), ("cosine", name + COSINE)):
             layer_rows = []
             for number, layer in enumerate(probes, 1):
                 row = _row(label, layer, on_test[kind, layer], math.isqrt(train.shapes[layer][0]))
                 row |= {"depth": number / len(probes), "task": "patches"}
+                rivals = of_places[kind, layer], self._baseline_scores(row["grid"])["pixels"]
+                row |= _against(on_test[kind, layer], rivals)
                 row["units"] = Units(
                     on_val[kind, layer][:, matched], on_test[kind, layer][:, matched]
                 )
@@ -138,6 +152,13 @@ class PatchTask(FurtherTask):
         return [row for grid in sorted(self._grids) for row in self._baselines_at(grid)]
 
     def _baselines_at(self, grid: int) -> Iterator[Row]:
+        for name, values in self._baseline_scores(grid).items():
+            row = _row(name, f"{grid} x {grid}", values, grid)
+            yield row | {"depth": 1.0, "chosen": True, "unbound": math.nan, "p": math.nan}
+
+    def _baseline_scores(self, grid: int) -> dict[str, NDArray[np.floating]]:
+        if grid in self._baselines_by_grid:
+            return self._baselines_by_grid[grid]
         scores = defaultdict(list)
         for index, patches in enumerate(self.test.labelled(grid)):
             image = torch.from_numpy(self.test[index]).permute(2, 0, 1).double()
@@ -145,9 +166,8 @@ class PatchTask(FurtherTask):
             colour_gaps = torch.cdist(colours, colours).numpy().round(2)
             scores["distance"].append(patch_scores(-squared_distances(patches), patches))
             scores["pixels"].append(patch_scores(-colour_gaps, patches))
-        for name, values in scores.items():
-            row = _row(name, f"{grid} x {grid}", np.array(values), grid)
-            yield row | {"depth": 1.0, "chosen": True}
+        self._baselines_by_grid[grid] = {name: np.array(own) for name, own in scores.items()}
+        return self._baselines_by_grid[grid]
 
     def pictures(self, result: Result) -> dict[str, Figure]:
         """Where each layer of each model puts the rest of the marked patch's object."""
@@ -168,11 +188,29 @@ class PatchTask(FurtherTask):
 
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
-        titles = "patches: AUC", "at equal distance", "within one class"
+        titles = "patches: AUC", "at equal distance", "within one class", "both: binding"
         return [
             by_depth(table, column, title, (f"{column}_low", f"{column}_high"))
             for column, title in zip(SCORES, titles, strict=True)
         ]
+
+    @staticmethod
+    def answers(table: pd.DataFrame) -> Iterator[str]:
+        task = "two objects of one kind apart in its patches"
+        for name, rows in tested_models(table):
+            best = rows[rows["chosen"]].iloc[0]
+            if rows["binds"].any() and not best["binds"]:
+                best = rows[rows["binds"]].iloc[-1]
+            score = (
+                f"AUC {best['binding_auc']:.2f} at {spaced(best['layer'])}, "
+                f"{against(best, table, 'binding_auc')}"
+            )
+            if np.isnan(best["binding_auc"]):
+                score = "no test scene has two such objects on its grid"
+            if best["binds"]:
+                yield f"{name} tells {task} {where(rows['layer'], rows['binds'])} ({score})."
+            else:
+                yield f"{name} is not shown to tell {task} ({score})."
 
     @staticmethod
     def findings(table: pd.DataFrame) -> Iterator[str]:
@@ -201,4 +239,18 @@ def _row(name: str, layer: str, scores: NDArray[np.floating], side: int) -> Row:
     for key, values in zip(SCORES, scores.T, strict=True):
         row |= interval_columns(values, key, f"{key}_low", f"{key}_high")
     counts = (~np.isnan(scores)).sum(0).tolist()
-    return row | {"images": counts[0], "same_class_images": counts[2], "grid": side}
+    return row | {
+        "images": counts[0],
+        "same_class_images": counts[2],
+        "binding_images": counts[3],
+        "grid": side,
+    }
+
+
+def _against(scores: NDArray[np.floating], rivals: Sequence[NDArray[np.floating]]) -> Row:
+    """Among patches of one class that are equally far apart, the score must beat every rival."""
+    column = SCORES.index("binding_auc")
+    own = scores[:, column]
+    theirs = [np.where(np.isnan(own), np.nan, 0.5), *(rival[:, column] for rival in rivals)]
+    unbound = max(mean_with_interval(values)[0] for values in theirs)
+    return {"unbound": unbound, "p": max(p_above(own - values) for values in theirs)}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,9 +19,11 @@ from probing.backbones import Backbone
 from probing.features.objects import SlotScenes, read_slots
 from probing.measures.behaviour import standardised
 from probing.measures.properties import Objects, Property, Score, matched, property_scores
-from probing.options import ProbeOptions
+from probing.measures.verdicts import NEEDS_NO_BINDING
+from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, models
 from probing.plotting.panels import literal
+from probing.plotting.words import listed, tested_models
 from probing.result import Row, Units
 from probing.tasks.base import FurtherTask, Logged, Subject
 
@@ -35,15 +36,16 @@ class PropertyTask(FurtherTask):
     table = "properties"
     title = "Properties: what does a slot hold of its object?"
     caption = (
-        "Accuracy for a class, and R² for numbers, of a head that all slots share. The dash is a "
-        "learned constant under the same matching. Matching by loss flatters both. A row that ends "
-        "in _with_masks also gives the head the centre and the size of each slot's mask."
+        "Accuracy for a class, and R² for numbers, of a head that all slots share. Higher is "
+        "better, and a slot that binds has its bar above the dash, which is the score of another "
+        "object's slot. Matching by loss flatters both. A row that ends in _with_masks also gives "
+        "the head the centre and the size of each slot's mask, so it says nothing of binding."
     )
     takes_scenes = True
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
-        super().__init__(canvas, options, scenes)
-        self.root = scenes
+    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
+        super().__init__(canvas, options, files)
+        self.root = files.scenes
 
     def check(self, backbone: Backbone) -> None:
         side = backbone.scene_size or self.canvas.side
@@ -81,7 +83,8 @@ class PropertyTask(FurtherTask):
                 x = own["property"].map(names.index) - 0.4 + (number + 0.5) * width
                 axis.bar(x, own["score"], width, color=f"C{number}", label=literal(name))
                 axis.vlines(x, own["ci_low"], own["ci_high"], color="0.1", linewidth=1)
-                axis.hlines(own["constant"], x - width / 2, x + width / 2, color="0.1")
+                rival = own["unbound"].where(own["p"].notna()).clip(lower=-0.09)
+                axis.hlines(rival, x - width / 2, x + width / 2, color="0.1")
             axis.set_xticks(range(len(names)), map(literal, names), rotation=40, ha="right", size=8)
             axis.set(title=title, ylim=(-0.1, 1.02))
 
@@ -91,14 +94,32 @@ class PropertyTask(FurtherTask):
         ]
 
     @staticmethod
+    def answers(table: pd.DataFrame) -> Iterator[str]:
+        for name, rows in tested_models(table[(table["head"] == "linear") & table["p"].notna()]):
+            rows = rows[rows["matching"] == rows["matching"].iloc[0]]
+            held = rows[rows["binds"]]
+            lacking = rows.loc[~rows["binds"], "property"]
+            shown = (held if len(held) else rows).iloc[0]
+            score = (
+                f"{shown['metric']} {shown['score']:z.2f} for {shown['property']}, against "
+                f"{shown['unbound']:z.2f} from another object's slot"
+            )
+            slot = f"A slot of {name}"
+            if held.empty:
+                yield f"{slot} is not shown to hold its own object's properties ({score})."
+                continue
+            limit = f" That is not shown for its {listed(lacking)}." if len(lacking) else ""
+            yield f"{slot} holds its own object's {listed(held['property'])} ({score}).{limit}"
+
+    @staticmethod
     def findings(table: pd.DataFrame) -> Iterator[str]:
         for name, rows in models(table[table["head"] == "linear"]):
             matching = rows["matching"].iloc[0]
-            listed = ", ".join(
+            scores = ", ".join(
                 f"{row.property} with {row.metric} {row.score:z.2f} (constant {row.constant:z.2f})"
                 for row in rows[rows["matching"] == matching].itertuples()
             )
-            yield f"{name}: matched by {matching}, a linear head reads {listed}."
+            yield f"{name}: matched by {matching}, a linear head reads {scores}."
 
     @staticmethod
     def logged(table: pd.DataFrame) -> Logged:
@@ -140,6 +161,8 @@ def property_rows(
             row: Row = {"backbone": name, "property": key, "head": head, "matching": matching}
             row |= {"score": score.value, "constant": constant.value}
             row |= {"ci_low": score.low, "ci_high": score.high, "layer": scenes["test"].layer}
+            is_of_slot = not key.endswith(_WITH_MASKS)
+            row |= {"unbound": score.unbound, "p": score.p} if is_of_slot else NEEDS_NO_BINDING
             row["metric"] = "R²" if score.by_image is None else "accuracy"
             if done == 1 and score.by_image is not None:
                 row["task"] = f"properties, {key}, by {matching}"

@@ -3,12 +3,12 @@
 Fixed answers are scored by their likelihood, so no text is parsed.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,13 +23,18 @@ from probing.backbones import Backbone
 from probing.backbones.answerers import Answerer, as_answerer
 from probing.features.cache import Features
 from probing.measures.units import wilson_interval
-from probing.options import ProbeOptions
-from probing.plotting.curves import Panel, by_objects, curve, models
+from probing.measures.verdicts import NEEDS_NO_BINDING, p_above, p_above_rate
+from probing.options import Files, ProbeOptions
+from probing.plotting.curves import Panel, by_objects
+from probing.plotting.words import by_count, listed
 from probing.result import Row, Units
 from probing.tasks.base import FurtherTask, Logged, Subject
 
 _COUNTS = [str(count) for count in range(1, 10)]
-_OTHER_COLOURS = 3  # at most, so that most wrong answers name a colour that is absent
+_IN_WORDS = {
+    "colour": ("names the colour of a given shape", "name the colour of a given shape"),
+    "search": ("finds a given colour and shape together", "find a given colour and shape together"),
+}
 
 
 class _Question(NamedTuple):
@@ -52,15 +57,16 @@ class QuestionTask(FurtherTask):
     table = "questions"
     title = "Questions: does the model answer about the right object?"
     caption = (
-        "Accuracy against the number of objects, which keep their size; the dotted line is chance. "
-        "A search asks once for an object that is there, and once for its shape in another "
-        "object's colour. The last panel shows how many wrong colours are another object's."
+        "Accuracy against the number of objects, which keep their size. Higher is better, and a "
+        "model that binds lies above the dotted line, which knows every colour and shape but not "
+        "which go together. A search asks once for an object that is there, and once for its shape "
+        "in another object's colour. Counting needs no binding."
     )
     takes_untrained = False
     asks_questions = True
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, scenes: Path | None) -> None:
-        super().__init__(canvas, options, scenes)
+    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
+        super().__init__(canvas, options, files)
         canvas.require_describable("questions")
 
     def check(self, backbone: Backbone) -> None:
@@ -93,18 +99,22 @@ class QuestionTask(FurtherTask):
         return sorted(rows, key=lambda row: ["colour", "search", "count"].index(row["test"]))
 
     def _looks(self, draws: Draws, count: int) -> list[Look]:
-        """The first is the object asked about. No other has its shape or its colour."""
-        colour, *other_colours = draws.shuffled(self.canvas.colours)
+        """The first is the object asked about. No other has its shape.
+
+        The colours are as different as the palette allows, and are dealt out at random. So no
+        count or area of a colour tells which is the first object's.
+        """
+        palette = itertools.cycle(draws.shuffled(self.canvas.colours))
+        colours = draws.shuffled(list(itertools.islice(palette, count)))
         shape, *other_shapes = draws.shuffled(self.canvas.shapes)
-        present = other_colours[: min(_OTHER_COLOURS, len(other_colours) - 1)]
-        others = [Look(draws.choice(present), draws.choice(other_shapes)) for _ in range(count - 1)]
-        return [Look(colour, shape), *others]
+        shapes = [shape, *(draws.choice(other_shapes) for _ in range(count - 1))]
+        return list(map(Look, colours, shapes))
 
     def _questions(self, looks: Sequence[Look]) -> dict[str, _Question]:
         target = looks[0]
         colours = list(self.canvas.colours)
-        absent = next(colour for colour in colours if colour != target.colour)
-        lure = looks[1].colour if len(looks) > 1 else absent
+        shown_first = [*(look.colour for look in looks), *colours]
+        lure = next(colour for colour in shown_first if colour != target.colour)
 
         def search(colour: str, right: str) -> _Question:
             article = "an" if colour[0] in "aeiou" else "a"
@@ -120,7 +130,7 @@ class QuestionTask(FurtherTask):
     def _colour_error(self, chosen: NDArray[np.floating], looks: Sequence[Look]) -> list[float]:
         """Whether the answer is wrong, whether it is another object's colour, and that chance."""
         colours = list(self.canvas.colours)
-        others = [colours.index(colour) for colour in {look.colour for look in looks[1:]}]
+        others = [colours.index(colour) for colour in {x.colour for x in looks} - {looks[0].colour}]
         wrong = 1 - chosen[colours.index(looks[0].colour)]
         return [wrong, chosen[others].sum(), wrong * len(others) / (len(colours) - 1)]
 
@@ -138,6 +148,7 @@ class QuestionTask(FurtherTask):
             low, high = wilson_interval(values.mean(), len(values))
             row |= {"accuracy": values.mean(), "ci_low": low, "ci_high": high}
             row |= {"chance": chance, "trials": len(values)}
+            row |= self._against_a_bag(test, count, values)
             row |= {
                 "task": f"questions, {test}, {count} objects",
                 "units": Units(values[:0], values),
@@ -147,31 +158,39 @@ class QuestionTask(FurtherTask):
             rows.append(row)
         return rows
 
+    def _against_a_bag(self, test: str, count: int, hits: NDArray[np.floating]) -> Row:
+        if test == "count" or count == 1:
+            return NEEDS_NO_BINDING
+        if test == "search":  # it says yes to both questions, or guesses at both
+            return {"unbound": 0.5, "p": p_above(hits - 0.5)}
+        commonest_colour = math.ceil(count / len(self.canvas.colours)) / count
+        return {"unbound": commonest_colour, "p": p_above_rate(hits, commonest_colour)}
+
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
-        def draw_errors(axis: Any) -> None:
-            for name, rows in models(table[table["test"] == "colour"]):
-                curve(axis, rows, "objects", "misbound", name, ("misbound_low", "misbound_high"))
-                axis.plot(rows["objects"], rows["misbound_chance"], ":", color="0.45")
-            axis.set(title="errors that name another object", xlabel="objects", ylim=(0, 1.02))
+        return [
+            by_objects(rows, f"questions: {x}") for x, rows in table.groupby("test", sort=False)
+        ]
 
-        tests = table.groupby("test", sort=False)
-        drawn = [by_objects(rows, f"questions: {x}", rows["chance"].iloc[0]) for x, rows in tests]
-        return [*drawn, draw_errors]
+    @staticmethod
+    def answers(table: pd.DataFrame) -> Iterator[str]:
+        tested = table[table["p"].notna()]
+        for (name, test), rows in tested.groupby(["backbone", "test"], sort=False):
+            does, to_do = _IN_WORDS[test]
+            yield f"{name} {by_count(rows, does, f'is not shown to {to_do}')}"
 
     @staticmethod
     def findings(table: pd.DataFrame) -> Iterator[str]:
         for (name, test), rows in table.groupby(["backbone", "test"], sort=False):
-            listed = ", ".join(f"{x.accuracy:.2f} with {x.objects}" for x in rows.itertuples())
-            chance = rows["chance"].iloc[0]
-            yield f"{name}: on {test}, the accuracy is {listed} objects; {chance:.2f} is chance."
+            scores = listed([f"{x.accuracy:.2f} with {x.objects}" for x in rows.itertuples()])
+            yield f"{name}: on {test}, the accuracy is {scores} objects."
             errors = rows["errors"].sum()
             if errors > 0:
-                seen = (rows["misbound"] * rows["errors"]).sum()
-                expected = (rows["misbound_chance"] * rows["errors"]).sum()
+                misbound = (rows["misbound"] * rows["errors"]).sum()
                 yield (
-                    f"{name}: {seen:.0f} of {errors:.0f} wrong colours are those of another "
-                    f"object, where chance gives {expected:.1f}."
+                    f"{name}: {misbound:.0f} of {errors:.0f} wrong colours are another object's. "
+                    "Every error of a bag of features is of that kind, so this is no sign of "
+                    "binding."
                 )
 
     @staticmethod

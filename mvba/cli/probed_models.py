@@ -1,0 +1,104 @@
+"""Opens the models that `mvba probe --backbone` names."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from torch import nn
+
+from datamodules.utils.errors import require
+from datamodules.utils.plugins import ComponentSpec, is_class_path
+from mvba.config.effects import training_changes
+from mvba.models.base import SlotModel
+from mvba.models.build import build_model
+from mvba.nn.weights import seeded
+from mvba.training.checkpoint import Restored, checkpoint_file, locate, restore, seed_weights
+from probing.backbones import Backbone, open_backbone
+from probing.device import pick_device
+from probing.options import ProbeOptions
+
+
+def open_models(
+    given: Namespace, options: ProbeOptions, to_answer: bool
+) -> tuple[list[Backbone], dict[str, int]]:
+    """Also returns each one's step, by its name, if they are checkpoints of one run."""
+    sources: dict[str, Restored | nn.Module | str] = {}
+    for name in given.backbone:
+        require(name not in sources, f"backbone {name}: that name is taken")
+        sources |= _sources(name, options.seed, given.allow_imports)
+    steps = _steps_of_one_run(
+        list(sources.items()), is_asked=any(map(_holds_checkpoints, given.backbone))
+    )
+    if steps and 0 not in steps.values():
+        first = next(iter(sources.values()))
+        assert isinstance(first, Restored)
+        sources = {"step 0": _before_training(first)} | sources
+        steps["step 0"] = 0
+
+    *_, last = sources
+    require(
+        given.weights is None or not isinstance(sources[last], Restored),
+        f"weights: {last} brings its own",
+    )
+    backbones = []
+    for name, source in sources.items():
+        weights = (given.weights, given.weights_key) if name == last else (None, None)
+        backbone = _as_backbone(name, source, options, to_answer, *weights)
+        backbone.module.to(pick_device(options.device))
+        backbones.append(backbone)
+    return backbones, steps
+
+
+def _holds_checkpoints(name: str) -> bool:
+    return any(locate(name).glob("*.ckpt"))
+
+
+def _sources(name: str, seed: int, allow_imports: bool) -> dict[str, Restored | nn.Module | str]:
+    place = locate(name)
+    if place.is_file() or (place / "run.json").exists():
+        return {name: restore(checkpoint_file(place), allow_imports)}
+    if _holds_checkpoints(name):
+        restored = {file: restore(file, allow_imports) for file in sorted(place.glob("*.ckpt"))}
+        file_of_step = {own.checkpoint["global_step"]: file for file, own in restored.items()}
+        return {str(file): restored[file] for _, file in sorted(file_of_step.items())}
+    if not place.exists() and is_class_path(name):
+        with seeded(seed, "model"):
+            return {name: ComponentSpec("--backbone", name, nn.Module).build()}
+    return {name: name}
+
+
+def _steps_of_one_run(sources: list[tuple[str, object]], is_asked: bool) -> dict[str, int]:
+    """A run that was extended has checkpoints that differ in their `max_steps`."""
+    restored = {name: source for name, source in sources if isinstance(source, Restored)}
+    if len(restored) < len(sources) or not (is_asked or len(restored) > 1):
+        return {}
+    first, *others = (own.config for own in restored.values())
+    is_one_run = all(training_changes(first, x).keys() <= {"trainer.max_steps"} for x in others)
+    steps = {name: int(own.checkpoint["global_step"]) for name, own in restored.items()}
+    return steps if is_one_run and len(set(steps.values())) == len(steps) else {}
+
+
+def _before_training(trained: Restored) -> SlotModel:
+    """The first weights follow from the run's seed, or from the run that it started from."""
+    model = build_model(trained.config, trained.checkpoint.get("home"))
+    if trained.config.trainer.init_from:
+        seed_weights(model, trained.config.trainer.init_from)
+    return model.eval()
+
+
+def _as_backbone(
+    name: str,
+    source: Restored | nn.Module | str,
+    options: ProbeOptions,
+    to_answer: bool,
+    weights: Path | None,
+    weights_key: str | None,
+) -> Backbone:
+    model = source.model if isinstance(source, Restored) else source
+    backbone = open_backbone(model, options.layers, weights, weights_key, to_answer)
+    backbone.name = name
+    backbone.is_named |= isinstance(model, SlotModel) and not model.custom_components
+    if weights:
+        backbone.name += f" + {weights.name}"
+    if weights_key:
+        backbone.name += f" ({weights_key})"
+    return backbone

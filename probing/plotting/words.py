@@ -1,0 +1,59 @@
+"""Phrases for the sentences of a report."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from probing.plotting.curves import models
+
+UNTRAINED = " (untrained)"
+COSINE = " (cosine)"
+
+
+def tested_models(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """The models that were asked for, without their untrained twins and other readings."""
+    return ((name, rows) for name, rows in models(table) if not name.endswith((UNTRAINED, COSINE)))
+
+
+def spaced(layer: str) -> str:
+    """'block4' -> 'block 4'. A layer that has only a number is 'layer 4'."""
+    return f"layer {layer}" if layer.isdecimal() else re.sub(r"^([a-z]+)(\d+)$", r"\1 \2", layer)
+
+
+def listed(items: Sequence[object]) -> str:
+    """'2, 4 and 6'."""
+    *first, last = map(str, items)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def where(layers: pd.Series, holds: pd.Series) -> str:
+    """Such as 'from block 4 on', 'from block 4 to block 6' or 'at block 4 and block 9'."""
+    places = [place for place, is_so in enumerate(holds) if is_so]
+    names = [spaced(layers.iloc[place]) for place in places]
+    if len(places) < 3 or places[-1] - places[0] >= len(places):
+        return f"at {listed(names)}"
+    is_to_the_end = places[-1] == len(layers) - 1
+    return f"from {names[0]} on" if is_to_the_end else f"from {names[0]} to {names[-1]}"
+
+
+def against(row: pd.Series, table: pd.DataFrame, column: str) -> str:
+    """Such as 'against 0.50 without binding and 0.51 untrained'."""
+    text = f"against {row['unbound']:z.2f} without binding"
+    is_twin = (table["backbone"] == row["backbone"] + UNTRAINED) & (table["layer"] == row["layer"])
+    return (
+        f"{text} and {table.loc[is_twin, column].iloc[0]:z.2f} untrained" if is_twin.any() else text
+    )
+
+
+def by_count(rows: pd.DataFrame, does: str, does_not: str) -> str:
+    """The rest of a sentence on a score at several numbers of objects, after its subject."""
+    passed = rows[rows["binds"]]
+    failed = rows[~rows["binds"]]
+    shown = (passed if len(passed) else failed).iloc[0]
+    score = f"{shown['accuracy']:.0%} right with {shown['objects']}"
+    score += f", against {shown['unbound']:.0%} without binding"
+    if passed.empty:
+        return f"{does_not} among {listed(failed['objects'])} objects ({score})."
+    limit = f" That is not shown with {listed(failed['objects'])}." if len(failed) else ""
+    return f"{does} among {listed(passed['objects'])} objects ({score}).{limit}"

@@ -1,0 +1,246 @@
+"""Foils: does a photograph's caption beat a false one that differs in a few words?
+
+The text alone often gives the answer away, since false captions read less naturally. So each score
+stands beside that with the images shuffled. And only an item whose two captions have the same
+words needs binding.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from datamodules.batches import as_floats
+from datamodules.readers.images import fit_image, read_image
+from datamodules.readers.published_tests import Foil, read_foils
+from datamodules.synthetic.stimuli import Canvas
+from datamodules.utils.draws import Draws, stable_hash
+from datamodules.utils.errors import require
+from probing.backbones import Backbone
+from probing.backbones.answerers import Answerer, as_answerer
+from probing.features.cache import Features
+from probing.measures.units import percentile_interval, wilson_interval
+from probing.measures.verdicts import p_above
+from probing.options import Files, ProbeOptions
+from probing.plotting.curves import Panel, models
+from probing.plotting.panels import literal
+from probing.plotting.words import listed
+from probing.result import Row, Units
+from probing.tasks.base import FurtherTask, Logged, Subject
+from probing.tasks.towers import image_vectors, text_vectors
+
+Hits = NDArray[np.floating]
+"""For each item: 1 if the caption wins, 0 if the foil does, and 0.5 for a tie."""
+_RESAMPLES = 2000
+_ARTICLES = {"an": "a"}
+
+
+class FoilTask(FurtherTask):
+    table = "foils"
+    title = "Foils: does a true caption beat a false one?"
+    caption = (
+        "How often a photograph's caption is preferred to a false one, with 95% intervals. Higher "
+        "is better. The dash is the score with the images shuffled, which the text alone gives "
+        "away, so only the part of a bar above its dash comes from seeing."
+    )
+    takes_untrained = False
+    asks_questions = True
+    takes_items = True
+
+    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
+        super().__init__(canvas, options, files)
+        assert files.items is not None
+        every = read_foils(files.items, files.images)
+        self.missing = {item.part: 0 for item in every} | Counter(
+            x.part for x in every if not x.image
+        )
+        self.items: list[Foil] = []
+        for part in self.missing:
+            own = [item for item in every if item.part == part and item.image]
+            chosen = Draws("foils", options.seed, part).shuffled(range(len(own)))
+            self.items += [own[index] for index in sorted(chosen[: options.foil_items])]
+
+        paths = [item.image for item in self.items if item.image]
+        number_of = {path: number for number, path in enumerate(dict.fromkeys(paths))}
+        require(len(number_of) > 1, f"--items: {files.items} needs two or more images to shuffle")
+        self.images: list[Path] = list(number_of)
+        self.image_of = np.array([number_of[path] for path in paths])
+
+    def check(self, backbone: Backbone) -> None:
+        if not _generates(backbone):
+            backbone.dual_encoder(self.table, self.canvas.side)
+
+    def measure(self, subject: Subject) -> list[Row]:
+        measured = self._of_generative if _generates(subject.backbone) else self._of_towers
+        hits, blind_hits = measured(subject)
+        parts = np.array([item.part for item in self.items])
+        has_same_words = np.array([_words(x.caption) == _words(x.foil) for x in self.items])
+        rows = []
+        for part, missing in self.missing.items():
+            own = parts == part
+            row: Row = {"backbone": subject.backbone.name, "part": part}
+            row |= {"items": int(own.sum()), "missing": missing}
+            row |= self._accuracy(hits, own) | {"blind": _mean(blind_hits[own])}
+            hard = own & has_same_words
+            row |= {"binding_items": int(hard.sum()), "binding_accuracy": _mean(hits[hard])}
+            row["unbound"] = _mean(blind_hits[hard])
+            row["p"] = p_above(self._by_image(hits - blind_hits, hard)) if hard.any() else math.nan
+            if own.any():
+                row |= {
+                    "task": f"foils, {part}",
+                    "units": Units(hits[:0], self._by_image(hits, own)),
+                }
+            rows.append(row)
+        return rows
+
+    def _of_towers(self, subject: Subject) -> tuple[Hits, Hits]:
+        """Shuffled, each item gets the mean over all other images."""
+        encoder = subject.backbone.dual_encoder(self.table, self.canvas.side)
+        images = image_vectors(encoder, map(read_image, self.images), len(self.images), subject)
+        texts = list(dict.fromkeys(text for x in self.items for text in (x.caption, x.foil)))
+        vector_of = dict(zip(texts, text_vectors(encoder, texts, subject), strict=True))
+        hits = []
+        blind_hits = []
+        for item, own in zip(self.items, self.image_of.tolist(), strict=True):
+            on_each = _hits(images @ (vector_of[item.caption] - vector_of[item.foil]))
+            hits.append(on_each[own])
+            blind_hits.append(np.delete(on_each, own).mean())
+        return np.array(hits), np.array(blind_hits)
+
+    def _of_generative(self, subject: Subject) -> tuple[Hits, Hits]:
+        """Shuffled, each item gets one other image. The model sees each image once."""
+        model = as_answerer(subject.backbone, self.table)
+        side = model.fixed_size or self.canvas.side
+        order = Draws("shuffled images", self.options.seed).shuffled(range(len(self.images)))
+        other_of = dict(zip(order, [*order[1:], order[0]], strict=True))
+        shown_with = defaultdict(list)
+        for index, image in enumerate(self.image_of.tolist()):
+            shown_with[image].append((0, index))
+            shown_with[other_of[image]].append((1, index))
+
+        hits = np.zeros((2, len(self.items)))
+        store = subject.store_of(model, "foils", side)
+        report = subject.counter(len(self.images), "foils")
+        for image, path in enumerate(self.images):
+            pixels = torch.from_numpy(fit_image(read_image(path), side))[None]
+            items = [self.items[index] for _, index in shown_with[image]]
+            texts = [text for item in items for text in (item.caption, item.foil)]
+            key = torch.cat(
+                [pixels.flatten(), torch.tensor(list(stable_hash(texts).to_bytes(8))).byte()]
+            )
+            scores = store(key, partial(_likelihoods, model, pixels, texts))["texts"].view(-1, 2)
+            hits[*np.transpose(shown_with[image])] = _hits(scores[:, 0] - scores[:, 1])
+            report(image + 1)
+        return hits[0], hits[1]
+
+    def _by_image(self, values: Hits, chosen: NDArray[np.bool_]) -> NDArray[np.floating]:
+        """Items that share an image are not independent, so they are one unit."""
+        return np.asarray(pd.Series(values[chosen]).groupby(self.image_of[chosen]).mean())
+
+    def _accuracy(self, hits: Hits, chosen: NDArray[np.bool_]) -> Row:
+        """Over items, as it is published. Its interval resamples images."""
+        if not chosen.any():
+            return dict.fromkeys(("accuracy", "ci_low", "ci_high"), math.nan)
+        by_image = pd.Series(hits[chosen]).groupby(self.image_of[chosen])
+        sums = by_image.sum().to_numpy()
+        counts = by_image.size().to_numpy()
+
+        def accuracy(images: NDArray[np.integer]) -> float:
+            return float(sums[images].sum() / counts[images].sum())
+
+        low, high = percentile_interval(accuracy, len(sums), _RESAMPLES, self.options.seed)
+        if low == high:  # every resample agrees
+            low, high = wilson_interval(low, len(sums))
+        return {"accuracy": _mean(hits[chosen]), "ci_low": low, "ci_high": high}
+
+    @staticmethod
+    def panels(table: pd.DataFrame) -> list[Panel]:
+        def draw(axis: Any) -> None:
+            parts = list(table["part"].unique())
+            rows_by_model = dict(models(table))
+            width = 0.8 / len(rows_by_model)
+            for number, (name, own) in enumerate(rows_by_model.items()):
+                x = own["part"].map(parts.index) - 0.4 + (number + 0.5) * width
+                axis.bar(x, own["accuracy"], width, color=f"C{number}", label=literal(name))
+                axis.vlines(x, own["ci_low"], own["ci_high"], color="0.1", linewidth=1)
+                ends = x - width / 2, x + width / 2
+                axis.hlines(own["blind"], *ends, color="0.1", label="images shuffled")
+            axis.set_xticks(range(len(parts)), map(literal, parts), rotation=40, ha="right", size=8)
+            axis.set(title="foils: accuracy", ylim=(0, 1.02))
+
+        return [draw]
+
+    @staticmethod
+    def answers(table: pd.DataFrame) -> Iterator[str]:
+        task = "a photograph's caption from one with the same words in other places"
+        for name, rows in models(table):
+            tested = rows[rows["binding_items"] > 0]
+            if tested.empty:
+                accuracy, blind = (
+                    _mean_over_items(rows, x, "items") for x in ("accuracy", "blind")
+                )
+                yield (
+                    f"{name} prefers the true caption in {accuracy:.0%} of the items, against "
+                    f"{blind:.0%} with the images shuffled. That is no test of binding, since no "
+                    "foil has the same words as its caption."
+                )
+                continue
+            shown = tested[tested["binds"]] if tested["binds"].any() else tested
+            accuracy = _mean_over_items(shown, "binding_accuracy", "binding_items")
+            blind = _mean_over_items(shown, "unbound", "binding_items")
+            verb = "tells" if tested["binds"].any() else "is not shown to tell"
+            yield (
+                f"{name} {verb} {task} ({accuracy:.0%} of {shown['binding_items'].sum():,} such "
+                f"items in {listed(shown['part'])}, against {blind:.0%} with the images shuffled)."
+            )
+
+    @staticmethod
+    def findings(table: pd.DataFrame) -> Iterator[str]:
+        for name, rows in models(table.dropna(subset="accuracy")):
+            scores = [f"{x.accuracy:.2f} on {x.part} ({x.blind:.2f})" for x in rows.itertuples()]
+            yield f"{name}: the accuracy, with that for shuffled images, is {listed(scores)}."
+        parts = table.drop_duplicates("part")
+        if missing := parts["missing"].sum():
+            yield f"{missing:,} items are left out, since their images are absent."
+
+    @staticmethod
+    def logged(table: pd.DataFrame) -> Logged:
+        for row in table.itertuples():
+            yield row.backbone, f"foils/{row.part}", row.accuracy
+
+
+def _generates(backbone: Backbone) -> bool:
+    """A module of the user's that can do both is read by its towers."""
+    module = backbone.module
+    can_score = callable(getattr(module, "score", None)) and not hasattr(module, "encode_text")
+    return isinstance(backbone, Answerer) or can_score
+
+
+def _likelihoods(model: Answerer, pixels: Tensor, texts: list[str]) -> Features:
+    return {"texts": model.score_captions(as_floats(pixels), texts)[0]}
+
+
+def _hits(leads: Tensor) -> Hits:
+    """From how far the caption is ahead of its foil. Rounding errors do not break a tie."""
+    return (0.5 + 0.5 * leads.double().nan_to_num(0).round(decimals=6).sign()).numpy()
+
+
+def _words(text: str) -> Counter[str]:
+    return Counter(_ARTICLES.get(word, word) for word in re.findall(r"\w+", text.casefold()))
+
+
+def _mean(values: Hits) -> float:
+    return float(values.mean()) if len(values) else math.nan
+
+
+def _mean_over_items(rows: pd.DataFrame, column: str, counts: str) -> float:
+    return float((rows[column] * rows[counts]).sum() / rows[counts].sum())

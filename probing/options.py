@@ -30,6 +30,7 @@ _RANGES = {
     "patch_images": (10, 10**6),
     "caption_trials": (4, 10**4),
     "property_scenes": (20, 10**6),
+    "property_steps": (1, 10**6),
     "erasure_scenes": (4, 10**5),
     "question_trials": (2, 10**4),
     "interchange_trials": (2, 10**4),
@@ -80,6 +81,7 @@ class ProbeOptions:
         caption_objects: Objects in the captions' images, 1 to 9.
         caption_trials: Trials, of three images each, for each number of objects.
         property_scenes: Scenes to train the property heads on; a fifth as many test them.
+        property_steps: Least training steps of a property head; it gets at least ten epochs.
         erasure_scenes: Test scenes for each layer and each set of removed directions.
         question_objects: Objects in the questions' images, 1 to 9.
         question_trials: Images for each number of objects; each is asked four questions.
@@ -126,6 +128,7 @@ class ProbeOptions:
     cache_key: str | None = None
     groups: str | None = None
     foil_items: int = 100_000
+    property_steps: int = 500
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(ProbeOptions).items():

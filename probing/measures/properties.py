@@ -21,7 +21,6 @@ from probing.measures.verdicts import p_above
 
 HIDDEN_UNITS = 256
 _EPOCHS = 10
-_LEAST_STEPS = 500
 _VALIDATE_EVERY = 100
 _BATCH = 64
 _LEARNING_RATES = {"linear": 3e-2, "mlp": 5e-3}
@@ -66,10 +65,14 @@ def matched(costs: Tensor, counts: Tensor) -> Tensor:
 
 @torch.inference_mode(False)
 def property_scores(
-    splits: Mapping[str, Objects], properties: Mapping[str, Property], head: str, seed: int
+    splits: Mapping[str, Objects],
+    properties: Mapping[str, Property],
+    head: str,
+    seed: int,
+    least_steps: int,
 ) -> dict[str, Score]:
     """Trains a `linear` or `mlp` head on `train`, picks its step on `val`, and scores `test`."""
-    network = _trained(splits["train"], splits["val"], properties, head, seed)
+    network = _trained(splits["train"], splits["val"], properties, head, seed, least_steps)
     test = splits["test"]
     with torch.no_grad():
         outputs = _by_property(network(test.slots), properties)
@@ -114,18 +117,22 @@ def _merits(
     def by_image(differences: Tensor) -> NDArray[np.floating]:
         return (differences.double().square().sum(2) * is_object).sum(1).numpy()
 
-    predicted = (
-        predicted * has_slot[..., None]
-    )  # an object without a slot gets the mean, which is 0
+    # An object without a slot gets the mean, which is 0.
+    predicted = predicted * has_slot[..., None]
     return -by_image(predicted - target), by_image(target - target[is_object].mean(0))
 
 
 def _trained(
-    train: Objects, val: Objects, properties: Mapping[str, Property], head: str, seed: int
+    train: Objects,
+    val: Objects,
+    properties: Mapping[str, Property],
+    head: str,
+    seed: int,
+    least_steps: int,
 ) -> nn.Module:
     width = train.slots.shape[2]
     outputs = sum(kind.size for kind in properties.values())
-    steps = max(_LEAST_STEPS, _EPOCHS * len(train.slots) // _BATCH)
+    steps = max(least_steps, _EPOCHS * len(train.slots) // _BATCH)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network: nn.Module = nn.Linear(width, outputs)
@@ -142,7 +149,7 @@ def _trained(
             _loss(network, train.take(rows), properties).backward()
         optimizer.step()
         schedule.step()
-        if step % _VALIDATE_EVERY == 0:
+        if step % _VALIDATE_EVERY == 0 or (step == steps and not candidates):
             with torch.no_grad():
                 candidates.append((float(_loss(network, val, properties)), copy.deepcopy(network)))
     return min(candidates, key=lambda candidate: candidate[0])[1]

@@ -75,7 +75,7 @@ class Task:
     """One question, with its table, figure and finding.
 
     Each row has `unbound`, which a model with the same features and no binding scores, and the `p`
-    of a score above that. benchmarks/planted.py must have both kinds of model for each task. A row
+    of a score above that. benchmarks/planted/ must have both kinds of model for each task. A row
     that has a `task` and `units` enters the ranking of models under that name.
     """
 

@@ -1,8 +1,10 @@
 """Foils: does a photograph's caption beat a false one that differs in a few words?
 
 The text alone often gives the answer away, since false captions read less naturally. So each score
-stands beside that with the images shuffled. And only an item whose two captions have the same
-words needs binding.
+stands beside that with the images shuffled. Only an item whose two captions have the same words
+needs binding, and it has a harder rival too: a lookalike, which is the other image whose caption
+shares the most words. A bag of features may follow its liking for a text more closely on an image
+that has the right features.
 """
 
 import math
@@ -11,12 +13,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from scipy import sparse
 from torch import Tensor
 
 from datamodules.batches import as_floats
@@ -44,6 +47,12 @@ _RESAMPLES = 2000
 _ARTICLES = {"an": "a"}
 
 
+class _Outcomes(NamedTuple):
+    own: Hits
+    shuffled: Hits
+    lookalike: Hits  # of the items that need binding
+
+
 class FoilTask(FurtherTask):
     table = "foils"
     title = "Foils: does a true caption beat a false one?"
@@ -60,9 +69,8 @@ class FoilTask(FurtherTask):
         super().__init__(canvas, options, files)
         assert files.items is not None
         every = read_foils(files.items, files.images)
-        self.missing = {item.part: 0 for item in every} | Counter(
-            x.part for x in every if not x.image
-        )
+        absent = Counter(item.part for item in every if not item.image)
+        self.missing = {item.part: absent[item.part] for item in every}
         self.items: list[Foil] = []
         for part in self.missing:
             own = [item for item in every if item.part == part and item.image]
@@ -74,6 +82,28 @@ class FoilTask(FurtherTask):
         require(len(number_of) > 1, f"--items: {files.items} needs two or more images to shuffle")
         self.images: list[Path] = list(number_of)
         self.image_of = np.array([number_of[path] for path in paths])
+        self.needs_binding = np.array([_words(x.caption) == _words(x.foil) for x in self.items])
+        self.lookalike_of = self._lookalikes()
+
+    def _lookalikes(self) -> dict[int, int]:
+        """For each item that needs binding, an image. A rare word counts more than a common one."""
+        column_of: dict[str, int] = {}
+        cells = [
+            (row, column_of.setdefault(word, len(column_of)))
+            for row, item in enumerate(self.items)
+            for word in _words(item.caption)
+        ]
+        shape = len(self.items), len(column_of)
+        has_word = sparse.csr_array((np.ones(len(cells)), np.reshape(cells, (-1, 2)).T), shape)
+        rarity = np.log((1 + len(self.items)) / has_word.sum(0))
+        weighted = sparse.csr_array(has_word * rarity)
+        lengths = np.sqrt((weighted * weighted).sum(1)).clip(min=1e-9)
+        lookalikes = {}
+        for index in np.flatnonzero(self.needs_binding).tolist():
+            likeness = weighted @ weighted[[index]].toarray()[0] / lengths
+            likeness[self.image_of == self.image_of[index]] = -1
+            lookalikes[index] = int(self.image_of[likeness.argmax()])
+        return lookalikes
 
     def check(self, backbone: Backbone) -> None:
         if not _generates(backbone):
@@ -81,66 +111,75 @@ class FoilTask(FurtherTask):
 
     def measure(self, subject: Subject) -> list[Row]:
         measured = self._of_generative if _generates(subject.backbone) else self._of_towers
-        hits, blind_hits = measured(subject)
+        outcomes = measured(subject)
         parts = np.array([item.part for item in self.items])
-        has_same_words = np.array([_words(x.caption) == _words(x.foil) for x in self.items])
         rows = []
         for part, missing in self.missing.items():
             own = parts == part
             row: Row = {"backbone": subject.backbone.name, "part": part}
             row |= {"items": int(own.sum()), "missing": missing}
-            row |= self._accuracy(hits, own) | {"blind": _mean(blind_hits[own])}
-            hard = own & has_same_words
-            row |= {"binding_items": int(hard.sum()), "binding_accuracy": _mean(hits[hard])}
-            row["unbound"] = _mean(blind_hits[hard])
-            row["p"] = p_above(self._by_image(hits - blind_hits, hard)) if hard.any() else math.nan
+            row |= self._accuracy(outcomes.own, own) | {"blind": _mean(outcomes.shuffled[own])}
+            row |= self._against_rivals(outcomes, own & self.needs_binding)
             if own.any():
-                row |= {
-                    "task": f"foils, {part}",
-                    "units": Units(hits[:0], self._by_image(hits, own)),
-                }
+                by_image = self._by_image(outcomes.own, own)
+                row |= {"task": f"foils, {part}", "units": Units(by_image[:0], by_image)}
             rows.append(row)
         return rows
 
-    def _of_towers(self, subject: Subject) -> tuple[Hits, Hits]:
+    def _against_rivals(self, outcomes: _Outcomes, chosen: NDArray[np.bool_]) -> Row:
+        row: Row = {"binding_items": int(chosen.sum())}
+        row["binding_accuracy"] = _mean(outcomes.own[chosen])
+        if not chosen.any():
+            return row | {"unbound": math.nan, "p": math.nan}
+        rivals = outcomes.shuffled, outcomes.lookalike
+        return row | {
+            "unbound": max(_mean(rival[chosen]) for rival in rivals),
+            "p": max(p_above(self._by_image(outcomes.own - rival, chosen)) for rival in rivals),
+        }
+
+    def _of_towers(self, subject: Subject) -> _Outcomes:
         """Shuffled, each item gets the mean over all other images."""
         encoder = subject.backbone.dual_encoder(self.table, self.canvas.side)
         images = image_vectors(encoder, map(read_image, self.images), len(self.images), subject)
         texts = list(dict.fromkeys(text for x in self.items for text in (x.caption, x.foil)))
         vector_of = dict(zip(texts, text_vectors(encoder, texts, subject), strict=True))
-        hits = []
-        blind_hits = []
-        for item, own in zip(self.items, self.image_of.tolist(), strict=True):
+        outcomes = _Outcomes(*np.zeros((3, len(self.items))))
+        for index, item in enumerate(self.items):
             on_each = _hits(images @ (vector_of[item.caption] - vector_of[item.foil]))
-            hits.append(on_each[own])
-            blind_hits.append(np.delete(on_each, own).mean())
-        return np.array(hits), np.array(blind_hits)
+            outcomes.own[index] = on_each[self.image_of[index]]
+            outcomes.shuffled[index] = np.delete(on_each, self.image_of[index]).mean()
+            if index in self.lookalike_of:
+                outcomes.lookalike[index] = on_each[self.lookalike_of[index]]
+        return outcomes
 
-    def _of_generative(self, subject: Subject) -> tuple[Hits, Hits]:
+    def _of_generative(self, subject: Subject) -> _Outcomes:
         """Shuffled, each item gets one other image. The model sees each image once."""
         model = as_answerer(subject.backbone, self.table)
         side = model.fixed_size or self.canvas.side
         order = Draws("shuffled images", self.options.seed).shuffled(range(len(self.images)))
         other_of = dict(zip(order, [*order[1:], order[0]], strict=True))
-        shown_with = defaultdict(list)
+        outcomes = _Outcomes(*np.zeros((3, len(self.items))))
+        shown_with = defaultdict(list)  # an image's items, each with the hits that it counts in
         for index, image in enumerate(self.image_of.tolist()):
-            shown_with[image].append((0, index))
-            shown_with[other_of[image]].append((1, index))
+            shown_with[image].append((index, outcomes.own))
+            shown_with[other_of[image]].append((index, outcomes.shuffled))
+        for index, image in self.lookalike_of.items():
+            shown_with[image].append((index, outcomes.lookalike))
 
-        hits = np.zeros((2, len(self.items)))
         store = subject.store_of(model, "foils", side)
         report = subject.counter(len(self.images), "foils")
         for image, path in enumerate(self.images):
             pixels = torch.from_numpy(fit_image(read_image(path), side))[None]
-            items = [self.items[index] for _, index in shown_with[image]]
+            items = [self.items[index] for index, _ in shown_with[image]]
             texts = [text for item in items for text in (item.caption, item.foil)]
-            key = torch.cat(
-                [pixels.flatten(), torch.tensor(list(stable_hash(texts).to_bytes(8))).byte()]
-            )
+            of_texts = torch.tensor(list(stable_hash(texts).to_bytes(8)), dtype=torch.uint8)
+            key = torch.cat([pixels.flatten(), of_texts])
             scores = store(key, partial(_likelihoods, model, pixels, texts))["texts"].view(-1, 2)
-            hits[*np.transpose(shown_with[image])] = _hits(scores[:, 0] - scores[:, 1])
+            found = _hits(scores[:, 0] - scores[:, 1])
+            for (index, hits), hit in zip(shown_with[image], found, strict=True):
+                hits[index] = hit
             report(image + 1)
-        return hits[0], hits[1]
+        return outcomes
 
     def _by_image(self, values: Hits, chosen: NDArray[np.bool_]) -> NDArray[np.floating]:
         """Items that share an image are not independent, so they are one unit."""
@@ -196,11 +235,11 @@ class FoilTask(FurtherTask):
                 continue
             shown = tested[tested["binds"]] if tested["binds"].any() else tested
             accuracy = _mean_over_items(shown, "binding_accuracy", "binding_items")
-            blind = _mean_over_items(shown, "unbound", "binding_items")
+            unbound = _mean_over_items(shown, "unbound", "binding_items")
             verb = "tells" if tested["binds"].any() else "is not shown to tell"
             yield (
                 f"{name} {verb} {task} ({accuracy:.0%} of {shown['binding_items'].sum():,} such "
-                f"items in {listed(shown['part'])}, against {blind:.0%} with the images shuffled)."
+                f"items in {listed(shown['part'])}, against {unbound:.0%} with other images)."
             )
 
     @staticmethod

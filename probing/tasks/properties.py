@@ -146,7 +146,8 @@ def property_rows(
         matchings = {"mask": _matched_by_mask(by_loss, scenes), **matchings}
 
     def scores_of(splits: Mapping[str, Objects], head: str) -> dict[str, Score]:
-        return property_scores(splits, properties, head, subject.options.seed)
+        options = subject.options
+        return property_scores(splits, properties, head, options.seed, options.property_steps)
 
     plan = [(matching, head) for matching in matchings for head in HEADS][: 1 if is_brief else None]
     constants = {x: scores_of(_without_slots(matchings[x]), "linear") for x in dict(plan)}

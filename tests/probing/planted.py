@@ -5,35 +5,12 @@ import re
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy import ndimage
 from torch import nn
 
-from datamodules.vocabulary import COLOURS, SHAPES
+from benchmarks.planted.seeing import NAMES, objects_in
+from datamodules.vocabulary import SHAPES
 
-NAMES = list(COLOURS)
-PALETTE = torch.tensor(list(COLOURS.values())) / 255
 SLOTS = 9
-
-
-def objects_in(image):
-    """Each object's colour, shape and pixels, from left to right."""
-    matches = (image[None] - PALETTE[:, :, None, None]).abs().amax(1) < 0.01
-    objects = []
-    for colour in matches.flatten(1).any(1).nonzero()[:, 0].tolist():
-        labels, _ = ndimage.label(matches[colour].numpy())
-        for label, box in enumerate(ndimage.find_objects(labels), 1):
-            pixels = labels[box] == label
-            if pixels.sum() > 4:  # an outline may leave a stray pixel
-                objects.append((box[1].start, colour, _shape(pixels), labels == label))
-    return [entry[1:] for entry in sorted(objects, key=lambda entry: entry[0])]
-
-
-def _shape(pixels):
-    rows, _ = np.nonzero(pixels)
-    if rows.mean() > 0.56 * (len(pixels) - 1):
-        return SHAPES.index("triangle")
-    corners = pixels[[1, 1, -2, -2], [1, -2, 1, -2]] if min(pixels.shape) > 2 else np.ones(1)
-    return SHAPES.index("square" if corners.all() else "circle")
 
 
 class SlotCode(nn.Module):

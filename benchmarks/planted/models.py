@@ -1,0 +1,165 @@
+"""Noisy models that bind, or that have the same features and do not."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.planted.seeing import KINDS, NAMES, chance, noise, objects_in
+
+Look = tuple[int, int]
+"""A colour and a shape."""
+_FEATURES = len(NAMES) + len(KINDS)
+_LOOK = re.compile(f"({'|'.join(NAMES)}) ({'|'.join(KINDS)})")
+
+
+class Planted(nn.Module):
+    def __init__(self, binds: bool, seed: int) -> None:
+        super().__init__()
+        self.binds = binds
+        self.seed = seed
+
+    def code(self, looks: Iterable[Look]) -> Tensor:
+        """Counts each colour and each shape, and if it binds, each conjunction."""
+        counts = np.zeros((len(NAMES), len(KINDS)), np.float32)
+        for look in looks:
+            counts[look] += 1
+        parts = [counts.sum(1), counts.sum(0), self.binds * counts.flatten()]
+        return torch.from_numpy(np.concatenate(parts))
+
+    def noisy_code(self, image: Tensor, spread: float) -> Tensor:
+        code = self.code(seen[:2] for seen in objects_in(image))
+        return code + spread * noise(chance(self.seed, image), len(code))
+
+
+class Vectors(Planted):
+    """Two layers of one vector each."""
+
+    def __init__(self, binds: bool, seed: int) -> None:
+        super().__init__(binds, seed)
+        self.first = nn.Identity()
+        self.last = nn.Identity()
+
+    def forward(self, images: Tensor) -> Tensor:
+        codes = torch.stack([self.noisy_code(image, 0.1) for image in images])
+        errors = torch.stack([noise(chance(self.seed, "last", x), codes.shape[1]) for x in images])
+        output: Tensor = self.last(self.passed_on(codes) + 0.1 * errors)
+        return output
+
+    def passed_on(self, codes: Tensor) -> Tensor:
+        output: Tensor = self.first(codes)
+        return output
+
+
+class Detour(Vectors):
+    """It always binds. Unless it `needs` the first layer's conjunctions, it has them elsewhere."""
+
+    def __init__(self, needs: bool, seed: int) -> None:
+        super().__init__(True, seed)
+        self.needs = needs
+
+    def passed_on(self, codes: Tensor) -> Tensor:
+        first = self.first(codes)
+        conjunctions = (first if self.needs else codes)[:, _FEATURES:]
+        return torch.cat([first[:, :_FEATURES], conjunctions], 1)
+
+
+class Tokens(Planted):
+    """A token has its colour and its place. If it binds, it has a tag of its object too."""
+
+    GRID = 16
+    TAG = 8
+
+    def __init__(self, binds: bool, seed: int) -> None:
+        super().__init__(binds, seed)
+        self.tokens = nn.Identity()
+
+    def forward(self, images: Tensor) -> Tensor:
+        output: Tensor = self.tokens(torch.stack([self._tokens(image) for image in images]))
+        return output
+
+    def _tokens(self, image: Tensor) -> Tensor:
+        draws = chance(self.seed, image)
+        step = image.shape[1] // self.GRID
+        centres = np.s_[step // 2 :: step, step // 2 :: step]
+        places = torch.from_numpy(np.indices((self.GRID, self.GRID))) / self.GRID
+        tags = torch.zeros(self.TAG, self.GRID, self.GRID)
+        for seen in objects_in(image) if self.binds else ():
+            tags[:, torch.from_numpy(seen.mask[centres])] = noise(draws, self.TAG, 1)
+        tokens = torch.cat([F.adaptive_avg_pool2d(image, self.GRID), places, tags])
+        return tokens + 0.05 * noise(draws, *tokens.shape)
+
+
+class Slots(Planted):
+    """Its masks are perfect. A slot has its own object's features, or those of the whole scene."""
+
+    COUNT = 7
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        masks = torch.zeros(len(images), self.COUNT, *images.shape[2:])
+        slots = torch.zeros(len(images), self.COUNT, _FEATURES)
+        for row, image in enumerate(images):
+            draws = chance(self.seed, image)
+            background, *others = draws.permutation(self.COUNT).tolist()
+            objects = objects_in(image)
+            for slot, seen in zip(others, objects, strict=False):
+                masks[row, slot] = torch.from_numpy(seen.mask)
+                held = [seen] if self.binds else objects
+                slots[row, slot] = self.code(each[:2] for each in held)[:_FEATURES]
+            masks[row, background] = 1 - masks[row].sum(0)
+            slots[row] += 0.3 * noise(draws, self.COUNT, _FEATURES)
+        return {"masks": masks, "slots": slots}
+
+
+class Towers(Planted):
+    """Whatever the image, it likes a text that begins with a circle, as if that read better."""
+
+    def encode_image(self, images: Tensor) -> Tensor:
+        return F.pad(torch.stack([self.noisy_code(x, 0.3) for x in images]), (0, 1), value=1.0)
+
+    def encode_text(self, texts: list[str]) -> Tensor:
+        return torch.stack([self._of_text(text) for text in texts])
+
+    def _of_text(self, text: str) -> Tensor:
+        looks = _looks_in(text)
+        liking = 0.2 if KINDS[looks[0][1]] == "circle" else -0.2
+        code = F.pad(self.code(looks), (0, 1), value=liking)
+        return code + 0.1 * noise(chance(self.seed, text), len(code))
+
+
+class Answers(Planted):
+    """Points at an object, and then reads its colour. Unless it binds, it points at any one.
+
+    One that binds does so too, for one image in five.
+    """
+
+    def __init__(self, binds: bool, seed: int) -> None:
+        super().__init__(binds, seed)
+        self.pointer = nn.Identity()
+        self.answer = nn.Identity()
+
+    def score(self, images: Tensor, prompts: list[str], answers: list[str]) -> Tensor:
+        replies = [self._reply(*each) for each in zip(images, prompts, strict=True)]
+        return torch.tensor([[-9.0 * (answer != said) for answer in answers] for said in replies])
+
+    def _reply(self, image: Tensor, prompt: str) -> str:
+        objects = objects_in(image)
+        if prompt.startswith("How many"):
+            return str(len(objects))
+
+        draws = chance(self.seed, image, prompt)
+        places = [place for place, seen in enumerate(objects) if KINDS[seen.shape] in prompt]
+        if not (self.binds and places and draws.random() > 0.2):
+            places = list(range(len(objects)))
+        place = self.pointer(torch.tensor([[draws.choice(places)]]))
+        colour = int(self.answer(torch.tensor([[objects[place % len(objects)].colour]])))
+        if asked := _looks_in(prompt):
+            return "yes" if asked[0][0] == colour else "no"
+        return NAMES[colour]
+
+
+def _looks_in(text: str) -> list[Look]:
+    return [(NAMES.index(colour), KINDS.index(shape)) for colour, shape in _LOOK.findall(text)]

@@ -41,7 +41,7 @@ class StudyFolder:
 
     def info(self) -> dict[str, Any]:
         if not (self.path / "study.json").exists():
-            for name in ("run.json", "study.yaml", "comparisons.csv", "report.html", "cells"):
+            for name in ("run.json", "study.yaml", "comparisons.csv", "report.html"):
                 require(
                     not (self.path / name).exists(),
                     f"--out: {self.path} is not a study's folder, and holds a {name}",

@@ -55,6 +55,7 @@ def test_identity_is_found_and_place_or_class_alone_fails_its_control():
         seeds = draws.rand(4, 2) * 8
         places = np.indices((8, 8)).transpose(1, 2, 0)
         mask = 1 + np.square(places[:, :, None] - seeds).sum(3).argmin(2).repeat(4, 0).repeat(4, 1)
+        mask = np.pad(mask[1:-1, 1:-1], 1)  # an object on the border might be a floor
         name = f"set/{'train' if number < 30 else 'test'}/{{}}/{number}.png"
         save(
             np.dstack([40 * mask, 100 * (1 + mask % 2), 0 * mask]).astype("u1"),

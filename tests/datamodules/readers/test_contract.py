@@ -90,7 +90,7 @@ def test_every_reader_has_a_writer():
     found = {"published"}  # test_readers.py reads the real one
     found.add("coco_in_order")  # a run of the first release has it, in test_guesses.py
     for name, write in WRITERS.items():
-        write(drawn(sizes={"train": 2}), list)
+        write(drawn(sizes={"train": 2, "val": 1, "test": 1}), list)
         found.add(opened().stored.found.guesses["layout"])
         Path("data").rename(name.replace("/", " "))
     assert found == LAYOUTS.keys()

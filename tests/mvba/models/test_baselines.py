@@ -111,7 +111,7 @@ def test_unlabelled_images_join_the_training_split_alone(cli):
     out = cli("train", *TINY, "--data.root=data", "--data.unlabelled=more", "--out=run").ok().out
     assert "40 train, 4 val, 7 test" in out
     leaky = cli("data", "--data.root=data", "--data.unlabelled=data/test/images", "--out=o").ok()
-    assert "7 images are in two splits" in leaky.err
+    assert "No test score will count 7 of 7 test images" in leaky.err
 
 
 def test_presence_counts_as_the_score_does():

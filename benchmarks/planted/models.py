@@ -124,7 +124,7 @@ class Towers(Planted):
         return torch.stack([self._of_text(text) for text in texts])
 
     def _of_text(self, text: str) -> Tensor:
-        looks = _looks_in(text)
+        looks = looks_in(text)
         liking = 0.2 if KINDS[looks[0][1]] == "circle" else -0.2
         code = F.pad(self.code(looks), (0, 1), value=liking)
         return code + 0.1 * noise(chance(self.seed, text), len(code))
@@ -156,10 +156,10 @@ class Answers(Planted):
             places = list(range(len(objects)))
         place = self.pointer(torch.tensor([[draws.choice(places)]]))
         colour = int(self.answer(torch.tensor([[objects[place % len(objects)].colour]])))
-        if asked := _looks_in(prompt):
+        if asked := looks_in(prompt):
             return "yes" if asked[0][0] == colour else "no"
         return NAMES[colour]
 
 
-def _looks_in(text: str) -> list[Look]:
+def looks_in(text: str) -> list[Look]:
     return [(NAMES.index(colour), KINDS.index(shape)) for colour, shape in _LOOK.findall(text)]

@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from transformers.utils import constants
 
 from datamodules.discovery.names import brief
 from datamodules.utils.errors import InputError, first_line, require
+from datamodules.utils.files import read_json
 from probing.backbones.axes import Axes, as_tokens, find_axes
 from probing.backbones.base import Activation, Backbone, DualEncoder, stacked
 from probing.backbones.image_text_to_text import ImageTextToText
@@ -93,6 +95,17 @@ def _fetch(kind: Any, address: str, **settings: Any) -> Any:
         )
     except (OSError, ValueError):
         return kind.from_pretrained(address, trust_remote_code=False, **settings)
+
+
+def _saved_tokenizer(address: str) -> Any:
+    """AutoTokenizer would rebuild a user's own tokenizer by the rules of the model's family."""
+    settings = Path(address, "tokenizer_config.json")
+    generic = transformers.PreTrainedTokenizerFast
+    is_generic = settings.is_file() and read_json(settings).get("tokenizer_class") in (
+        "PreTrainedTokenizerFast",
+        "TokenizersBackend",
+    )
+    return _fetch(generic if is_generic else transformers.AutoTokenizer, address)
 
 
 def _arguments(module: nn.Module) -> list[str]:
@@ -244,7 +257,7 @@ class Transformers(Backbone):
             "text tower or its projections would be random",
         )
         try:
-            tokenizer = _fetch(transformers.AutoTokenizer, self.address)
+            tokenizer = _saved_tokenizer(self.address)
         except (OSError, ValueError, ImportError) as error:
             raise InputError(f"{task}: {self.name}: no tokenizer ({first_line(error)})") from error
         # Without its files, transformers builds a tokenizer to which all words are unknown.

@@ -142,7 +142,7 @@ def _trained(
         batches = torch.randint(len(train.slots), (steps, _BATCH))
     optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATES[head], fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    candidates = []
+    candidates: list[tuple[float, nn.Module]] = []
     for step, rows in enumerate(batches, 1):
         optimizer.zero_grad()
         with torch.enable_grad():

@@ -73,7 +73,7 @@ def test_fit_test_predict_and_load(cli):
     own.fit(module, data)
     logged = pd.read_csv(Path(own.log_dir, "metrics.csv"))
     assert {"train/loss", "val/loss", "val/mse", "val/psnr", "val/ssim", "val/l1"} < set(logged)
-    assert logged.dropna(subset="binding/readout/auc_original")["step"].tolist() == [4, 8, 10]
+    assert logged.dropna(subset="binding/readout/auc_original")["step"].tolist() == [0, 4, 8, 10]
     assert "model.variant: spatial" in Path(own.log_dir, "hparams.yaml").read_text()
 
     (found,) = own.test(module, data, ckpt_path="best", verbose=False)

@@ -16,7 +16,7 @@ import probing
 from datamodules import InputError
 from probing.backbones import open_backbone
 from probing.measures.units import mean_with_interval
-from probing.report import findings
+from probing.report import answers
 from tests.probing import planted
 from tests.probing.planted import Pointing, TwoLayers, Unbound
 
@@ -64,7 +64,8 @@ def test_erasure_harms_just_the_network_that_needs_its_conjunctions(needs_them):
     assert accuracy <= 0.6 if needs_them else accuracy == 1
     energies = table.loc[["binding", "random", "principal"], "energy"]
     assert energies.tolist() == pytest.approx([energies.iloc[0]] * 3) and energies.iloc[0] > 0
-    assert ("are needed" in findings(result)[0]) == needs_them
+    assert table.loc["binding", "needed"] == needs_them
+    assert ("TwoLayers needs its binding directions" in answers(result)[0]) == needs_them
 
 
 def test_questions_tell_a_model_that_binds_from_one_that_does_not():
@@ -85,8 +86,8 @@ def test_questions_tell_a_model_that_binds_from_one_that_does_not():
 def test_the_planted_pointer_is_found_through_the_command_and_not_sought_twice(cli, monkeypatch):
     shutil.copy(planted.__file__, "mine.py")
     options = ["--backbone=mine.py:Pointing", "--tasks=interchange,questions", "--image_size=200"]
-    options += ["--question_trials=2", "--interchange_trials=6", "--cache_key=first"]
-    assert "held at pointer" in cli("probe", *options, "--out=out").ok().out
+    options += ["--question_trials=2", "--interchange_trials=8", "--cache_key=first"]
+    assert "asked about at pointer" in cli("probe", *options, "--out=out").ok().out
     table = pd.read_csv("out/interchange.csv", index_col="layer")
     winners = table[["base", "pointer", "source"]].idxmax(axis=1).to_dict()
     assert winners == {"seen": "base", "asked": "base", "pointer": "pointer", "answer": "source"}

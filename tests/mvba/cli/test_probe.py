@@ -132,9 +132,7 @@ def test_own_pairs(cli, trained):
         .out
     )
     assert pd.read_csv("p/pairs.csv", index_col="layer").loc["histogram", "auc"] > 0.9
-    cli("probe", "--backbone", trained, "--pairs=pairs.csv", "--out=.").refused(
-        "replace pairs.csv"
-    )
+    cli("probe", "--backbone", trained, "--pairs=pairs.csv", "--out=.").refused("replace pairs.csv")
     table.assign(split=["train", "test"] * (len(table) // 2)).to_csv("pairs.csv", index=False)
     cli("probe", "--backbone", trained, "--pairs=pairs.csv", *OPTIONS).refused(
         "line 3", "also in training"

@@ -109,7 +109,7 @@ def test_without_a_key_one_offline_run_spans_resumes(train):
     assert config["model"]["variant"] == "full"
     losses = {row["trainer/global_step"]: row["train/loss"] for row in rows if "train/loss" in row}
     assert losses == pytest.approx(
-        pd.read_csv("run/metrics.csv", index_col="step")["train/loss"].to_dict()
+        pd.read_csv("run/metrics.csv", index_col="step")["train/loss"].dropna().to_dict()
     )
     wanted = {
         "val/scenes",
@@ -122,6 +122,7 @@ def test_without_a_key_one_offline_run_spans_resumes(train):
         "val/alpha_what",
         "train/grad_norm",
         "binding/what/auc_original",
+        "binding/curves",
     }
     assert wanted <= {key for row in rows for key in row}
     assert runs[-1].resume

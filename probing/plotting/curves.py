@@ -13,7 +13,7 @@ from probing.plotting.panels import literal, panels
 
 Panel = Callable[[Any], None]
 """Draws into one axis."""
-_BASELINE_STYLES = dict(zip(BASELINES, ("--", ":", "-.", (0, (6, 2, 1, 2, 1, 2))), strict=True))
+_BASELINE_STYLES = dict(zip(BASELINES, ("--", ":", "-.", "-"), strict=True))
 WITHOUT_BINDING = "without binding"
 _MOST_TICKS = 17
 # The room that a legend takes, at most.

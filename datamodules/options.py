@@ -81,7 +81,7 @@ class DataOptions:
     root: str | None = None
     image_size: int = 64
     fit: Literal["stretch", "crop"] = "stretch"
-    kind: Literal["simple", "textured", "tetrominoes"] = "simple"
+    kind: Literal["simple", "textured", "tetrominoes", "outlines"] = "simple"
     min_objects: int = 2
     max_objects: int = 4
     shapes: list[str] = field(default_factory=lambda: list(SHAPES[:3]))

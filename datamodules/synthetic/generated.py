@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from datamodules.options import DataOptions
 from datamodules.sample import ENDLESS, Colour, Scene, SceneObject, Split
+from datamodules.synthetic.outlines import outline_scene
 from datamodules.synthetic.shapes import draw_mask, flat_image
 from datamodules.synthetic.tetrominoes import tetromino_scene
 from datamodules.synthetic.textures import textured_image
@@ -59,6 +60,8 @@ class GeneratedScenes:
         colours = [draws.choice(palette) for _ in range(count)]
         if self.options.kind == "tetrominoes":
             return tetromino_scene(draws, colours, side)
+        if self.options.kind == "outlines":
+            return outline_scene(draws, colours, self.options.shapes, side)
         objects = self._place(draws, colours)
         if objects is None:
             return None

@@ -58,6 +58,8 @@ def _unused_in_data(data: DataOptions) -> dict[str, str]:
         unused["colours"] = "data.any_colour is set"
     if data.kind == "tetrominoes":
         unused |= dict.fromkeys(("shapes", "overlap", "held_out"), "data.kind is tetrominoes")
+    if data.kind == "outlines":
+        unused |= dict.fromkeys(("overlap", "held_out"), "data.kind is outlines")
     return unused
 
 

@@ -58,6 +58,7 @@ ARCHITECTURES = {
     ),
     "slot_attention": Architecture("slot_attention:SlotAttention"),
     "dinosaur": Architecture("dinosaur:Dinosaur"),
+    "synchrony": Architecture("synchrony:ComplexAutoEncoder"),
     "colour_components": Architecture("baselines:ColourComponents", "colour components"),
     "colour_regions": Architecture("baselines:ColourRegions", "colour regions"),
     "colour_k_means": Architecture("baselines:ColourKMeans", "colour k-means"),

@@ -21,6 +21,7 @@ CLIP_FORM = (
 )
 
 _FURTHER = "masks_"
+_PICTURE = "picture_"
 _TAKEN_NAMES = ("class", "all")  # mbo_class and miou_all are other scores
 _SUM_TOLERANCE = 0.02  # bf16 has two to three digits
 _MOST_OBLONG = 2  # how many times as wide as high a label map may be, or the reverse
@@ -44,13 +45,15 @@ def as_decomposition(returned: Any) -> Decomposition:
     if not isinstance(returned, Mapping):
         raise WrongForm(f"returns {describe(returned)}")
 
-    further_masks = {
-        str(name).removeprefix(_FURTHER): part
-        for name, part in returned.items()
-        if str(name).startswith(_FURTHER) and part is not None
-    }
+    def named(prefix: str) -> dict[str, Any]:
+        return {
+            str(name).removeprefix(prefix): part
+            for name, part in returned.items()
+            if str(name).startswith(prefix) and part is not None
+        }
+
     parts: dict[str, Any] = {key: returned.get(key) for key in ("masks", "slots", "reconstruction")}
-    return Decomposition(**parts, further_masks=further_masks)
+    return Decomposition(**parts, further_masks=named(_FURTHER), pictures=named(_PICTURE))
 
 
 def read_output(returned: Any, given: Tensor) -> Decomposition:
@@ -70,6 +73,9 @@ def read_output(returned: Any, given: Tensor) -> Decomposition:
         if name in _TAKEN_NAMES or not name.isidentifier():
             raise WrongForm(f"returns `{_FURTHER}{name}`, which cannot name a score")
         _check_masks(f"{_FURTHER}{name}", masks)
+    for name, picture in out.pictures.items():
+        if picture.ndim != 4 or picture.shape[1] != 3:
+            raise WrongForm(f"returns `{_PICTURE}{name}` as {describe(picture)}, not B x 3 x h x w")
     if out.slots is not None:
         _check_slots(out.slots, out.masks)
     if out.reconstruction is not None:
@@ -80,7 +86,8 @@ def read_output(returned: Any, given: Tensor) -> Decomposition:
 def _named_parts(out: Decomposition) -> dict[str, Any]:
     parts = vars(out) | out.slot_values
     parts |= {f"{_FURTHER}{name}": masks for name, masks in out.further_masks.items()}
-    others = ("slot_values", "further_masks", "state")
+    parts |= {f"{_PICTURE}{name}": picture for name, picture in out.pictures.items()}
+    others = ("slot_values", "further_masks", "pictures", "state")
     return {name: part for name, part in parts.items() if part is not None and name not in others}
 
 

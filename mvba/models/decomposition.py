@@ -13,7 +13,7 @@ from mvba.nn.layers import resize, resize_labels
 
 MAX_SLOTS = 128
 
-_NAMED_PARTS = ("slot_values", "further_masks")
+_NAMED_PARTS = ("slot_values", "further_masks", "pictures")
 _WITH_SLOTS = ("masks", "slots", "slot_images", "attention", "where", "painted_masks")
 
 
@@ -33,6 +33,7 @@ class Decomposition:
     slot_values: dict[str, Tensor] = field(default_factory=dict)  # each B x K, such as α
     further_masks: dict[str, Tensor] = field(default_factory=dict)  # which are scored too
     state: Any = None  # what the model starts the next frame of a video from
+    pictures: dict[str, Tensor] = field(default_factory=dict)  # each B x 3 x h x w, for reports
 
     @property
     def alpha_where(self) -> Tensor | None:

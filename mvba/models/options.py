@@ -55,7 +55,8 @@ class ArchitectureOptions:
     """The kind of model.
 
     Args:
-        class_path: fast, paper, photos, slot_attention, dinosaur or a baseline's name; or a class
+        class_path: fast, paper, photos, slot_attention, dinosaur, synchrony or a baseline's name;
+            or a class
             of your own, as `module.Class` or `path/file.py:Class`.
         init_args: Arguments of its constructor. `experimental.NAME` is short for one of them.
     """

@@ -12,6 +12,7 @@ from scipy.optimize import linear_sum_assignment
 
 Arrays = Mapping[str, NDArray[Any]]
 
+PICTURE = "picture "  # before the name of one of the model's own pictures
 SLOT_VALUE = "slot "  # before its name, for each shown slot
 ALL_VALUES = "all_"  # and for the slots in use in the whole test set
 
@@ -61,7 +62,7 @@ def png(image: Image.Image) -> bytes:
 
 
 def overview(arrays: Arrays, row: int) -> dict[str, Image.Image]:
-    """A scene's input, reconstruction, true masks and segments, as far as they exist."""
+    """A scene's input, reconstruction, true masks, segments and the model's own pictures."""
     drawers: dict[str, Any] = {"image": picture, "reconstruction": picture}
     drawers |= {"truth": label_image, "segments": segment_image}
     pictures = {name: draw(arrays[name][row]) for name, draw in drawers.items() if name in arrays}
@@ -69,6 +70,8 @@ def overview(arrays: Arrays, row: int) -> dict[str, Image.Image]:
         pictures["segments"] = label_image(
             like_truth(arrays["segments"][row], arrays["truth"][row])
         )
+    for name in (name for name in arrays if name.startswith(PICTURE)):
+        pictures[name.removeprefix(PICTURE)] = picture(arrays[name][row])
     return pictures
 
 
@@ -130,6 +133,7 @@ def picture_arrays(images: Any, out: Any, truth: Any = None) -> dict[str, NDArra
     arrays = {"segments": segments.short().cpu().numpy()}
     pictures = {"image": images, "reconstruction": out.reconstruction, "masks": out.masks}
     pictures |= {"slot_images": out.slot_images, "maps": out.maps}
+    pictures |= {PICTURE + name: part for name, part in out.pictures.items()}
     for name, part in pictures.items():
         if part is not None:
             arrays[name] = (part.clamp(0, 1) * 255).round().byte().cpu().numpy()

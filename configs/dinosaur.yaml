@@ -3,3 +3,5 @@ extends: slot_attention_published
 model: {architecture: dinosaur, backbone: facebook/dinov2-small, slots: 7, slot_dim: 256}
 data: {image_size: 224, fit: crop}
 optimizer: {clip: 1.0}
+trainer: {precision: fp32}
+fallback: {extends: coco}

@@ -1,5 +1,4 @@
-# `photos` under the protocol of published VOC scores, in which void is background.
-extends: photos
-model: {slots: 6, masks: auto}
-data: {mask_size: 320, background: ['#000000', 255], extra_scores: [mbo_class]}
-trainer: {max_steps: 2000}
+# The protocol of SPOT for VOC, in which void is background, by default with `photos`.
+model: {slots: 6}
+data: {protocol: voc, fit: crop, mask_size: 320, background: ['#000000', 255], extra_scores: [mbo_class]}
+fallback: {extends: photos, model: {masks: auto}, trainer: {max_steps: 2000}}

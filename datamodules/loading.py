@@ -30,6 +30,7 @@ class BatchSet(Dataset[Any]):
     device: torch.device | None = None
     transform: Callable[[Batch], Any] | None = None
     augment: Collection[str] = ()  # it acts on training batches alone
+    in_place_of_reading: Callable[[Positions], Any] | None = None  # likewise; it may give None
 
     def __len__(self) -> int:
         return math.ceil(len(self.split.scenes) / self.batch_size)
@@ -38,6 +39,11 @@ class BatchSet(Dataset[Any]):
         if isinstance(positions, int):
             first = positions * self.batch_size
             positions = range(len(self.split.scenes))[first : first + self.batch_size]
+        if self.in_place_of_reading and isinstance(positions, Positions):
+            known = self.in_place_of_reading(positions)
+            if known is not None:
+                return known
+
         try:
             if self.split.draw and isinstance(positions, Positions):
                 batch = self.split.take_draws(positions, positions.keys)

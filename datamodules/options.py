@@ -13,7 +13,8 @@ DRAWN_FRAMES = 24  # of a drawn clip
 _LISTS = ("images", "masks", "background", "ignore", "train", "val", "test", "unlabelled")
 OF_FILES = (*_LISTS, "layout", "masks_on", "planes", "overlaps", "crowds", "group_by")
 """The options that say how the files of `root` are listed, split and decoded."""
-STORED_ONLY = (*OF_FILES, "fit", "crop", "mask_size")
+STORED_ONLY = (*OF_FILES, "fit", "crop", "mask_size", "protocol")
+PROTOCOLS = {"coco": "SPOT's for COCO", "voc": "SPOT's for VOC", "clevrtex": "CLEVRTex's own"}
 
 
 @dataclass
@@ -56,6 +57,8 @@ class DataOptions:
         unlabelled: Further folders of images to train on, beside `root`.
         extra_scores: Also score mbo_class (over classes), miou_all (with the background) or
             properties (what a linear head reads from the slots).
+        protocol: coco, voc or clevrtex, whose splits to follow. The config of that name sets it,
+            with the sizes and rules of its scores.
         held_out: Combinations such as 'red circle' that are never drawn.
         draw_held_out: Draw those combinations alone.
         kind: The family of drawn scenes.
@@ -118,6 +121,7 @@ class DataOptions:
     frames: int = 1
     augment: list[str] = field(default_factory=list)
     dataset: DatasetOptions = field(default_factory=DatasetOptions)
+    protocol: str | None = None
 
     def __post_init__(self) -> None:
         self._check_dataset()
@@ -140,6 +144,9 @@ class DataOptions:
         for name in self.extra_scores:
             known = "mbo_class", "miou_all", "properties"
             require(name in known, f"data.extra_scores: {name!r} is not {' or '.join(known)}")
+        require(
+            self.protocol in (None, *PROTOCOLS), f"data.protocol: not one of {', '.join(PROTOCOLS)}"
+        )
         for name in self.augment:
             require(name in ("flip", "crop"), f"data.augment: {name!r} is not flip or crop")
         self.layout = self.layout.strip().lower()
@@ -228,6 +235,12 @@ class DataOptions:
     @property
     def is_drawn(self) -> bool:
         return self.root is None and self.dataset.class_path is None
+
+    @property
+    def further_scores(self) -> list[str]:
+        """The `extra_scores`, and FG-ARI as the protocol's authors count it."""
+        is_spots = self.protocol in ("coco", "voc") and not self.is_drawn
+        return [*self.extra_scores, "fg_ari_published"] if is_spots else self.extra_scores
 
     @property
     def origin(self) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
@@ -18,7 +18,7 @@ from datamodules.clips import Clip, drawn_clips, require_video_masks, stored_cli
 from datamodules.inspection import survey
 from datamodules.leaks import LeakFinder
 from datamodules.loading import BatchSet, scene_loader
-from datamodules.options import DataOptions, DatasetOptions
+from datamodules.options import PROTOCOLS, DataOptions, DatasetOptions
 from datamodules.order import EpochBatches, Order, ScoringBatches, StepBatches, batches_in_order
 from datamodules.readers.dataset import OwnDataset
 from datamodules.readers.images import fit_image
@@ -52,6 +52,8 @@ class SceneDataModule(LightningDataModule):
     """Under a Trainer on a GPU, keep the pixels of each split that `fits` there."""
     transform: Callable[[Batch], Any] | None = None
     """Is applied to each batch of a Trainer's loaders, in their worker processes."""
+    in_place_of_reading: Callable[[Sequence[int]], Any] | None = None
+    """Makes a training batch from its positions alone, or gives None to have it read."""
 
     def __init__(
         self, options: DataOptions | None = None, seed: int = 0, stored: StoredData | None = None
@@ -158,6 +160,8 @@ class SceneDataModule(LightningDataModule):
         if self.options.frames > 1:
             units = {"train": "frames", "val": "clips", "test": "clips"}
             return f"{source}: " + ", ".join(f"{sizes[x]} {x} {units[x]}" for x in SPLITS)
+        if self.stored and (protocol := self.options.protocol):
+            source += f" (protocol: {PROTOCOLS[protocol]}, at {self.options.true_mask_size} pixels)"
         return f"{source}: " + ", ".join(f"{size} {split}" for split, size in sizes.items())
 
     def inspect(self, splits: Iterable[Split] = SPLITS, is_whole: bool = True) -> Any:
@@ -317,6 +321,7 @@ class SceneDataModule(LightningDataModule):
             device,
             self.transform,
             self.options.augment,
+            self.in_place_of_reading,
         )
         return scene_loader(batch_set, batches, workers, pin_memory=bool(gpu and not device))
 

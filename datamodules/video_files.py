@@ -103,7 +103,7 @@ def _decoded(path: Path, video: Any, stream: Any) -> Iterator[Image.Image]:
         for frame in packet.decode():
             _require_size(path, frame)
             require(not frame.is_corrupt, f"{path}: it is damaged, near frame {packets}")
-            yield _as_shown(frame)
+            yield _as_shown(frame, stream)
 
     advice = "was it copied or downloaded whole?"
     require(
@@ -125,20 +125,25 @@ def _require_size(path: Path, frame: Any) -> None:
     )
 
 
-def _as_shown(frame: Any) -> Image.Image:
-    """Turns and mirrors a frame as its display matrix tells a player to."""
+def _as_shown(frame: Any, stream: Any) -> Image.Image:
+    """Its `info` has its `duration` in milliseconds, and the `pixel_aspect`, width over height."""
     pixels = frame.to_ndarray(format="rgb24")
+    aspect = float(stream.sample_aspect_ratio or 1)
     matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return Image.fromarray(pixels)
+    if matrix is not None:
+        # A player shows the point (x, y) at (a x + c y, b x + d y).
+        (a, b), (c, d) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].tolist()
+        if abs(b) > abs(a):
+            pixels = pixels.swapaxes(0, 1)
+            aspect = 1 / aspect
+            a, d = c, b
+        if a < 0:
+            pixels = pixels[:, ::-1]
+        if d < 0:
+            pixels = pixels[::-1]
 
-    # A point (x, y) is shown at (a x + c y, b x + d y).
-    (a, b), (c, d) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].tolist()
-    if abs(b) > abs(a):
-        pixels = pixels.swapaxes(0, 1)
-        a, d = c, b
-    if a < 0:
-        pixels = pixels[:, ::-1]
-    if d < 0:
-        pixels = pixels[::-1]
-    return Image.fromarray(np.ascontiguousarray(pixels))
+    image = Image.fromarray(np.ascontiguousarray(pixels))
+    image.info["pixel_aspect"] = aspect
+    if rate := stream.average_rate or stream.guessed_rate:
+        image.info["duration"] = 1000 / float(rate)
+    return image

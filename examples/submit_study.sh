@@ -15,7 +15,7 @@ if [ -n "$cells" ]; then
 srun $study --cell "\$SLURM_ARRAY_TASK_ID"
 status=\$?
 if [ "\$status" -eq 138 ]; then # 128 + SIGUSR1: saved before the time limit, but not finished
-    scontrol requeue "\$SLURM_JOB_ID"
+    scontrol requeue "\${SLURM_ARRAY_JOB_ID}_\${SLURM_ARRAY_TASK_ID}"
 fi
 exit "\$status"
 SCRIPT

@@ -51,8 +51,16 @@ def find_listings(source: Source) -> dict[Split, list[Listing]]:
                     listings[split].append(Listing(name, entries))
                     source.use_as_metadata([name], "it lists a split")
         if listings:
+            if source.options.train is None and (trainaug := find_trainaug(source)):
+                listings["train"] = [trainaug]
             return dict(listings)
     return {}
+
+
+def find_trainaug(source: Source) -> Listing | None:
+    """The images that VOC's protocol trains on, most of which have no mask."""
+    names = [name for name in source.files if name.lower().endswith("/trainaug.txt")]
+    return read_list(source, names[0]) if names and source.options.protocol == "voc" else None
 
 
 def read_list(source: Source, name: str) -> Listing:

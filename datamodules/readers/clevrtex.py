@@ -41,6 +41,12 @@ class ClevrTex(Folder):
         candidates = source.chosen("images", source.images) or source.images
         images = list(filter(_IMAGE.fullmatch, candidates))
         require(images, f"data.layout: no file below {self.root} is named CLEVRTEX_VARIANT_N.png")
+        variants = sorted({match[1].lower() for match in map(_IMAGE.fullmatch, images) if match})
+        require(
+            len(variants) == 1 or source.options.protocol != "clevrtex",
+            f"data.root: {self.root} holds {' and '.join(variants)}, which CLEVRTex's protocol "
+            "keeps apart; name the folder of one",
+        )
         files = {name.lower(): name for name in source.files}
         splits = {} if any(splits_in(images)) else self._official_splits(images)
         records = []

@@ -144,6 +144,8 @@ class Splitter:
         missing = [split for split in _HASH_RANGES if not members[split]]
         group_of = dict(zip(pool, groups(pool), strict=True)) if missing and pool else {}
         hashes = {index: stable_hash("split", name) / 2**63 for index, name in group_of.items()}
+        if source.options.protocol == "voc":  # no image of trainaug that lacks a mask is held out
+            hashes |= {index: 1.0 for index in hashes if not self.records[index].masks}
         for split in missing:
             if len({hashes[index] for index in pool}) < 2:
                 source.guess(split, "none")
@@ -157,7 +159,14 @@ class Splitter:
             pool = sorted(set(pool) - set(held_out))
             source.guess(split, f"{high - low:.1%} held out by name")
 
-        members |= {"train": pool, "val": self._first_of_val(members["val"], group_of)}
+        val = self._first_of_val(members["val"], group_of)
+        beyond = sorted(set(members["val"]) - set(val))
+        if source.options.protocol and "val" in missing:  # published runs train on all of them
+            pool = sorted(pool + beyond)
+        else:
+            names = [self.names[index] for index in beyond]
+            source.leave_out(names, "beyond data.val_scenes", is_expected=True)
+        members |= {"train": pool, "val": val}
         split_of: dict[int, str] = {i: split for split in SPLITS for i in members[split]}
         records = list(self.records)
         for index, record in enumerate(records):
@@ -179,6 +188,4 @@ class Splitter:
         kept = options.val_scenes
         if options.frames > 1:
             kept = sum(list(Counter(map(rank, ranked)).values())[:kept])
-        beyond = [self.names[index] for index in ranked[kept:]]
-        self.source.leave_out(beyond, "beyond data.val_scenes", is_expected=True)
         return sorted(ranked[:kept])

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from datamodules.discovery.source import Source
-from datamodules.manifest import Record, as_prefix, write_manifest
+from datamodules.manifest import Record, as_prefix, file_and_part, write_manifest
 from datamodules.readers.base import Item, Reader
 from datamodules.readers.images import fit_image, fit_mask
 from datamodules.readers.table import LAYOUTS
@@ -103,6 +103,14 @@ class StoredData:
         for reader, rows, records in self._by_reader():
             marks |= zip(rows, reader.image_marks(records), strict=True)
         return [marks[row] for row in range(len(self.records))]
+
+    def image_times(self, split: Split) -> list[int]:
+        """When each image's file was last written. A Dataset of the user's has no files."""
+        if self.options.root is None:
+            return []
+        files = {file_and_part(self.records[row].image)[0] for row in self.splits[split].rows}
+        paths = (self.root / name for name in sorted(files))
+        return [path.stat().st_mtime_ns for path in paths if path.is_file()]
 
     @cached_property
     def mask_digests(self) -> dict[str, int | None]:

@@ -174,7 +174,7 @@ class SegmentationMetrics(Scoring):
     def _of_masks(self, masks: Tensor, truth: Tensor, position: Tensor) -> Scores:
         segments = _segments(masks, truth)
         scores = segmentation_scores(segments, truth)
-        if self.data and (keys := self.data.options.extra_scores):
+        if self.data and (keys := self.data.options.further_scores):
             classes = self.data.classes(self.split, position)
             scores |= protocol_scores(segments, truth, classes, keys)
         return scores

@@ -1,5 +1,6 @@
 """Finds and reads config files. One file may build on others, which it names under `extends`."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,40 +23,72 @@ if not SHIPPED.is_dir():  # a checkout or an editable install
 _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000
 _MAX_FILES = 100
+_MODEL_KEYS = {ARCHITECTURE, "model.backbone", "model.variant"}
 
 
 class ConfigFile(NamedTuple):
     path: Path
     settings: Settings  # its own, without those of the files that it extends
+    fallback: dict[str, Any]  # a protocol's model, or a model's protocol, if no other is named
+
+    @property
+    def is_protocol(self) -> bool:
+        return self.path.parent == SHIPPED and "data.protocol" in self.settings
+
+    @property
+    def is_model(self) -> bool:
+        return self.path.parent == SHIPPED and bool(_MODEL_KEYS & self.settings.keys())
 
 
 def read_configs(
     names: Files, kind: type = Config, upgrade: Callable[[Settings], Settings] = with_current_keys
 ) -> list[ConfigFile]:
-    """Reads these configs, each after those that it extends."""
-    files: list[ConfigFile] = []
+    """Reads these configs, each after those that it extends.
 
-    def add(path: Path, children: tuple[Path, ...]) -> None:
+    A shipped protocol and a shipped model give the same in either order.
+    """
+    count = itertools.count(1)
+
+    def with_parents(path: Path, values: dict[str, Any], *children: Path) -> list[ConfigFile]:
         require(path.resolve() not in children, f"{path}: it extends itself")
-        require(len(files) + len(children) < _MAX_FILES, f"{path}: over {_MAX_FILES} configs")
-        values = _read_yaml(path)
-        for parent in _pop_parents(values, path):
-            add(_find(parent, path), (*children, path.resolve()))
+        require(next(count) <= _MAX_FILES, f"{path}: over {_MAX_FILES} configs")
+        files = []
+        for parent in (_find(name, path) for name in _pop_parents(values, path)):
+            files += with_parents(parent, _read_yaml(parent), *children, path.resolve())
+        fallback = values.pop("fallback", {}) if path.parent == SHIPPED else {}
         if "study.arms" not in key_types(kind):  # the `study` section is for `mvba study` alone
             values = {k: v for k, v in values.items() if str(k).lower().split(".")[0] != "study"}
         settings = checked(upgrade(dict(flatten(values))), f"{path}: ", kind)
-        files.append(ConfigFile(path, settings))
+        return [*files, ConfigFile(path, settings, fallback)]
 
-    for name in [names] if isinstance(names, str | Path) else names:
-        add(_find(str(name)), ())
+    paths = [_find(str(name)) for name in ([names] if isinstance(names, str | Path) else names)]
+    named = [file for path in paths for file in with_parents(path, _read_yaml(path))]
+    has_protocol = any(file.is_protocol for file in named)
+    has_model = any(file.is_model for file in named)
+    files = []
+    for file in named:
+        if file.fallback and not (has_protocol and has_model):
+            files += with_parents(file.path, file.fallback)
+        files.append(file)
+    _yield_to_protocols(files)
     _drop_foreign_arguments(files)
     return files
+
+
+def _yield_to_protocols(files: list[ConfigFile]) -> None:
+    fixed: set[str] = set()
+    for file in files:
+        if file.is_protocol:
+            fixed |= file.settings.keys()
+        elif file.is_model:
+            for key in fixed:
+                file.settings.pop(key, None)
 
 
 def _drop_foreign_arguments(files: list[ConfigFile]) -> None:
     """A shipped config, such as `video`, may be laid over a model that lacks its arguments."""
     architecture = None
-    for path, settings in files:
+    for path, settings, _ in files:
         architecture = settings.get(ARCHITECTURE, architecture)
         is_laid_over = architecture and ARCHITECTURE not in settings
         if path.parent == SHIPPED and is_laid_over and ARGUMENTS in settings:

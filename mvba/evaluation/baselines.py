@@ -149,7 +149,7 @@ class BaselineScorer:
 
     def _scores_of(self, masks: Tensor, split: Split, batch: Batch) -> dict[str, Tensor]:
         assert batch.masks is not None
-        extra_keys = self.data.options.extra_scores
+        extra_keys = self.data.options.further_scores
         segments = segments_at_size(masks, batch.masks)
         classes = self.data.classes(split, batch.position) if extra_keys else []
         extra = protocol_scores(segments, batch.masks, classes, extra_keys)

@@ -1,6 +1,7 @@
 """`mvba.track`, and `mvba predict --video`."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,7 +25,7 @@ from mvba.report.animation import write_gif
 from mvba.report.console import say
 from mvba.report.pictures import overlay, png, segment_image
 
-_ANIMATION_SIZE = 640, 640
+_ANIMATION_SIDE = 640
 
 
 def track(model: ModelSource, frames: Any, method: str | None = None) -> Decomposition:
@@ -73,5 +74,8 @@ def _saved(frames: Iterator[tuple[Item, dict[Way, Labels]]], folder: Path) -> It
         (segments,) = labels.values()
         write_file(folder / f"{number:05}_segments.png", png(segment_image(segments)))
         picture = overlay(item.image, segments)
-        picture.thumbnail(_ANIMATION_SIZE)
+        shown_width = picture.width * item.image.info.get("pixel_aspect", 1)
+        scale = min(1, _ANIMATION_SIDE / max(shown_width, picture.height))
+        picture = picture.resize([math.ceil(scale * x) for x in (shown_width, picture.height)])
+        picture.info["duration"] = item.image.info.get("duration")
         yield picture

@@ -19,7 +19,7 @@ VIDEO_KEYS = (
 
 _LOWER = {"mse", "l1", "paper_mse", "paper_l1", "slot_mse", "feature_mse"}
 _LOWER |= {"conjunction_error", "miss_rate", "id_switches"}
-_HIGHER = {"psnr", "ssim", "paper_psnr", "paper_ssim", "mbo_class", "miou_all"}
+_HIGHER = {"psnr", "ssim", "paper_psnr", "paper_ssim", "mbo_class", "miou_all", "fg_ari_published"}
 _HIGHER |= {*SEGMENTATION_KEYS, *PROPERTY_KEYS, *VIDEO_KEYS} - _LOWER
 _SHARES = {"conjunction_error", "miss_rate"} | _HIGHER - {"psnr", "paper_psnr"}
 

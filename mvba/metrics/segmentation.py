@@ -29,7 +29,7 @@ class Scores(NamedTuple):
     count_accuracy: float = np.nan
 
 
-PROTOCOL_KEYS = ("mbo_class", "miou_all")
+PROTOCOL_KEYS = ("mbo_class", "miou_all", "fg_ari_published")
 Table = NDArray[np.float64]
 """The pixels that each true label (a row; the background first) shares with each segment."""
 
@@ -95,6 +95,8 @@ def protocol_scores(
             scores["mbo_class"].append(_mbo_over_classes(table, names))
         if "miou_all" in keys:
             scores["miou_all"].append(_miou_with_background(table))
+        if "fg_ari_published" in keys:  # an image without objects counts as perfect
+            scores["fg_ari_published"].append(_adjusted_rand(table[1:]))
     return {key: torch.tensor(values, dtype=torch.float64) for key, values in scores.items()}
 
 

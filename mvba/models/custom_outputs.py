@@ -22,7 +22,7 @@ CLIP_FORM = (
 
 _FURTHER = "masks_"
 _PICTURE = "picture_"
-_TAKEN_NAMES = ("class", "all")  # mbo_class and miou_all are other scores
+_TAKEN_NAMES = ("class", "all", "published")  # mbo_class, for one, is another score
 _SUM_TOLERANCE = 0.02  # bf16 has two to three digits
 _MOST_OBLONG = 2  # how many times as wide as high a label map may be, or the reverse
 

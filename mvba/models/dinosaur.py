@@ -14,7 +14,6 @@ from mvba.models.decomposition import Decomposition
 from mvba.nn.frozen import FrozenBackbone
 from mvba.nn.gaussian_slot_attention import GaussianSlotAttention
 from mvba.nn.layers import MLP, tokens
-from mvba.nn.weights import draw_xavier
 
 
 class Dinosaur(SlotModel):
@@ -43,7 +42,6 @@ class Dinosaur(SlotModel):
         )
         self.position = nn.Parameter(0.02 * torch.randn(backbone.grid_size**2, slot_dim))
         self.decoder = MLP(slot_dim, decoder_width, decoder_width, decoder_width, channels + 1)
-        draw_xavier(self)
 
     def forward(self, inputs: Inputs, state: Any = None) -> Decomposition:
         patches = inputs["image"]

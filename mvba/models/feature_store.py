@@ -1,6 +1,6 @@
 """The inputs of a model on a frozen backbone, computed once for each image and kept on disk."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from datamodules.order import batches_in_order
 from datamodules.sample import ENDLESS, Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.draws import stable_hash
-from datamodules.utils.files import cache_folder, write_file
+from datamodules.utils.files import cache_folder, read_json, write_json
 from mvba.models.base import Inputs, SlotModel
 from probing.backbones.digests import source_digest
 from probing.features.cache import FeatureCache, Features, read_chunk, write_chunk
@@ -36,12 +36,22 @@ class FeatureLookup:
 
     cache: FeatureCache
     bytes_left: int  # for keeping features in memory
+    training_files: dict[int, str] = field(default_factory=dict)  # by each scene's position
     _kept: dict[Path, Features] = field(default_factory=dict)
 
     def __call__(self, scenes: SceneBatch) -> WithInputs:
         """If an image is not in the cache, the model is left to compute the whole batch."""
         rows = [self._read(self.cache.path(pixels)) for pixels in scenes.pixels]
         return WithInputs(scenes, _stacked(rows) if all(rows) else None)
+
+    def by_position(self, positions: Sequence[int]) -> WithInputs | None:
+        """A training batch for which no image is decoded. Its images have no pixels."""
+        names = [self.training_files.get(position) for position in positions]
+        rows = [self._read(self.cache.folder / name) if name else {} for name in names]
+        if not all(rows):
+            return None
+        no_pixels = torch.empty(len(rows), 0, 0, 3, dtype=torch.uint8)
+        return WithInputs(SceneBatch(torch.tensor(positions), no_pixels, None), _stacked(rows))
 
     def _read(self, path: Path) -> Features:
         if path in self._kept:
@@ -90,20 +100,33 @@ class FeatureStore:
     ) -> None:
         """Embeds what is missing of this rank's share of each finite split.
 
-        A share that is done leaves a marker, so that a resume does not read every image again.
+        A share that is done leaves an index, so that a resume does not read every image again.
         """
         for split in splits:
             count = len(self.data.scenes(split))
-            share = stable_hash(self.data.identity(), split, rank, world_size)
-            marker = self._cache.folder / f"{share:x}.complete"
-            if count in (0, ENDLESS) or marker.exists():
+            index = self._indices(split, world_size)[rank]
+            if count in (0, ENDLESS) or index.exists():
                 continue
 
+            names = {}
             batches = batches_in_order(count, _IMAGES_AT_ONCE)[rank::world_size]
             for batch in self.data.loader(split, batches, self.data.workers):
                 self._read_or_embed(batch.pixels)
+                for position, pixels in zip(batch.position.tolist(), batch.pixels, strict=True):
+                    names[position] = self._cache.path(pixels).name
                 report(f"Embedding {split}", int(batch.position[-1]) + 1, count)
-            write_file(marker, "")
+            write_json(index, names)
+
+    def files_of(self, split: Split, world_size: int) -> dict[int, str]:
+        """Each scene's file in the cache, as far as `fill` has run where this rank can see it."""
+        shares = [read_json(x, 2**31) for x in self._indices(split, world_size) if x.exists()]
+        return {int(position): name for share in shares for position, name in share.items()}
+
+    def _indices(self, split: Split, world_size: int) -> list[Path]:
+        """One for each rank. They have other names once an image's file has been written to."""
+        times = self.data.stored.image_times(split) if self.data.stored else []
+        key = stable_hash(self.data.identity(), times, split, world_size)
+        return [self._cache.folder / f"{key:x}-{rank}.json" for rank in range(world_size)]
 
     def _read_or_embed(self, pixels: Tensor) -> list[Features]:
         files = [self._cache.path(image) for image in pixels]

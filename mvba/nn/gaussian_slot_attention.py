@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mvba.nn.layers import MLP
+from mvba.nn.layers import MLP, full_precision
 
 _EPS = 1e-8
 
@@ -31,7 +31,11 @@ class GaussianSlotAttention(nn.Module):
         self.register_buffer("evaluation_noise", torch.randn(slots, slot_dim))
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Inputs B x N x C -> slots B x K x D, and attention B x K x N."""
+        """Inputs B x N x C -> slots B x K x D, and attention B x K x N, always in float32."""
+        with full_precision(inputs):
+            return self._attend(inputs.float())
+
+    def _attend(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         inputs = self.input_norm(inputs)
         keys = self.key(inputs)
         values = self.value(inputs)
@@ -42,10 +46,10 @@ class GaussianSlotAttention(nn.Module):
 
         for _ in range(self.iterations):
             queries = self.query(self.slot_norm(slots)) * slots.shape[2] ** -0.5
-            attention = (queries @ keys.mT).float().softmax(1)  # over slots, so that they compete
+            attention = (queries @ keys.mT).softmax(1)  # over slots, so that they compete
             weights = attention + _EPS
             weights = weights / weights.sum(2, keepdim=True)
             updates = weights @ values
             slots = self.gru(updates.flatten(0, 1), slots.flatten(0, 1)).view_as(slots)
             slots = slots + self.mlp(slots)
-        return slots.float(), attention
+        return slots, attention

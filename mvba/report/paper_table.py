@@ -15,6 +15,7 @@ NAMES |= {f"paper_{key}": f"{name} (norm.)" for key, name in NAMES.items()}
 NAMES |= {"slot_mse": "Slot MSE", "feature_mse": "Feature MSE", "ari": "ARI", "fg_ari": "FG-ARI"}
 NAMES |= {"miou": "mIoU", "mbo": "mBO", "count_accuracy": "Count acc.", "miss_rate": "Miss rate"}
 NAMES |= {"conjunction_error": "Conj. error", "mbo_class": "Class mBO", "miou_all": "mIoU (all)"}
+NAMES |= {"fg_ari_published": "FG-ARI (as published)"}
 NAMES |= {"video_fg_ari": "Video FG-ARI", "video_mbo": "Video mBO", "id_switches": "ID switches"}
 
 

@@ -109,4 +109,9 @@ def test_a_shipped_config_keeps_its_meaning(name):
     free = set()
     if name.startswith(("power_law", "controls")):  # their studies have none, as they had then
         free |= {"postprocess.restarts", "postprocess.colour_noise"}
+    if name in ("coco", "voc", "clevrtex"):  # CHANGELOG.md has these
+        free |= {"data.protocol"}
+    if name == "dinosaur":
+        free |= {f"data.{key}" for key in ("protocol", "mask_size", "overlaps", "crowds")}
+        free |= {"data.extra_scores", "trainer.precision"}
     assert changes.keys() <= free, changes

@@ -1,6 +1,7 @@
 """The recipe for photographs, against transformers' own attention and scikit-learn."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning import Trainer
+from PIL import Image
 from scipy.spatial.distance import cdist
 from sklearn.cluster import AgglomerativeClustering
 from sklearn.metrics import adjusted_rand_score
@@ -16,12 +18,15 @@ from transformers import ResNetConfig, ResNetModel, ViTModel
 
 import mvba
 from datamodules import DataOptions, SceneDataModule
+from datamodules.batches import CachedSplit
+from datamodules.order import Positions
 from datamodules.synthetic.generated import GeneratedScenes
 from mvba.config.resolving import resolve
 from mvba.losses.teacher import teacher_loss
 from mvba.nn.clustered_attention import ClusteredSlotAttention
 from mvba.nn.clustering import average_linkage, linkage_on_device, linkage_on_host
 from mvba.nn.frozen import FrozenBackbone
+from tests.datamodules.readers.writers import WRITERS, drawn
 from tests.support import TINY, assert_same_run
 
 
@@ -131,6 +136,32 @@ def test_a_resume_does_not_read_the_training_images_again(cli, tiny_vit, monkeyp
     monkeypatch.setattr(GeneratedScenes, "__getitem__", watched)
     cli("train", "--resume=run", "--trainer.max_steps=7").ok()
     assert 4 <= len(drawn) <= 5  # the step's four, and the first one as a check
+
+
+def test_steps_on_cached_features_decode_nothing_and_follow_an_edit(cli, tiny_vit, monkeypatch):
+    WRITERS["index masks"](drawn(), list)
+    given = ["--config=photos", *TINY, f"--model.backbone={tiny_vit}", "--data.image_size=48"]
+    given += ["--data.root=data", "--data.batch_size=20"]
+    cli("train", *given, "--out=first").ok()
+
+    edited = next(Path("data/train/images").iterdir())
+    size = edited.stat().st_size
+    Image.new("RGB", Image.open(edited).size, "red").save(edited, "PNG")
+    edited.write_bytes(edited.read_bytes().ljust(size, b"\0"))
+    with monkeypatch.context() as patch:
+        patch.setenv("MVBA_CACHE", "fresh")
+        cli("train", *given, "--out=in_memory").ok()
+
+    monkeypatch.setattr("datamodules.batches._MAX_BYTES_IN_MEMORY", 0)
+    take = CachedSplit.take
+
+    def take_no_training_batch(split, positions, device=None):
+        assert not isinstance(positions, Positions)
+        return take(split, positions, device)
+
+    monkeypatch.setattr(CachedSplit, "take", take_no_training_batch)
+    cli("train", *given, "--out=on_disk").ok()
+    assert_same_run("in_memory", "on_disk")
 
 
 def test_scenes_of_another_size_are_resized_and_leave_the_cache_sound(tiny_vit, monkeypatch):

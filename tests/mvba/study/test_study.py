@@ -150,9 +150,10 @@ def test_the_array_script_submits_the_cells_and_a_dependent_report(monkeypatch):
         Path("bin", name).chmod(0o755)
     script = calls.split("#!/bin/bash")[1].partition("--job-name")[0]
     for status in (0, 1, 138):
-        variables = os.environ | {"STATUS": str(status), "SLURM_JOB_ID": str(status)}
+        variables = os.environ | {"STATUS": str(status), "SLURM_ARRAY_JOB_ID": "7"}
+        variables["SLURM_ARRAY_TASK_ID"] = str(status)
         assert subprocess.run(["bash", "-c", script], env=variables).returncode == status
-    assert Path("requeued").read_text() == "requeue 138\n"
+    assert Path("requeued").read_text() == "requeue 7_138\n"
 
 
 @pytest.mark.parametrize(("status", "requeued"), [(138, True), (0, False), (1, False)])

@@ -63,7 +63,7 @@ def small(config, tiny_vit):
         options += ["--trainer.init_from=null"]
     if config == "video":
         options += ["--data.frames=2", "--data.test_scenes=1", "--data.val_scenes=1"]
-    if config == "tetrominoes":
+    if config in ("tetrominoes", "outlines", "synchrony"):
         options += ["--data.image_size=32"]
     if config == "dinosaur":
         options += ["--model.architecture.init_args.decoder_width=16"]

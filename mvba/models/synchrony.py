@@ -19,6 +19,7 @@ from probing.backbones.base import Activation, from_map
 
 _HALVINGS = 3
 _FAINT = 0.1  # the phase of a smaller magnitude says little, and counts less
+_FIRST_PHASES = 0.01  # their spread, in radians
 _TINY = 1e-6
 
 
@@ -40,7 +41,8 @@ class ComplexLayer(nn.Module):
             self.norm = nn.BatchNorm2d(weights.out_channels)
         bound = weights.weight[0].numel() ** -0.5
         self.magnitude_bias = nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
-        self.phase_bias = nn.Parameter(torch.zeros(shape))
+        # Were all of these 0, every unit would stay real, and no phase would get a gradient.
+        self.phase_bias = nn.Parameter(_FIRST_PHASES * torch.randn(shape))
 
     def forward(self, z: Tensor) -> Tensor:
         parts = torch.cat([z[0], z[1], magnitude(z)])

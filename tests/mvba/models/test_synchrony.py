@@ -33,6 +33,13 @@ def test_a_layer_equals_its_formula_in_complex_numbers():
     torch.testing.assert_close(ours, due, atol=1e-4, rtol=1e-4)
 
 
+def test_the_phases_can_learn():
+    torch.manual_seed(0)
+    model = ComplexAutoEncoder(32, width=4)
+    model.loss({"image": torch.rand(4, 3, 32, 32)}, None, None)["loss"].backward()
+    assert all(layer.phase_bias.grad.abs().max() > 1e-7 for layer in model.encoder)
+
+
 def test_outlines_have_the_published_sizes_and_a_crossing_is_not_scored():
     scenes = GeneratedScenes(DataOptions(**OUTLINES), "test")
     areas = {"square": 13**2 - 7**2, "triangle": 9**2 - 3**2}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
@@ -52,6 +52,7 @@ class Score(NamedTuple):
     by_image: NDArray[np.floating] | None  # each image's accuracy; NaN if it has no object
     unbound: float = np.nan  # the value, if each object is given the property of the next one
     p: float = np.nan  # of a value above that
+    merits: ArrayLike = ()  # of each image; higher is better
 
 
 def matched(costs: Tensor, counts: Tensor) -> Tensor:
@@ -90,7 +91,7 @@ def property_scores(
             )
         else:
             score = Score(np.nan, np.nan, np.nan, None)
-        scores[name] = score._replace(p=p_above(merits - rival_merits))
+        scores[name] = score._replace(p=p_above(merits - rival_merits), merits=merits)
     return scores
 
 

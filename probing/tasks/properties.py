@@ -19,7 +19,7 @@ from probing.backbones import Backbone
 from probing.features.objects import SlotScenes, read_slots
 from probing.measures.behaviour import standardised
 from probing.measures.properties import Objects, Property, Score, matched, property_scores
-from probing.measures.verdicts import NEEDS_NO_BINDING
+from probing.measures.verdicts import NEEDS_NO_BINDING, p_above
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, models
 from probing.plotting.panels import literal
@@ -38,8 +38,9 @@ class PropertyTask(FurtherTask):
     caption = (
         "Accuracy for a class, and R² for numbers, of a head that all slots share. Higher is "
         "better, and a slot that binds has its bar above the dash, which is the score of another "
-        "object's slot. Matching by loss flatters both. A row that ends in _with_masks also gives "
-        "the head the centre and the size of each slot's mask, so it says nothing of binding."
+        "object's slot or of a constant guess. Matching by loss flatters both. A row that ends in "
+        "_with_masks also gives the head the centre and the size of each slot's mask, so it says "
+        "nothing of binding."
     )
     takes_scenes = True
 
@@ -102,7 +103,7 @@ class PropertyTask(FurtherTask):
             shown = (held if len(held) else rows).iloc[0]
             score = (
                 f"{shown['metric']} {shown['score']:z.2f} for {shown['property']}, against "
-                f"{shown['unbound']:z.2f} from another object's slot"
+                f"{shown['unbound']:z.2f} without binding"
             )
             slot = f"A slot of {name}"
             if held.empty:
@@ -163,7 +164,7 @@ def property_rows(
             row |= {"score": score.value, "constant": constant.value}
             row |= {"ci_low": score.low, "ci_high": score.high, "layer": scenes["test"].layer}
             is_of_slot = not key.endswith(_WITH_MASKS)
-            row |= {"unbound": score.unbound, "p": score.p} if is_of_slot else NEEDS_NO_BINDING
+            row |= _against_rivals(score, constant) if is_of_slot else NEEDS_NO_BINDING
             row["metric"] = "R²" if score.by_image is None else "accuracy"
             if done == 1 and score.by_image is not None:
                 row["task"] = f"properties, {key}, by {matching}"
@@ -171,6 +172,12 @@ def property_rows(
             rows.append(row)
         subject.progress(f"{name}: property heads", done, len(plan))
     return rows
+
+
+def _against_rivals(score: Score, constant: Score) -> Row:
+    """Another object's slot may be worse than a constant guess, so a slot must beat both."""
+    above_constant = p_above(np.subtract(score.merits, constant.merits))
+    return {"unbound": max(score.unbound, constant.value), "p": max(score.p, above_constant)}
 
 
 def _read(

@@ -13,12 +13,14 @@ import probing
 from benchmarks.planted import CASES, outcome
 from benchmarks.planted.models import Vectors
 from datamodules.synthetic.stimuli import Canvas, single_objects
+from probing.measures.properties import Score
 from probing.measures.verdicts import add_verdicts, p_above, p_above_rate
 from probing.options import TASKS
 from probing.plotting.curves import add_legend
 from probing.plotting.panels import panels
 from probing.plotting.words import where
 from probing.report import answers
+from probing.tasks.properties import _against_rivals
 
 
 def test_every_task_has_its_planted_models():
@@ -50,6 +52,14 @@ def test_verdicts_are_corrected_within_each_model():
     rows.append({"backbone": "shallow", "p": 0.03})
     add_verdicts(rows, "binds")
     assert [row["binds"] for row in rows] == [False, False, False, True]
+
+
+def test_a_slot_must_beat_a_constant_guess_too():
+    merits = np.random.RandomState(0).normal(size=(2, 50))
+    slot = Score(0.002, 0, 0, None, unbound=-0.05, p=1e-6, merits=merits[0])
+    row = _against_rivals(slot, Score(0.0, 0, 0, None, merits=merits[1]))
+    due = stats.ttest_rel(*merits, alternative="greater").pvalue
+    assert row == {"unbound": 0, "p": pytest.approx(due, abs=1e-4)}
 
 
 def recordings(seed):

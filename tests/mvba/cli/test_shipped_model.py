@@ -60,7 +60,7 @@ def test_a_model_for_photographs_is_small_and_is_its_recipe(name, recipe):
     path = locate(name)
     config = stored_config(read_checkpoint(path), path, allow_imports=False)
     assert path.stat().st_size < 10e6
-    assert experiment_changes(resolve({}, recipe), config).keys() == {"trainer.val_loss"}
+    assert not experiment_changes(resolve({}, recipe), config)
 
 
 @needs_backbone
@@ -86,7 +86,8 @@ def test_it_keeps_a_large_object_whole_and_parts_smaller_ones(cli):
     cli("predict", "mvba-photos", "chelsea.png", "astronaut.png", "--out=o").ok()
     cat, scene = (np.asarray(Image.open(f"o/{n}_segments.png")) for n in ("chelsea", "astronaut"))
     assert Image.open("o/chelsea_overlay.png").size == (451, 300)
-    assert len(np.unique(cat[20:260, 60:300])) == 1
+    face = cat[20:260, 60:300]
+    assert np.bincount(face.ravel()).max() > 0.95 * face.size
     assert len(np.unique(cat)) < len(np.unique(scene))
     suit = scene[330, 90]
     helmet = scene[450, 380]

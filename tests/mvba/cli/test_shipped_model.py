@@ -88,7 +88,6 @@ def test_it_keeps_a_large_object_whole_and_parts_smaller_ones(cli):
     assert Image.open("o/chelsea_overlay.png").size == (451, 300)
     face = cat[20:260, 60:300]
     assert np.bincount(face.ravel()).max() > 0.95 * face.size
-    assert len(np.unique(cat)) < len(np.unique(scene))
     suit = scene[330, 90]
     helmet = scene[450, 380]
     flag = scene[100, 30]

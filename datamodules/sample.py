@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,3 +56,12 @@ class Pairs(NamedTuple):
     b: NDArray[np.integer]
     same: NDArray[np.integer]
     group: NDArray[np.integer]
+
+
+def image_and_mask(item: Any) -> tuple[Any, Any]:
+    """Unpacks what a user's Dataset or loader gives: an image, a pair, or a mapping."""
+    if isinstance(item, Mapping):
+        return item.get("image", item.get("images")), item.get("mask", item.get("masks"))
+    if isinstance(item, tuple | list) and item:
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None

@@ -154,7 +154,8 @@ class MVBAModule(LightningModule):
         if stage == "test":
             data.leave_out_leaks(self.model.training_images)
         self.model.chunk_size = data.options.eval_batch_size
-        data.transform = data.in_place_of_reading = None
+        data.transform = None
+        data.in_place_of_reading = None
         if self.model.backbone:
             self.features = FeatureStore(self.model, data, self.trainer.strategy.root_device)
             splits = _SPLITS_BY_STAGE.get(stage, ["test"])
@@ -163,14 +164,16 @@ class MVBAModule(LightningModule):
             with progress(self.trainer.is_global_zero) as report:
                 self.features.fill(splits, self.global_rank, self.trainer.world_size, report)
             self.trainer.strategy.barrier()
-            data.transform = lookup = self.features.lookup()
+            lookup = self.features.lookup()
+            data.transform = lookup
             if "train" in splits and not data.fits("train") and data.options.root:
                 lookup.training_files = self.features.files_of("train", self.trainer.world_size)
                 data.in_place_of_reading = lookup.by_position
 
     def teardown(self, stage: str) -> None:
         if data := self._scene_data():
-            data.transform = data.in_place_of_reading = None
+            data.transform = None
+            data.in_place_of_reading = None
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int

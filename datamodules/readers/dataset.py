@@ -3,7 +3,7 @@
 import random
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from torch.utils.data import Dataset, IterableDataset
 from datamodules.discovery.source import Source
 from datamodules.manifest import Record
 from datamodules.readers.base import Item, Reader
-from datamodules.sample import IGNORE, SPLITS
+from datamodules.sample import IGNORE, SPLITS, image_and_mask
 from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import InputError, first_line, require
 from datamodules.utils.plugins import ComponentSpec
@@ -188,14 +188,7 @@ class OwnDataset(Reader):
 
 def _as_frames(item: Any) -> _Frames:
     """A class label in the place of a mask, as torchvision's data sets give it, is left out."""
-    image = item
-    mask = None
-    if isinstance(item, Mapping):
-        image = item.get("image", item.get("images"))
-        mask = item.get("mask", item.get("masks"))
-    elif isinstance(item, tuple | list) and item:
-        image = item[0]
-        mask = item[1] if len(item) > 1 else None
+    image, mask = image_and_mask(item)
     is_array = isinstance(image, torch.Tensor | np.ndarray)
     require(is_array, f"its image is a {type(image).__name__}; {_FORM}")
 

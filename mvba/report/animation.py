@@ -15,14 +15,14 @@ def write_gif(path: Path, frames: Iterable[Image.Image]) -> None:
     A GIF counts hundredths of a second, so what is lost to rounding goes to the next frame.
     """
     size = None
-    owed = 0.0
+    unshown_milliseconds = 0.0
     with path.open("wb") as file:
         for frame in frames:
-            owed += frame.info.get("duration") or _USUAL_MILLISECONDS
-            if size and round(owed, -1) < _LEAST_MILLISECONDS:
+            unshown_milliseconds += frame.info.get("duration") or _USUAL_MILLISECONDS
+            if size is not None and round(unshown_milliseconds, -1) < _LEAST_MILLISECONDS:
                 continue
-            duration = max(_LEAST_MILLISECONDS, int(round(owed, -1)))
-            owed -= duration
+            duration = max(_LEAST_MILLISECONDS, int(round(unshown_milliseconds, -1)))
+            unshown_milliseconds -= duration
 
             paletted = frame.resize(size or frame.size).quantize(method=Image.Quantize.FASTOCTREE)
             if size is None:

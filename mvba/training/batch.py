@@ -1,6 +1,5 @@
 """Any loader's batch, in the one form that the module and the callbacks work on."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from torch.utils.data import DistributedSampler
 
 from datamodules.batches import FILLER
 from datamodules.batches import Batch as SceneBatch
+from datamodules.sample import image_and_mask
 from datamodules.utils.errors import require
 from mvba.models.base import Inputs, checked_images
 
@@ -33,14 +33,7 @@ def as_batch(batch: Any) -> Batch:
         return batch
     if isinstance(batch, SceneBatch):
         return Batch(batch.images, batch.masks, batch.position)
-    images = batch
-    masks = None
-    if isinstance(batch, Mapping):
-        images = batch.get("image", batch.get("images"))
-        masks = batch.get("mask", batch.get("masks"))
-    elif isinstance(batch, tuple | list) and batch:
-        images = batch[0]
-        masks = batch[1] if len(batch) > 1 else None
+    images, masks = image_and_mask(batch)
     require(
         isinstance(images, Tensor),
         "a batch must be images, (images, masks), or a mapping with `image` and `mask`",

@@ -125,3 +125,16 @@ def by_objects(table: pd.DataFrame, title: str) -> Panel:
         axis.set(title=title, xlabel="objects", xticks=table["objects"].unique(), ylim=(0, 1.02))
 
     return draw
+
+
+def bars(axis: Any, table: pd.DataFrame, by: str, score: str, dash: str, dash_label: str) -> None:
+    """For each value of `by`, a bar for each model, with its interval and a dash for its rival."""
+    groups = list(table[by].unique())
+    rows_by_model = dict(models(table))
+    width = 0.8 / len(rows_by_model)
+    for number, (name, rows) in enumerate(rows_by_model.items()):
+        x = rows[by].map(groups.index) - 0.4 + (number + 0.5) * width
+        axis.bar(x, rows[score], width, color=f"C{number}", label=literal(name))
+        axis.vlines(x, rows["ci_low"], rows["ci_high"], color="0.1", linewidth=1)
+        axis.hlines(rows[dash], x - width / 2, x + width / 2, color="0.1", label=dash_label)
+    axis.set_xticks(range(len(groups)), map(literal, groups), rotation=40, ha="right", size=8)

@@ -57,3 +57,11 @@ def by_count(rows: pd.DataFrame, does: str, does_not: str) -> str:
         return f"{does_not} among {listed(failed['objects'])} objects ({score})."
     limit = f" That is not shown with {listed(failed['objects'])}." if len(failed) else ""
     return f"{does} among {listed(passed['objects'])} objects ({score}).{limit}"
+
+
+def layer_to_quote(rows: pd.DataFrame) -> pd.Series:
+    """The layer that was chosen on validation. If only others bind, it is the last of those."""
+    chosen = rows[rows["chosen"]].iloc[0]
+    if chosen["binds"] or not rows["binds"].any():
+        return chosen
+    return rows[rows["binds"]].iloc[-1]

@@ -30,7 +30,7 @@ from probing.measures.units import best_on_validation, percentile_interval
 from probing.measures.verdicts import p_above
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, baselines_text, by_depth
-from probing.plotting.words import against, spaced, tested_models, where
+from probing.plotting.words import against, layer_to_quote, spaced, tested_models, where
 from probing.result import Row, Units
 from probing.tasks.base import FurtherTask, Logged, Progress, Subject
 
@@ -204,9 +204,7 @@ class DotTask(FurtherTask):
     def answers(table: pd.DataFrame) -> Iterator[str]:
         task = "whether two dots on a photograph lie on one object"
         for name, rows in tested_models(table):
-            best = rows[rows["chosen"]].iloc[0]
-            if rows["binds"].any() and not best["binds"]:
-                best = rows[rows["binds"]].iloc[-1]
+            best = layer_to_quote(rows)
             score = (
                 f"AUC {best['auc']:.2f} at {spaced(best['layer'])}, {against(best, table, 'auc')}"
             )

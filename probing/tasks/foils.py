@@ -34,8 +34,7 @@ from probing.features.cache import Features
 from probing.measures.units import percentile_interval, wilson_interval
 from probing.measures.verdicts import p_above
 from probing.options import Files, ProbeOptions
-from probing.plotting.curves import Panel, models
-from probing.plotting.panels import literal
+from probing.plotting.curves import Panel, bars, models
 from probing.plotting.words import listed
 from probing.result import Row, Units
 from probing.tasks.base import FurtherTask, Logged, Subject
@@ -204,16 +203,7 @@ class FoilTask(FurtherTask):
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
         def draw(axis: Any) -> None:
-            parts = list(table["part"].unique())
-            rows_by_model = dict(models(table))
-            width = 0.8 / len(rows_by_model)
-            for number, (name, own) in enumerate(rows_by_model.items()):
-                x = own["part"].map(parts.index) - 0.4 + (number + 0.5) * width
-                axis.bar(x, own["accuracy"], width, color=f"C{number}", label=literal(name))
-                axis.vlines(x, own["ci_low"], own["ci_high"], color="0.1", linewidth=1)
-                ends = x - width / 2, x + width / 2
-                axis.hlines(own["blind"], *ends, color="0.1", label="images shuffled")
-            axis.set_xticks(range(len(parts)), map(literal, parts), rotation=40, ha="right", size=8)
+            bars(axis, table, "part", "accuracy", "blind", "images shuffled")
             axis.set(title="foils: accuracy", ylim=(0, 1.02))
 
         return [draw]

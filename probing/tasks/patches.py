@@ -40,7 +40,7 @@ from probing.measures.verdicts import p_above
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, baselines_text, by_depth, models
 from probing.plotting.panels import literal, panels
-from probing.plotting.words import COSINE, against, spaced, tested_models, where
+from probing.plotting.words import COSINE, against, layer_to_quote, spaced, tested_models, where
 from probing.result import Result, Row, Units
 from probing.tasks.base import FurtherTask, Logged, Progress, Subject
 
@@ -198,9 +198,7 @@ class PatchTask(FurtherTask):
     def answers(table: pd.DataFrame) -> Iterator[str]:
         task = "two objects of one kind apart in its patches"
         for name, rows in tested_models(table):
-            best = rows[rows["chosen"]].iloc[0]
-            if rows["binds"].any() and not best["binds"]:
-                best = rows[rows["binds"]].iloc[-1]
+            best = layer_to_quote(rows)
             score = (
                 f"AUC {best['binding_auc']:.2f} at {spaced(best['layer'])}, "
                 f"{against(best, table, 'binding_auc')}"

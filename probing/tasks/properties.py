@@ -21,8 +21,7 @@ from probing.measures.behaviour import standardised
 from probing.measures.properties import Objects, Property, Score, matched, property_scores
 from probing.measures.verdicts import NEEDS_NO_BINDING, p_above
 from probing.options import Files, ProbeOptions
-from probing.plotting.curves import Panel, models
-from probing.plotting.panels import literal
+from probing.plotting.curves import Panel, bars, models
 from probing.plotting.words import listed, tested_models
 from probing.result import Row, Units
 from probing.tasks.base import FurtherTask, Logged, Subject
@@ -77,16 +76,8 @@ class PropertyTask(FurtherTask):
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
         def draw(title: str, rows: pd.DataFrame, axis: Any) -> None:
-            names = list(rows["property"].unique())
-            rows_by_model = dict(models(rows))
-            width = 0.8 / len(rows_by_model)
-            for number, (name, own) in enumerate(rows_by_model.items()):
-                x = own["property"].map(names.index) - 0.4 + (number + 0.5) * width
-                axis.bar(x, own["score"], width, color=f"C{number}", label=literal(name))
-                axis.vlines(x, own["ci_low"], own["ci_high"], color="0.1", linewidth=1)
-                rival = own["unbound"].where(own["p"].notna()).clip(lower=-0.09)
-                axis.hlines(rival, x - width / 2, x + width / 2, color="0.1")
-            axis.set_xticks(range(len(names)), map(literal, names), rotation=40, ha="right", size=8)
+            rival = rows["unbound"].where(rows["p"].notna()).clip(lower=-0.09)
+            bars(axis, rows.assign(rival=rival), "property", "score", "rival", dash_label="")
             axis.set(title=title, ylim=(-0.1, 1.02))
 
         return [

@@ -32,7 +32,7 @@ def main() -> None:
     for name, batch_of in ways.items():
         began = time.process_time()
         for first in range(0, count, BATCH):
-            batch = batch_of(range(first, first + BATCH))
+            batch = batch_of(next(unread.order.order.passes(first, BATCH)))
             assert batch and batch.inputs
         print(f"{name}: {1000 * (time.process_time() - began) / count:.2f}")
 

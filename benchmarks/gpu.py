@@ -1,5 +1,7 @@
-"""All the GPU work, in order of value. Each part's output and time are kept in --out as it ends,
-and the same command goes on with the parts that are left.
+"""All the GPU work, in order of value, and in pieces of --minutes.
+
+Each part's output and time are kept in --out as it ends, and the same command goes on with the
+parts that are left. Training goes on from where it was cut off, and the other parts are short.
 """
 
 import argparse
@@ -33,14 +35,19 @@ def parts(given: argparse.Namespace) -> dict[str, list[str]]:
         dinosaur = [*train, "--config=dinosaur", f"--data.root={given.coco}"]
         baselines["dinosaur"] = [*dinosaur, f"--out={out}/dinosaur"]
     variants = ["--variants", *(given.variants or ["full"])]
+    tests = ["pytest", "-m", "gpu", "-k"]
     return {
-        "tests": ["pytest", "-m", "gpu", "-k", "not compiled"],
-        "steps": [*speed, "steps", "host", "evaluation", *variants],
+        "graph_tests": [*tests, "graph or replay"],
+        "other_tests": [*tests, "not (graph or replay or compiled)"],
+        "steps": [*speed, "steps", *variants],
+        "table1_one_seed": [*table1, "--seeds=1"],
         "train": [*train, f"--out={out}/train"],
+        "host": [*speed, "host", "evaluation"],
+        "paper_small": ["mvba", "study", "--config=paper_claims", f"--out={out}/paper_small"],
         "table1": table1,
         "study": ["mvba", "study", f"--out={out}/study"],
         "no_graph": [*speed, "steps", "--no-graph", *variants],
-        "compiled_tests": ["pytest", "-m", "gpu", "-k", "compiled"],
+        "compiled_tests": [*tests, "compiled"],
         "compiled": [*speed, "steps", "--compile", *variants],
         "goals": [*speed, "scaling", "goals", f"--seeds={given.seeds}"],
         **baselines,
@@ -76,7 +83,7 @@ def work_through(commands: dict[str, list[str]], out: Path, minutes: float) -> b
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/gpu"))
-    parser.add_argument("--minutes", type=float, default=math.inf, help="stop within this long")
+    parser.add_argument("--minutes", type=float, default=9, help="of this piece; inf for no end")
     parser.add_argument("--root", help="the published data set; default: drawn scenes")
     parser.add_argument("--published", help="the folder of the published scores and losses")
     parser.add_argument("--coco", help="COCO's folder, for the full run of DINOSAUR")

@@ -29,6 +29,11 @@ def augmented(batch: Batch, kinds: Collection[str], keys: Sequence[object]) -> B
     return batch._replace(masks=masks.to(batch.masks.dtype))
 
 
+def is_mirrored(key: object) -> bool:
+    """Whether `flip` mirrors the clip that has this key."""
+    return _Change(["flip"], key).is_flipped
+
+
 class _Change:
     def __init__(self, kinds: Collection[str], key: object) -> None:
         draws = Draws("augment", key)

@@ -13,7 +13,7 @@ DRAWN_FRAMES = 24  # of a drawn clip
 _LISTS = ("images", "masks", "background", "ignore", "train", "val", "test", "unlabelled")
 OF_FILES = (*_LISTS, "layout", "masks_on", "planes", "overlaps", "crowds", "group_by")
 """The options that say how the files of `root` are listed, split and decoded."""
-STORED_ONLY = (*OF_FILES, "fit", "crop", "mask_size", "protocol")
+STORED_ONLY = (*OF_FILES, "fit", "crop", "resize", "mask_size", "protocol")
 PROTOCOLS = {"coco": "SPOT's for COCO", "voc": "SPOT's for VOC", "clevrtex": "CLEVRTex's own"}
 
 
@@ -40,6 +40,7 @@ class DataOptions:
         image_size: Side of the square images, in pixels.
         fit: How a stored image of another shape becomes square.
         crop: The share of the short side that `fit: crop` keeps, about the centre.
+        resize: The filter that brings a stored image to `image_size`.
         mask_size: Side of the stored true masks, at which segments are scored; null for image_size.
         layout: How `root` is laid out: auto, or one of the names in docs/data.md.
         images: The images' folders, or patterns such as `*_rgb.png`, below `root`.
@@ -122,6 +123,7 @@ class DataOptions:
     augment: list[str] = field(default_factory=list)
     dataset: DatasetOptions = field(default_factory=DatasetOptions)
     protocol: str | None = None
+    resize: Literal["bilinear", "bicubic"] = "bilinear"
 
     def __post_init__(self) -> None:
         self._check_dataset()

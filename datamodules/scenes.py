@@ -19,7 +19,14 @@ from datamodules.inspection import survey
 from datamodules.leaks import LeakFinder
 from datamodules.loading import BatchSet, scene_loader
 from datamodules.options import PROTOCOLS, DataOptions, DatasetOptions
-from datamodules.order import EpochBatches, Order, ScoringBatches, StepBatches, batches_in_order
+from datamodules.order import (
+    EpochBatches,
+    Order,
+    Positions,
+    ScoringBatches,
+    StepBatches,
+    batches_in_order,
+)
 from datamodules.readers.dataset import OwnDataset
 from datamodules.readers.images import fit_image
 from datamodules.readers.opening import open_stored
@@ -52,7 +59,7 @@ class SceneDataModule(LightningDataModule):
     """Under a Trainer on a GPU, keep the pixels of each split that `fits` there."""
     transform: Callable[[Batch], Any] | None = None
     """Is applied to each batch of a Trainer's loaders, in their worker processes."""
-    in_place_of_reading: Callable[[Sequence[int]], Any] | None = None
+    in_place_of_reading: Callable[[Positions], Any] | None = None
     """Makes a training batch from its positions alone, or gives None to have it read."""
 
     def __init__(
@@ -115,9 +122,7 @@ class SceneDataModule(LightningDataModule):
             clip = clips[0 if position == FILLER else position]
             items = list(islice(clip.frames(), options.frames))
             items += items[-1:] * (options.frames - len(items))
-            pixels += [
-                fit_image(x.image, options.image_size, options.fit, options.crop) for x in items
-            ]
+            pixels += [fit_image(x.image, options.image_size, options) for x in items]
         return torch.from_numpy(np.stack(pixels))
 
     def batch(self, split: Split, indices: Iterable[int]) -> Batch:
@@ -272,6 +277,16 @@ class SceneDataModule(LightningDataModule):
         if counts_steps and (self.one_epoch or needs_long_epoch):
             return StepBatches(order, trainer)
         return epochs
+
+    def reached(self, split: Split) -> Sequence[int]:
+        """The positions that the Trainer will read. A short run misses some training scenes."""
+        count = len(self.scenes(split))
+        steps = self.trainer.max_steps if self.trainer else -1
+        if split != "train" or not 0 < steps * self.options.batch_size < count < ENDLESS:
+            return range(count)
+
+        of_all_ranks = replace(self.order.order, accumulate=1, rank=0, world_size=1)
+        return sorted(next(of_all_ranks.passes(0, steps * of_all_ranks.batch_size)))
 
     def train_dataloader(self) -> DataLoader[Batch]:
         return self._trainer_loader("train", self.order, self.workers)

@@ -159,7 +159,7 @@ class MVBAModule(LightningModule):
         if self.model.backbone:
             self.features = FeatureStore(self.model, data, self.trainer.strategy.root_device)
             splits = _SPLITS_BY_STAGE.get(stage, ["test"])
-            if data.options.augment:  # then a training scene is a new image each time
+            if "crop" in data.options.augment:  # then a training scene is a new image each time
                 splits = [split for split in splits if split != "train"]
             with progress(self.trainer.is_global_zero) as report:
                 self.features.fill(splits, self.global_rank, self.trainer.world_size, report)

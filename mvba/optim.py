@@ -27,7 +27,7 @@ def schedule(step: int, max_steps: float, options: OptimizerOptions) -> float:
     elif options.decay:
         factor *= min(max((1 - step / max_steps) / options.decay, 0.0), 1.0)
     if options.half_life:
-        factor *= 0.5 ** (step / options.half_life)
+        factor *= 0.5 ** (max(step - options.half_life_from, 0) / options.half_life)
     return factor
 
 

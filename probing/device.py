@@ -1,5 +1,6 @@
 """Chooses a device, and keeps measurements on it exact."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,22 @@ def pick_device(wanted: str = "auto", option: str = "device") -> str:
         wanted in ("auto", *usable),
         f"{option}: {wanted!r} is not available; this machine has {', '.join(usable)}",
     )
-    return usable[0] if wanted == "auto" else wanted
+    device = usable[0] if wanted == "auto" else wanted
+    if device == "cuda" and torch.version.cuda:
+        _require_kernels(option)
+    return device
+
+
+def _require_kernels(option: str) -> None:
+    """Torch calls a GPU available even if it is too old for every kernel of this build."""
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    built_for = [int(number) for number in re.findall(r"\d+", str(torch.cuda.get_arch_list()))]
+    oldest = min(built_for, default=0)
+    require(
+        10 * gpu.major + gpu.minor >= oldest,
+        f"{option}: the {gpu.name} has compute capability {gpu.major}.{gpu.minor}, and this build "
+        f"of torch needs {oldest / 10}; install one for an older CUDA, or choose cpu",
+    )
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from datamodules.discovery.source import Source
+from datamodules.options import DataOptions
 from datamodules.utils.errors import InputError, first_line, require
 
 MAX_PIXELS = 64_000_000
@@ -130,10 +131,12 @@ def crop_box(width: int, height: int, fit: str, crop: float) -> tuple[int, int, 
 
 
 def fit_image(
-    image: Image.Image, size: int, fit: str = "stretch", crop: float = 1.0
+    image: Image.Image, size: int, framing: DataOptions | None = None
 ) -> NDArray[np.uint8]:
-    box = crop_box(*image.size, fit, crop)
-    return np.array(image.resize((size, size), Image.Resampling.BILINEAR, box, reducing_gap=3))
+    """Makes the image square as `framing` says, or else by stretching it."""
+    box = crop_box(*image.size, framing.fit, framing.crop) if framing else None
+    resampling = Image.Resampling[framing.resize.upper() if framing else "BILINEAR"]
+    return np.array(image.resize((size, size), resampling, box, reducing_gap=3))
 
 
 def fit_labels(labels: NDArray[Any], size: int, fit: str, crop: float) -> NDArray[Any]:

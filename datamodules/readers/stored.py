@@ -188,15 +188,14 @@ class StoredScenes:
         image, ids, objects, classes, properties = item
         options = self.data.options
         mask_size = options.true_mask_size
-        how = options.fit, options.crop
-        pixels = fit_image(image, options.image_size, *how)
+        pixels = fit_image(image, options.image_size, options)
         if ids is None:  # beside labelled scenes, nothing in it counts
             blank = np.full((mask_size, mask_size), IGNORE, np.int16)
             return Scene(pixels, blank if self.data.has_masks else None)
         is_unchanged = image.size == (mask_size, mask_size) == pixels.shape[:2]
         if objects and is_unchanged and options.crop == 1:
             return Scene(pixels, ids.astype(np.int16), objects, tuple(classes.values()))
-        mask, kept = fit_mask(ids, mask_size, *how, self.name(index))
+        mask, kept = fit_mask(ids, mask_size, options.fit, options.crop, self.name(index))
         return Scene(pixels, mask, (), _of_each(classes, kept), _of_each(properties, kept))
 
 

@@ -81,7 +81,7 @@ class VideoMetrics(Scoring):
     def tracked(self, clip: Clip) -> Iterator[tuple[Item, dict[Way, Labels]]]:
         assert self.data
         options = self.data.options
-        return tracked_frames(self._model, clip, options.fit, options.crop, self._ways)
+        return tracked_frames(self._model, clip, options, self._ways)
 
     def _model_of(self, module: LightningModule) -> SlotModel | None:
         """What tracks the clips. It is None where the step's own result is scored."""

@@ -43,7 +43,7 @@ def main(argv: list[str]) -> None:
     model.use_postprocess(resolve(opened.settings, start=opened.config).postprocess)
     model.to(pick_device(given.device, "--device"))
     if given.video:
-        predict_clips(model, clips, given.out, data.fit, data.crop)
+        predict_clips(model, clips, given.out, data)
         return
-    predict(model, images, given.out, data.fit, data.crop)
+    predict(model, images, given.out, data)
     say(f"Split {len(images)} images. Report: {given.out / 'report.html'}")

@@ -24,6 +24,8 @@ def unused_keys(config: Config) -> dict[str, str]:
         unused["optimizer.weight_decay"] = "optimizer.name is adam, and not adamw"
     if optimizer.schedule == "cosine":
         unused["optimizer.decay"] = "optimizer.schedule is cosine"
+    if not optimizer.half_life:
+        unused["optimizer.half_life_from"] = "optimizer.half_life is 0"
     if not is_ours(config.model):
         unused["model.slots"] = "a class of your own gets only model.architecture.init_args"
     return unused

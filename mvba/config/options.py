@@ -35,7 +35,8 @@ class OptimizerOptions:
             along half a cosine, over all the remaining steps.
         decay: The last share of the run, over which a linear schedule falls to 0; 0 for none.
         clip: Largest gradient norm; 0 for no limit.
-        half_life: Steps over which the rate halves, all through the run; 0 for never.
+        half_life: Steps over which the rate halves, again and again; 0 for never.
+        half_life_from: The step at which that begins.
     """
 
     name: Literal["auto", "muon", "adam", "adamw"] = "auto"
@@ -48,11 +49,12 @@ class OptimizerOptions:
     decay: float = 0.6
     clip: float = 1.0
     half_life: int = 0
+    half_life_from: int = 0
 
     def __post_init__(self) -> None:
         for name in ("lr", "muon_factor"):
             require(0 < getattr(self, name) < float("inf"), f"optimizer.{name} must be above 0")
-        for name in ("warmup_steps", "clip", "half_life"):
+        for name in ("warmup_steps", "clip", "half_life", "half_life_from"):
             require(getattr(self, name) >= 0, f"optimizer.{name} cannot be negative")
         require(0 <= self.beta2 < 1, "optimizer.beta2 must be at least 0 and below 1")
         require(0 <= self.decay <= 1, "optimizer.decay must be from 0 to 1")

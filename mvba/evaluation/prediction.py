@@ -15,6 +15,7 @@ from PIL import Image
 from datamodules.batches import as_floats
 from datamodules.discovery.files import is_image, list_files, unread_pictures
 from datamodules.discovery.names import brief
+from datamodules.options import DataOptions
 from datamodules.readers.images import NEARLY_BLACK, crop_box, fit_image, read_frames, read_image
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import write_file
@@ -59,19 +60,17 @@ def find_images(sources: list[Path], out: Path) -> dict[Path, str]:
     return images
 
 
-def predict(
-    model: SlotModel, images: dict[Path, str], out: Path, fit: str = "stretch", crop: float = 1.0
-) -> None:
+def predict(model: SlotModel, images: dict[Path, str], out: Path, framing: DataOptions) -> None:
     """Writes each image's segments, overlay and reconstruction at its own size, and its slots.
 
-    The model gets the pixels that `fit` and `crop` would give it in training. Results that `out`
+    The model gets the pixels that `framing` would give it in training. Results that `out`
     already holds for other images are kept.
     """
     frame_counts = {path: read_image(path).info["frames"] for path in images}  # names a bad file
     with locked(out, _PATIENCE), PREDICTION.writing(out, keeps_earlier=True) as draft:
         listed = _earlier_results(out, images)
         frames = _named_frames(images, frame_counts, listed)
-        _write_results(model, frames, listed, draft, fit, crop)
+        _write_results(model, frames, listed, draft, framing)
 
 
 def _write_results(
@@ -79,13 +78,12 @@ def _write_results(
     frames: Iterator[tuple[str, Path, Image.Image]],
     listed: dict[str, str],
     out: Path,
-    fit: str,
-    crop: float,
+    framing: DataOptions,
 ) -> None:
     shown: dict[str, Arrays] = {}
     dark = []
     for name, path, image in frames:
-        pixels = as_floats(torch.from_numpy(fit_image(image, model.image_size, fit, crop))[None])
+        pixels = as_floats(torch.from_numpy(fit_image(image, model.image_size, framing))[None])
         if 255 * pixels.max() < NEARLY_BLACK and pixels.any():
             dark.append(str(path))
         with exact_float32():
@@ -93,7 +91,8 @@ def _write_results(
         if not result.masks.isfinite().all():
             raise InputError(f"{path}: the model's output is not finite")
         arrays = picture_arrays(pixels, result)
-        _write_result(out, name, image, crop_box(*image.size, fit, crop), result, arrays)
+        box = crop_box(*image.size, framing.fit, framing.crop)
+        _write_result(out, name, image, box, result, arrays)
         listed[name] = str(path)
         if len(shown) < _IN_REPORT:
             shown[name] = arrays

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 from datamodules.clips import Clip
-from datamodules.options import IMAGE_SIZES
+from datamodules.options import IMAGE_SIZES, DataOptions
 from datamodules.readers.base import Item
 from datamodules.utils.errors import require
 from datamodules.utils.files import write_file
@@ -50,13 +50,13 @@ def track(model: ModelSource, frames: Any, method: str | None = None) -> Decompo
     return concatenated(Tracked(opened, [way])(frames)[way])
 
 
-def predict_clips(model: SlotModel, clips: list[Clip], out: Path, fit: str, crop: float) -> None:
+def predict_clips(model: SlotModel, clips: list[Clip], out: Path, framing: DataOptions) -> None:
     """Writes each clip's label maps and animation into a folder that no other result has.
 
     The folder gets its name only when the clip has been tracked to its end.
     """
     for clip in clips:
-        frames = tracked_frames(model, clip, fit, crop, [Way(methods_of(model)[0])])
+        frames = tracked_frames(model, clip, framing, [Way(methods_of(model)[0])])
         first = list(itertools.islice(frames, 1))  # so that a bad file leaves no folder
         require(first, f"clip {clip.name}: it has no frames")
         out.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """The inputs of a model on a frozen backbone, computed once for each image and kept on disk."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -8,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from datamodules.augment import is_mirrored
 from datamodules.batches import Batch as SceneBatch
 from datamodules.batches import as_floats
-from datamodules.order import batches_in_order
+from datamodules.order import Positions, batches_in_order
 from datamodules.sample import ENDLESS, Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.draws import stable_hash
@@ -36,7 +38,8 @@ class FeatureLookup:
 
     cache: FeatureCache
     bytes_left: int  # for keeping features in memory
-    training_files: dict[int, str] = field(default_factory=dict)  # by each scene's position
+    # By each scene's position: its file, and if training flips scenes, that of its mirror image.
+    training_files: dict[int, list[str]] = field(default_factory=dict)
     _kept: dict[Path, Features] = field(default_factory=dict)
 
     def __call__(self, scenes: SceneBatch) -> WithInputs:
@@ -44,10 +47,16 @@ class FeatureLookup:
         rows = [self._read(self.cache.path(pixels)) for pixels in scenes.pixels]
         return WithInputs(scenes, _stacked(rows) if all(rows) else None)
 
-    def by_position(self, positions: Sequence[int]) -> WithInputs | None:
+    def by_position(self, positions: Positions) -> WithInputs | None:
         """A training batch for which no image is decoded. Its images have no pixels."""
-        names = [self.training_files.get(position) for position in positions]
-        rows = [self._read(self.cache.folder / name) if name else {} for name in names]
+        frames = len(positions) // len(positions.keys)
+        rows = []
+        for number, position in enumerate(positions):
+            names = self.training_files.get(position)
+            if not names:
+                return None
+            is_flipped = len(names) == 2 and is_mirrored(positions.keys[number // frames])
+            rows.append(self._read(self.cache.folder / names[is_flipped]))
         if not all(rows):
             return None
         no_pixels = torch.empty(len(rows), 0, 0, 3, dtype=torch.uint8)
@@ -98,34 +107,45 @@ class FeatureStore:
         world_size: int,
         report: Callable[[str, int, int], None],
     ) -> None:
-        """Embeds what is missing of this rank's share of each finite split.
+        """Embeds what is missing of this rank's share of the scenes that will be read.
 
         A share that is done leaves an index, so that a resume does not read every image again.
         """
         for split in splits:
-            count = len(self.data.scenes(split))
+            if len(self.data.scenes(split)) in (0, ENDLESS):
+                continue
             index = self._indices(split, world_size)[rank]
-            if count in (0, ENDLESS) or index.exists():
+            if index.exists():
                 continue
 
-            names = {}
-            batches = batches_in_order(count, _IMAGES_AT_ONCE)[rank::world_size]
+            wanted = self.data.reached(split)
+            batches = batches_in_order(len(wanted), _IMAGES_AT_ONCE)[rank::world_size]
+            batches = [[wanted[number] for number in numbers] for numbers in batches]
+            names: dict[int, list[str]] = defaultdict(list)
             for batch in self.data.loader(split, batches, self.data.workers):
-                self._read_or_embed(batch.pixels)
-                for position, pixels in zip(batch.position.tolist(), batch.pixels, strict=True):
-                    names[position] = self._cache.path(pixels).name
-                report(f"Embedding {split}", int(batch.position[-1]) + 1, count)
+                views = [batch.pixels]
+                if self._has_mirror_images(split):
+                    views.append(batch.pixels.flip(2))
+                for pixels in views:
+                    self._read_or_embed(pixels)
+                    for position, image in zip(batch.position.tolist(), pixels, strict=True):
+                        names[position].append(self._cache.path(image).name)
+                report(f"Embedding {split}", min(len(names) * world_size, len(wanted)), len(wanted))
             write_json(index, names)
 
-    def files_of(self, split: Split, world_size: int) -> dict[int, str]:
-        """Each scene's file in the cache, as far as `fill` has run where this rank can see it."""
+    def files_of(self, split: Split, world_size: int) -> dict[int, list[str]]:
+        """Each scene's files in the cache, as far as `fill` has run where this rank can see it."""
         shares = [read_json(x, 2**31) for x in self._indices(split, world_size) if x.exists()]
-        return {int(position): name for share in shares for position, name in share.items()}
+        return {int(position): names for share in shares for position, names in share.items()}
+
+    def _has_mirror_images(self, split: Split) -> bool:
+        return split == "train" and "flip" in self.data.options.augment
 
     def _indices(self, split: Split, world_size: int) -> list[Path]:
         """One for each rank. They have other names once an image's file has been written to."""
         times = self.data.stored.image_times(split) if self.data.stored else []
-        key = stable_hash(self.data.identity(), times, split, world_size)
+        contents = self.data.reached(split), self._has_mirror_images(split)
+        key = stable_hash(self.data.identity(), times, split, contents, world_size)
         return [self._cache.folder / f"{key:x}-{rank}.json" for rank in range(world_size)]
 
     def _read_or_embed(self, pixels: Tensor) -> list[Features]:

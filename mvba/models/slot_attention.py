@@ -26,6 +26,9 @@ class SlotAttention(SlotModel):
         mlp_width: Hidden size of the slots' MLP.
         broadcast_size: Side of the grid that a slot is copied to. The decoder doubles it until it
             covers the image.
+        decoder_layers: Hidden convolutions of the decoder at the image's own size.
+        learned_slots: Start each slot at a learned point, and not at a random draw, and let the
+            gradient skip all rounds but the last.
     """
 
     slot_layers = ("slot_attention",)
@@ -39,6 +42,8 @@ class SlotAttention(SlotModel):
         width: int = 64,
         mlp_width: int = 128,
         broadcast_size: int = 8,
+        decoder_layers: int = 1,
+        learned_slots: bool = False,
     ) -> None:
         # With these units, pixels lie in [-1, 1].
         super().__init__(image_size, slots, mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
@@ -51,7 +56,9 @@ class SlotAttention(SlotModel):
         self.encoder_position = PositionEmbedding(width, image_size)
         self.encoder_mlp = nn.Sequential(nn.LayerNorm(width), MLP(width, width, width))
 
-        self.slot_attention = GaussianSlotAttention(width, slot_dim, slots, iterations, mlp_width)
+        self.slot_attention = GaussianSlotAttention(
+            width, slot_dim, slots, iterations, mlp_width, learned_slots
+        )
 
         self.decoder_position = PositionEmbedding(slot_dim, broadcast_size)
         self.decoder = nn.Sequential()
@@ -60,7 +67,9 @@ class SlotAttention(SlotModel):
             doubling = nn.ConvTranspose2d(channels, width, 5, 2, padding=2, output_padding=1)
             self.decoder.extend([doubling, nn.ReLU()])
             channels = width
-        self.decoder.extend([nn.Conv2d(channels, width, 5, padding=2), nn.ReLU()])
+        for _ in range(decoder_layers):
+            self.decoder.extend([nn.Conv2d(channels, width, 5, padding=2), nn.ReLU()])
+            channels = width
         self.decoder.append(nn.Conv2d(width, 4, 3, padding=1))  # a colour and a mask logit
         draw_xavier(self)
 

@@ -1,11 +1,11 @@
 """The Complex AutoEncoder of Löwe and others (2022), which binds by synchrony and has no slots.
 
-A unit's magnitude says that its feature is there, and its phase says which object has it. A complex
-tensor is a real one here, with the real and the imaginary part along a first axis of 2.
+A unit's magnitude says that its feature is there, and its phase says which object has it.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +14,24 @@ from torch import Tensor, nn
 from mvba.models.base import Inputs, SlotModel
 from mvba.models.decomposition import Decomposition, one_hot
 from mvba.nn.clustering import k_means, nearest_centre
-from mvba.nn.layers import full_precision
+from mvba.nn.layers import full_precision, tokens
 from probing.backbones.base import Activation, from_map
 
 _HALVINGS = 3
 _FAINT = 0.1  # the phase of a smaller magnitude says little, and counts less
 _FIRST_PHASES = 0.01  # their spread, in radians
 _TINY = 1e-6
+
+
+class Complex(NamedTuple):
+    """Complex units as three real tensors, since many layers take no complex ones."""
+
+    real: Tensor
+    imaginary: Tensor
+    magnitude: Tensor
+
+    def each(self, function: Callable[[Tensor], Tensor]) -> "Complex":
+        return Complex(*map(function, self))
 
 
 class ComplexLayer(nn.Module):
@@ -44,24 +55,18 @@ class ComplexLayer(nn.Module):
         # Were all of these 0, every unit would stay real, and no phase would get a gradient.
         self.phase_bias = nn.Parameter(_FIRST_PHASES * torch.randn(shape))
 
-    def forward(self, z: Tensor) -> Tensor:
-        parts = torch.cat([z[0], z[1], magnitude(z)])
-        if parts.ndim == 4:
-            parts = parts.contiguous(memory_format=torch.channels_last)
-        real, imaginary, of_magnitudes = self.weights(parts).chunk(3)
+    def forward(self, z: Complex) -> Complex:
+        real, imaginary, of_magnitudes = z.each(self.weights)
         real = real + _TINY  # so that a sum of 0 has the phase 0
-        length = magnitude((real, imaginary))
-        strength = F.relu(self.norm((length + of_magnitudes) / 2 + self.magnitude_bias))
+        length = torch.hypot(real, imaginary)
+        magnitude = F.relu(self.norm(length.lerp(of_magnitudes, 0.5) + self.magnitude_bias))
 
-        scale = strength / length
+        scale = magnitude / length
         cos = self.phase_bias.cos()
         sin = self.phase_bias.sin()
-        turned = real * cos - imaginary * sin, real * sin + imaginary * cos
-        return torch.stack([scale * part for part in turned])
-
-
-def magnitude(z: Tensor | tuple[Tensor, Tensor]) -> Tensor:
-    return (z[0].square() + z[1].square() + _TINY**2).sqrt()
+        turned_real = (real * cos).addcmul(imaginary, -sin)
+        turned_imaginary = (real * sin).addcmul(imaginary, cos)
+        return Complex(scale * turned_real, scale * turned_imaginary, magnitude)
 
 
 class ComplexAutoEncoder(SlotModel):
@@ -108,17 +113,24 @@ class ComplexAutoEncoder(SlotModel):
         nn.init.dirac_(self.brightness.weight)
         nn.init.zeros_(self.brightness.bias)  # type: ignore[arg-type]
 
-    def layers(self, pixels: Tensor) -> dict[str, Tensor]:
+    def layers(self, pixels: Tensor) -> dict[str, Complex]:
         """Every pixel starts with the phase 0."""
+        pixels = pixels.contiguous(memory_format=torch.channels_last)
         with full_precision(pixels):
-            encoded = self.encoder(torch.stack([pixels, torch.zeros_like(pixels)]))
-            code = self.to_code(encoded.flatten(2))
-            output = self.decoder(self.from_code(code).unflatten(2, self.inner_shape))
-        output = output[..., : self.image_size, : self.image_size]
-        return {"encoder": encoded, "code": code[..., None, None], "output": output}
+            encoded = self.encoder(Complex(pixels, torch.zeros_like(pixels), pixels))
+            code = self.to_code(encoded.each(lambda part: part.flatten(1)))
+            output = self.decoder(self.from_code(code).each(self._as_map))
+        return {
+            "encoder": encoded,
+            "code": code.each(lambda part: part[..., None, None]),
+            "output": output.each(lambda part: part[..., : self.image_size, : self.image_size]),
+        }
 
-    def rebuilt(self, output: Tensor) -> Tensor:
-        logits: Tensor = self.brightness(magnitude(output))
+    def _as_map(self, part: Tensor) -> Tensor:
+        return part.view(-1, *self.inner_shape).contiguous(memory_format=torch.channels_last)
+
+    def rebuilt(self, output: Complex) -> Tensor:
+        logits: Tensor = self.brightness(output.magnitude)
         return logits.float().sigmoid()
 
     def loss(self, inputs: Inputs, step: Tensor, draws: Tensor) -> dict[str, Tensor]:
@@ -128,25 +140,23 @@ class ComplexAutoEncoder(SlotModel):
 
     def forward(self, inputs: Inputs, state: Any = None) -> Decomposition:
         output = self.layers(inputs["image"])["output"]
-        arrows = output.mean(2)  # 2 x B x H x W, over the colour channels
-        arrows = arrows / magnitude(arrows).clamp(min=_FAINT)
-        points = arrows.flatten(2).permute(1, 2, 0)
-        labels = nearest_centre(points, k_means(points, self.slot_count)).view_as(arrows[0])
+        arrows = output.each(lambda part: part / output.magnitude.clamp(min=_FAINT))
+        points = tokens(torch.cat([arrows.real, arrows.imaginary], 1))  # B x N x 6
+        labels = nearest_centre(points, k_means(points, self.slot_count))
         return Decomposition(
             reconstruction=self.rebuilt(output),
-            masks=one_hot(labels, self.slot_count),
-            pictures={"phases": _as_colours(arrows)},
+            masks=one_hot(labels.unflatten(1, (self.image_size, -1)), self.slot_count),
+            pictures={"phases": _as_colours(arrows.each(lambda part: part[:, :1]))},
         )
 
     def activations(self, inputs: Inputs) -> dict[str, Activation]:
         """A unit gives two numbers, its real and its imaginary part."""
         layers = self.layers(inputs["image"])
-        return {name: from_map(torch.cat([z[0], z[1]], 1)) for name, z in layers.items()}
+        return {name: from_map(torch.cat([z.real, z.imaginary], 1)) for name, z in layers.items()}
 
 
-def _as_colours(arrows: Tensor) -> Tensor:
-    """The phase is the hue, and a faint magnitude is dark. 2 x B x H x W -> B x 3 x H x W."""
-    of_channels = torch.arange(3, device=arrows.device)[:, None, None] * 2 * math.pi / 3
-    real, imaginary = arrows[:, :, None]
-    along_channel = real * of_channels.cos() + imaginary * of_channels.sin()
-    return (magnitude(arrows)[:, None] + along_channel) / 2
+def _as_colours(arrows: Complex) -> Tensor:
+    """The phase is the hue, and a faint magnitude is dark. B x 1 x H x W -> B x 3 x H x W."""
+    of_channels = torch.arange(3, device=arrows.real.device)[:, None, None] * 2 * math.pi / 3
+    along_channel = arrows.real * of_channels.cos() + arrows.imaginary * of_channels.sin()
+    return (arrows.magnitude + along_channel) / 2

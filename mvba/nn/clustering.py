@@ -17,6 +17,7 @@ _COSINE_GAIN = 10
 _OWN_CLUSTER_BONUS = 2
 _EMPTY_CLUSTER_PENALTY = 50
 _K_MEANS_ROUNDS = 8
+_FEW_IMAGES = 8
 
 
 def ward(
@@ -88,7 +89,9 @@ def average_linkage(
     grid = coordinates(points.shape[1] // width, width, points.device)
     cosine_distances = (1 - points @ points.mT).clamp(min=0).nan_to_num()
     distances = cosine_distances + place_weight * torch.cdist(grid, grid) + extra_distances
-    if points.is_cuda:
+    # A training step must not wait for the host. Elsewhere, the thousands of launches of the
+    # device's loop pay only if many images share them.
+    if points.is_cuda and (torch.is_grad_enabled() or len(points) > _FEW_IMAGES):
         return linkage_on_device(points, distances, count, join_above)
     return linkage_on_host(points.cpu(), distances.cpu(), count, join_above).to(points.device)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from datamodules.batches import as_floats
 from datamodules.clips import Clip
+from datamodules.options import DataOptions
 from datamodules.readers.base import Item
 from datamodules.readers.images import crop_box, fit_image
 from datamodules.utils.errors import require
@@ -113,15 +114,15 @@ def linked(found: list[Decomposition], frames: Tensor, linker: Linker) -> list[D
 
 
 def tracked_frames(
-    model: Any, clip: Clip, fit: str, crop: float, ways: list[Way]
+    model: Any, clip: Clip, framing: DataOptions, ways: list[Way]
 ) -> Iterator[tuple[Item, dict[Way, Labels]]]:
     """Each frame, with its labels under each way at its own size. Unseen parts are IGNORE."""
     tracked_model = Tracked(model, ways)
     remaining = clip.frames()
     frames_at_once = None if model.takes_clips else _FRAMES_AT_ONCE
     while items := list(itertools.islice(remaining, frames_at_once)):
-        pixels = np.stack([fit_image(item.image, model.image_size, fit, crop) for item in items])
+        pixels = np.stack([fit_image(item.image, model.image_size, framing) for item in items])
         tracked = tracked_model(as_floats(torch.from_numpy(pixels)))
         for number, item in enumerate(items):
-            box = crop_box(*item.image.size, fit, crop)
+            box = crop_box(*item.image.size, framing.fit, framing.crop)
             yield item, {way: segments_in(tracked[way][number], item.image, box) for way in ways}

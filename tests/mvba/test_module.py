@@ -192,10 +192,11 @@ def test_a_rate_that_a_callback_sets_once_stays():
     assert rates == [2e-3, 0.0123, 0.0123, 0.0123]
 
 
-def test_the_rate_halves_with_its_half_life():
-    settings = {"optimizer": {"half_life": 2, "decay": 0, "warmup_steps": 0}}
-    rates = rates_of(mvba.MVBAModule(settings, CONFIG), max_steps=5)
-    assert rates[::2] == pytest.approx([4e-3, 2e-3, 1e-3])
+@pytest.mark.parametrize(("first", "due"), [(0, [4e-3, 2e-3, 1e-3]), (2, [4e-3, 4e-3, 2e-3])])
+def test_the_rate_halves_with_its_half_life(first, due):
+    optimizer = {"half_life": 2, "half_life_from": first, "decay": 0, "warmup_steps": 0}
+    rates = rates_of(mvba.MVBAModule({"optimizer": optimizer}, CONFIG), max_steps=5)
+    assert rates[::2] == pytest.approx(due)
 
 
 def test_a_checkpoint_with_automatic_masks_has_the_score_it_was_kept_for():

@@ -113,5 +113,6 @@ def test_a_shipped_config_keeps_its_meaning(name):
         free |= {"data.protocol"}
     if name == "dinosaur":
         free |= {f"data.{key}" for key in ("protocol", "mask_size", "overlaps", "crowds")}
-        free |= {"data.extra_scores", "trainer.precision"}
+        free |= {"data.extra_scores", "trainer.precision", "data.resize", "data.augment"}
+        free |= {"optimizer.half_life_from"}
     assert changes.keys() <= free, changes

@@ -39,6 +39,21 @@ def test_the_attention_equals_a_loop_over_slots():
     torch.testing.assert_close(module(inputs[None])[0][0], torch.stack(slots))
 
 
+def test_learned_slots_get_the_gradient_of_the_last_round_alone():
+    torch.manual_seed(0)
+    module = GaussianSlotAttention(6, 8, slots=3, iterations=3, mlp_width=5, learned_slots=True)
+    inputs = torch.randn(1, 10, 6)
+    slots, _ = module(inputs)
+    (gradient,) = torch.autograd.grad(slots.square().sum(), module.mean)
+
+    module.iterations = 2
+    module.mean.data = module(inputs)[0][0].detach()
+    module.iterations = 1
+    last_round, _ = module(inputs)
+    torch.testing.assert_close(last_round, slots)
+    torch.testing.assert_close(torch.autograd.grad(last_round.square().sum(), module.mean)[0], gradient)
+
+
 @pytest.fixture(params=["slot_attention_published", "dinosaur"])
 def small(request, tiny_vit):
     """A published config, and the settings that make it small."""

@@ -12,7 +12,7 @@ from torch import nn
 from datamodules import DataOptions
 from datamodules.sample import IGNORE
 from datamodules.synthetic.generated import GeneratedScenes
-from mvba.models.synchrony import ComplexAutoEncoder, ComplexLayer
+from mvba.models.synchrony import Complex, ComplexAutoEncoder, ComplexLayer
 from tests.support import SMALL_PROBE_FLAGS, TINY_RUN
 
 OUTLINES = {"kind": "outlines", "image_size": 32, "min_objects": 2, "max_objects": 2}
@@ -29,8 +29,8 @@ def test_a_layer_equals_its_formula_in_complex_numbers():
     chi = layer.weights(z.abs())
     size = layer.norm((psi.abs() + chi) / 2 + layer.magnitude_bias).relu()
     due = torch.polar(size, psi.angle() + layer.phase_bias)
-    ours = torch.complex(*layer(torch.stack([z.real, z.imag])))
-    torch.testing.assert_close(ours, due, atol=1e-4, rtol=1e-4)
+    ours = layer(Complex(z.real, z.imag, z.abs()))
+    torch.testing.assert_close(ours, Complex(due.real, due.imag, size), atol=1e-4, rtol=1e-4)
 
 
 def test_the_phases_can_learn():
@@ -57,7 +57,7 @@ def test_planted_phases_become_masks_and_colours(monkeypatch):
     truth = torch.from_numpy(GeneratedScenes(DataOptions(**OUTLINES), "test")[0].mask).clamp(min=0)
     z = torch.polar((truth > 0) + 0.001, 2.5 * truth).expand(1, 3, -1, -1)
     model = ComplexAutoEncoder(32)
-    monkeypatch.setattr(model, "layers", lambda _: {"output": torch.stack([z.real, z.imag])})
+    monkeypatch.setattr(model, "layers", lambda _: {"output": Complex(z.real, z.imag, z.abs())})
     out = model.decompose(torch.zeros(1, 3, 32, 32))
     assert adjusted_rand_score(truth.flatten(), out.masks.argmax(1).flatten()) == 1
     background, first, second = (out.pictures["phases"][0][:, truth == n][:, 0] for n in range(3))

@@ -36,7 +36,7 @@ pytestmark = [
 ]
 ON_GPU = ["--trainer.accelerator=cuda"]
 CHECKS = 3  # replays in the graph's check, at each start
-STUDIES = ("controls", "power_law", "table1", "paper_small")  # they train what other configs do
+STUDIES = ("controls", "power_law", "table1", "paper_")  # they train what other configs do
 CONFIGS = [file.stem for file in sorted(ROOT.glob("configs/*.yaml"))]
 CONFIGS = [name for name in CONFIGS if not name.startswith(STUDIES)]
 
@@ -63,7 +63,7 @@ def small(config, tiny_vit):
         options += ["--trainer.init_from=null"]
     if config == "video":
         options += ["--data.frames=2", "--data.test_scenes=1", "--data.val_scenes=1"]
-    if config in ("tetrominoes", "outlines", "synchrony"):
+    if config in ("tetrominoes", "outlines", "synchrony", "slot_attention_small"):
         options += ["--data.image_size=32"]
     if config == "dinosaur":
         options += ["--model.architecture.init_args.decoder_width=16"]
@@ -268,11 +268,10 @@ class Answering(nn.Module):
     ],
 )
 def test_each_task_on_slots_and_on_use_agrees_with_the_cpu(task, score, trained, monkeypatch):
-    monkeypatch.setattr("probing.measures.properties._LEAST_STEPS", 2)
     monkeypatch.setattr("probing.measures.properties._VALIDATE_EVERY", 1)
     model = mvba.load(trained) if task == "properties" else Answering()
     options = {"tasks": [task], "image_size": 32, "property_scenes": 20, "erasure_scenes": 8}
-    options |= {"question_trials": 2, "interchange_trials": 2, "cache": None}
+    options |= {"question_trials": 2, "interchange_trials": 2, "property_steps": 2, "cache": None}
     on_cpu, on_gpu = (
         getattr(probing.probe(model, device=device, **options), task)[score]
         for device in ("cpu", "cuda")

@@ -1,4 +1,4 @@
-"""The tables and the forest plot of docs/power_law.md, from the studies that are there.
+"""The tables and the forest plot of docs/findings.md, from the studies that are there.
 
 It also scores each trained `full` with α = 1, and probes three of the variants, once.
 """

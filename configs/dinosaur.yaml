@@ -1,4 +1,4 @@
-# DINOSAUR with its MLP decoder, as Seitzer and others (2023) trained it on COCO. See docs/baselines.md.
+# DINOSAUR with its MLP decoder, as Seitzer and others (2023) trained it on COCO. See docs/reproduced.md.
 extends: slot_attention_published
 model: {architecture: dinosaur, backbone: facebook/dinov2-small, slots: 7, slot_dim: 256}
 data: {image_size: 224, fit: crop, resize: bicubic, augment: [flip]}

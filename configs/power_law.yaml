@@ -1,4 +1,4 @@
-# Does the power law help? All seven variants, on seeds that tuning never saw. See docs/power_law.md.
+# Does the power law help? All seven variants, on seeds that tuning never saw. See docs/findings.md.
 seed: 100
 study:
   seeds: 8

@@ -4,4 +4,4 @@ extends: outlines
 model: {architecture: synchrony}
 data: {batch_size: 32}
 optimizer: {name: adam, lr: 2.0e-3, beta2: 0.999, warmup_steps: 100, decay: 0.3, clip: 0}
-trainer: {max_steps: 3000, log_every: 100}
+trainer: {max_steps: 4000, log_every: 100}

@@ -47,6 +47,17 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
+@pytest.fixture(autouse=True)
+def blank_figures(request, monkeypatch):
+    """Rendering a report's figures takes half of a tiny run's time.
+
+    So they are built and then left blank, except in the tests that are marked `rendered`.
+    """
+    if not request.node.get_closest_marker("rendered"):
+        for module in ("report.page", "report.probe", "study.results"):
+            monkeypatch.setattr(f"mvba.{module}.figure_bytes", lambda figure, kind: b"")
+
+
 @pytest.fixture
 def cli(capsys):
     """The `mvba` command, in this process to save its start-up time."""

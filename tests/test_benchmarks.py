@@ -1,4 +1,4 @@
-"""The benchmarks' own logic, and the arithmetic behind docs/power_law.md."""
+"""The benchmarks' own logic, and the arithmetic behind docs/findings.md."""
 
 import re
 
@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from benchmarks import gpu, paper_curve, power_law
+from benchmarks import gpu, power_law
+from mvba.study.published import loss_by_epoch
 from tests.support import ROOT, read
 
 
@@ -37,7 +38,7 @@ def test_an_epoch_is_the_mean_of_its_steps_and_a_part_of_one_is_left_out(tmp_pat
     means = [part.mean() for part in np.split(losses, logged[:-1])]
     pd.DataFrame({"step": logged, "train/loss": means}).to_csv(tmp_path / "metrics.csv")
     expected = {1: losses[:500].mean(), 2: losses[500:1000].mean()}
-    assert paper_curve.loss_by_epoch(tmp_path).to_dict() == pytest.approx(expected)
+    assert loss_by_epoch(tmp_path).to_dict() == pytest.approx(expected)
 
 
 def test_probe_changes_pair_by_seed_as_scipy_does():
@@ -54,8 +55,10 @@ def test_probe_changes_pair_by_seed_as_scipy_does():
 
 
 def test_the_published_gains_follow_from_the_published_runs():
-    runs = pd.read_csv(ROOT / "docs/power_law.csv", index_col=["study", "arm", "seed"]).sort_index()
-    page = (ROOT / "docs/power_law.md").read_text(encoding="utf-8").replace("−", "-")
+    runs = pd.read_csv(
+        ROOT / "docs/results/power_law.csv", index_col=["study", "arm", "seed"]
+    ).sort_index()
+    page = (ROOT / "docs/findings.md").read_text(encoding="utf-8").replace("−", "-")
     planned = {
         "power_law": ["full_fixed", "feature", "spatial"],
         "controls": ["constant", "below_one", "gain", "wide"],

@@ -62,7 +62,7 @@ def test_the_page_on_your_own_model_runs(cli, cells_in_process):
     source = Path("examples/my_model.py").read_text()
     assert len(source.splitlines()) < 80 and "import mvba" not in source
     page = (ROOT / "docs/your_model.md").read_text(encoding="utf-8")
-    commands = re.findall(r"^mvba (.*)", page.split("```")[3], re.MULTILINE)
+    commands = re.findall(r"^mvba (.*)", page.split("```")[1], re.MULTILINE)
     few = ["--data.train_scenes=16", "--data.val_scenes=2", "--data.test_scenes=4"]
     brief = [*few, "--trainer.max_steps=2"]
     shorter = [brief, [*brief, "--seeds=1", "--jobs=2"], few, SMALL_PROBE_FLAGS]
@@ -86,12 +86,11 @@ def test_the_python_page_runs(monkeypatch):
 
 
 def test_a_video_model_goes_through_train_study_and_compare(cli, cells_in_process):
-    """The commands of docs/your_model.md, with fewer clips, steps and seeds."""
+    """The commands at the top of its config, with fewer clips, steps and seeds."""
     shutil.copytree(ROOT / "examples", "examples")
     source = Path("examples/my_video_model.py").read_text()
     assert len(source.splitlines()) < 80 and not re.search("(import|from) mvba", source)
-    page = (ROOT / "docs/your_model.md").read_text(encoding="utf-8")
-    commands = re.findall(r"^mvba (.*my_video.*)", page, re.MULTILINE)
+    commands = re.findall(r"^# mvba (.*)", Path("examples/my_video_model.yaml").read_text(), re.M)
     brief = ["--data.val_scenes=1", "--data.test_scenes=3", "--data.image_size=16"]
     brief.append("--trainer.max_steps=2")
     for command, options in zip(commands, [brief, [*brief, "--seeds=1"], []], strict=True):

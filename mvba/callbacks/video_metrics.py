@@ -1,4 +1,4 @@
-"""Scores of whole validation and test clips. docs/video.md defines them."""
+"""Scores of whole validation and test clips. docs/metrics.md defines them."""
 
 from collections import defaultdict
 from collections.abc import Iterator

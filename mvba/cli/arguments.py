@@ -4,6 +4,7 @@ import argparse
 import itertools
 import textwrap
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,12 +24,35 @@ from mvba.models.build import ARCHITECTURES, argument_parser
 from mvba.models.options import DEFAULT_ARCHITECTURE
 
 _ALL_HELP = (("--help", "all"), ("-h", "all"))
+_WIDTH = 100
 _MEANING_COLUMN = 32
 _MAIN_KEYS = (
     *("seed", ARCHITECTURE, "model.variant", "model.slots", "postprocess"),
     *("data.root", "data.image_size", "data.batch_size", "optimizer.lr", "trainer.max_steps"),
     *("wandb.mode", "wandb.project", "study.arms", "study.metric", "tasks", "layers"),
 )
+_OPERANDS = {"evaluate": "[MODEL] ", "predict": "MODEL IMAGE|FOLDER... ", "compare": "INPUT... "}
+_EXAMPLES = {
+    "train": [
+        "--model.architecture mine.py:Net --data.root DIR --out runs/mine",
+        "--resume runs/mine",
+    ],
+    "evaluate": ["runs/mine --config textured", "mine.py:Net --weights net.pt --out runs/scores"],
+    "predict": [
+        "mvba-photos photo.jpg --out runs/masks",
+        "mvba-photos clip.gif --video --out runs/clip",
+    ],
+    "study": ["--study.arms baseline,full --seeds 5 --out runs/study", "--out runs/study --status"],
+    "compare": [
+        "runs/a runs/b --out runs/compared",
+        "theirs.csv --metric fg_ari --out runs/compared",
+    ],
+    "probe": ["--backbone facebook/dinov2-small", "--backbone runs/mine --tasks pairs,properties"],
+    "data": [
+        "--data.root DIR --out runs/data",
+        "--config textured --export scenes --out runs/data",
+    ],
+}
 
 
 def path(text: str) -> Path:
@@ -62,21 +86,41 @@ class Parser(argparse.ArgumentParser):
         keys: type | None = None,
         prefix: str | tuple[str, ...] = "",
     ) -> None:
-        super().__init__(f"mvba {command}", description=description, allow_abbrev=False)
+        super().__init__(
+            f"mvba {command}",
+            usage=f"%(prog)s {_OPERANDS.get(command, '')}[options]",
+            description=description,
+            formatter_class=partial(
+                argparse.HelpFormatter, width=_WIDTH, max_help_position=_MEANING_COLUMN
+            ),
+            allow_abbrev=False,
+        )
+        self.examples = [f"  mvba {command} {example}" for example in _EXAMPLES[command]]
         self.keys = keys
         self.prefix = prefix
+
+    @property
+    def _trains(self) -> bool:
+        return self.keys is not None and ARCHITECTURE in key_types(self.keys) and not self.prefix
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 
     def format_help(self) -> str:
         """One screen, with the keys that most people need."""
-        text = super().format_help()
-        if self.keys is None:
-            return text
-        main_keys = [row for row in self._documented_keys() if row[0] in _MAIN_KEYS]
-        last_line = f"`{self.prog} --help all` lists every key.\n"
-        return "\n".join([text, *_listing("the main config keys", main_keys), "", last_line])
+        lines = [super().format_help()]
+        keys = self._documented_keys() if self.keys else []
+        main_keys = [
+            (key.removesuffix(".class_path"), default, about)
+            for key, default, about in keys
+            if key in _MAIN_KEYS and (self._trains or not key.startswith("model."))
+        ]
+        if main_keys:
+            lines += [*_listing("the main config keys", main_keys), ""]
+        lines += ["examples:", *self.examples]
+        if keys:
+            lines += ["", f"`{self.prog} --help all` lists every key."]
+        return "\n".join(lines) + "\n"
 
     def print_all_help(self, architecture: str | None) -> NoReturn:
         lines = [super().format_help(), *_listing("config keys", self._documented_keys())]
@@ -155,7 +199,7 @@ class Parser(argparse.ArgumentParser):
 
     def _named_architecture(self, argv: list[str]) -> str | None:
         """The model that a command which trains would build."""
-        if not (self.keys and ARCHITECTURE in key_types(self.keys) and self.prefix == ""):
+        if self.keys is None or not self._trains:
             return None
         given, settings = self.parse([word for word in argv if word not in ("--help", "-h", "all")])
         layers = merged(read_settings(given.config, self.keys), settings)
@@ -172,7 +216,12 @@ def _listing(title: str, keys: Iterable[DocumentedKey]) -> list[str]:
 
         first_indent = f"{option}  ".ljust(_MEANING_COLUMN)
         later_indent = " " * _MEANING_COLUMN
+        if len(first_indent) > _WIDTH / 2:
+            lines.append(option)
+            first_indent = later_indent
         lines.append(
-            textwrap.fill(about, 100, initial_indent=first_indent, subsequent_indent=later_indent)
+            textwrap.fill(
+                about, _WIDTH, initial_indent=first_indent, subsequent_indent=later_indent
+            )
         )
     return lines

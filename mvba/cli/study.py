@@ -37,7 +37,8 @@ _PATIENCE = 600  # seconds; array jobs that start together take turns at the fol
 def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig, list[Cell], Plan]:
     parser = Parser("study", __doc__, StudyConfig)
     parser.add_config()
-    parser.add_argument("--out", type=path, default="runs/study", metavar="DIR", help="runs/study")
+    about = "the study's folder (default: runs/study)"
+    parser.add_argument("--out", type=path, default="runs/study", metavar="DIR", help=about)
     parser.add_argument("--seeds", type=int, metavar="N", help="short for --study.seeds")
     about = "cells run side by side (default: 1 on a CPU, up to 4 on each GPU)"
     parser.add_argument("--jobs", type=int, metavar="N", help=about)

@@ -1,6 +1,6 @@
 """DINOSAUR (Seitzer and others, 2023) with its MLP decoder: slots rebuild frozen ViT features.
 
-docs/baselines.md sets each of its settings beside the authors'.
+docs/reproduced.md lists where our config departs from the authors' settings.
 """
 
 from dataclasses import replace

@@ -29,7 +29,8 @@ class MVBA(BindingModel):
         binding_width: Hidden size of the MLPs in WHAT.
         heads: Heads of Slot Attention.
         dropout: Dropout in the slots' MLP, and with `as_released` in WHAT too.
-        as_released: Add the details that only the authors' code has. docs/model.md lists them.
+        as_released: Add the details that only the authors' code has: its initialisation,
+            LayerNorms in the MLPs of α, WHERE and WHAT, and further dropouts.
         alpha: Give every slot this α, in place of its variant's learned α or 1. Of two numbers,
             the first is for WHERE and the second for WHAT.
         alpha_min: The lowest α that can be learned. It starts near 1.6 and stays under 3.

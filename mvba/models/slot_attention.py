@@ -1,6 +1,6 @@
 """The Slot Attention autoencoder of Locatello and others (2020), for object discovery.
 
-docs/baselines.md sets each of its settings beside the authors'.
+docs/reproduced.md lists where our configs depart from the authors' settings.
 """
 
 import math
@@ -23,6 +23,7 @@ class SlotAttention(SlotModel):
 
     Args:
         width: Channels of every convolution.
+        encoder_kernel: Side of the encoder's convolutions.
         mlp_width: Hidden size of the slots' MLP.
         broadcast_size: Side of the grid that a slot is copied to. The decoder doubles it until it
             covers the image.
@@ -43,6 +44,7 @@ class SlotAttention(SlotModel):
         mlp_width: int = 128,
         broadcast_size: int = 8,
         decoder_layers: int = 1,
+        encoder_kernel: int = 5,
         learned_slots: bool = False,
     ) -> None:
         # With these units, pixels lie in [-1, 1].
@@ -51,7 +53,7 @@ class SlotAttention(SlotModel):
 
         self.encoder = nn.Sequential()
         for channels in (3, width, width, width):
-            self.encoder.append(nn.Conv2d(channels, width, 5, padding=2))
+            self.encoder.append(nn.Conv2d(channels, width, encoder_kernel, padding="same"))
             self.encoder.append(nn.ReLU())
         self.encoder_position = PositionEmbedding(width, image_size)
         self.encoder_mlp = nn.Sequential(nn.LayerNorm(width), MLP(width, width, width))

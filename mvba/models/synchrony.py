@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mvba.models.base import Inputs, SlotModel
 from mvba.models.decomposition import Decomposition, one_hot
-from mvba.nn.clustering import k_means, nearest_centre
+from mvba.nn.clustering import best_k_means, nearest_centre
 from mvba.nn.layers import full_precision, tokens
 from probing.backbones.base import Activation, from_map
 
@@ -142,7 +142,7 @@ class ComplexAutoEncoder(SlotModel):
         output = self.layers(inputs["image"])["output"]
         arrows = output.each(lambda part: part / output.magnitude.clamp(min=_FAINT))
         points = tokens(torch.cat([arrows.real, arrows.imaginary], 1))  # B x N x 6
-        labels = nearest_centre(points, k_means(points, self.slot_count))
+        labels = nearest_centre(points, best_k_means(points, self.slot_count))
         return Decomposition(
             reconstruction=self.rebuilt(output),
             masks=one_hot(labels.unflatten(1, (self.image_size, -1)), self.slot_count),

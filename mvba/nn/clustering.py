@@ -177,9 +177,40 @@ def k_means(points: Tensor, count: int) -> Tensor:
         from_last = (points - starts[-1][:, None]).square().sum(2)
         from_starts = from_starts.minimum(from_last)
         starts.append(points[images, from_starts.argmax(1)])
-    centres = torch.stack(starts, 1)
+    return _improved(points, torch.stack(starts, 1))
+
+
+def best_k_means(points: Tensor, count: int, tries: int = 10) -> Tensor:
+    """The same, but the best of several starts by k-means++, as scikit-learn makes them.
+
+    Every image gets the same random numbers, so its centres do not depend on its batch.
+    """
+    draws = torch.rand(tries, count, generator=torch.Generator().manual_seed(0)).tolist()
+    images = torch.arange(len(points), device=points.device)
+    found = []
+    errors = []
+    for quantiles in draws:
+        starts = []
+        chances = torch.ones_like(points[..., 0])
+        for quantile in quantiles:
+            running_sums = chances.cumsum(1)
+            chosen = (running_sums < quantile * running_sums[:, -1:]).sum(1)
+            starts.append(points[images, chosen])
+            chances = _to_nearest(points, torch.stack(starts, 1))
+        found.append(_improved(points, torch.stack(starts, 1)))
+        errors.append(_to_nearest(points, found[-1]).sum(1))
+    return torch.stack(found)[torch.stack(errors).argmin(0), images]
+
+
+def _to_nearest(points: Tensor, centres: Tensor) -> Tensor:
+    """Each point's squared distance from its nearest centre, B x N."""
+    return (points[:, :, None] - centres[:, None]).square().sum(3).amin(2)
+
+
+def _improved(points: Tensor, centres: Tensor) -> Tensor:
+    """Lloyd's rounds: each centre moves to the mean of its points."""
     for _ in range(_K_MEANS_ROUNDS):
-        members = F.one_hot(nearest_centre(points, centres), count).to(points)
+        members = F.one_hot(nearest_centre(points, centres), centres.shape[1]).to(points)
         sizes = members.sum(1)[..., None]
         centres = torch.where(sizes > 0, members.mT @ points / sizes.clamp(min=1), centres)
     return centres

@@ -22,6 +22,7 @@ def figure_bytes(figure: Figure, kind: str) -> bytes:
     undated = {"CreationDate" if kind == "pdf" else "Date": None}
     with matplotlib.rc_context({"svg.hashsalt": "mvba", "pdf.fonttype": 42}):
         figure.savefig(buffer, format=kind, metadata=undated)
+    figure.set_layout_engine("none")  # laying it out takes most of the time, and once is enough
     return buffer.getvalue()
 
 

@@ -24,7 +24,7 @@ _NAN = math.nan
 
 @dataclass
 class Measurement:
-    """NaN marks what is undefined, or was not asked for. docs/probing.md defines each field."""
+    """NaN marks what is undefined, or was not asked for. docs/tasks.md defines each field."""
 
     score: float = _NAN
     rank_matched: float = _NAN

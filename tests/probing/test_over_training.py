@@ -62,6 +62,7 @@ def test_the_monitor_takes_a_users_labels():
     assert share == pytest.approx(due["conjunction_share"][0])
 
 
+@pytest.mark.rendered
 def test_a_runs_checkpoints_give_the_curves_of_its_monitor(cli):
     every = "--trainer.probe_every=3", "--trainer.keep_every=3"
     cli("train", *TINY, *every, "--trainer.max_steps=3", "--out=run").ok()

@@ -45,6 +45,7 @@ def test_the_text_alone_earns_a_perfect_score_and_no_verdict():
     assert table["binds"].tolist() == [True, False]
 
 
+@pytest.mark.rendered
 def test_sugarcrepes_files_through_the_command(cli):
     Path("photos").mkdir()
     items = pd.read_csv(write_foils(Path("photos"), 0, images=12))

@@ -159,6 +159,7 @@ def test_capacity_is_where_the_auc_falls_below_the_goal():
     assert capacity([0.5] * 4) == pytest.approx(1.2) and capacity([0.9] * 4) == np.inf
 
 
+@pytest.mark.rendered
 def test_the_command_compares_models_on_patches_and_the_ladder(cli, tiny_vit):
     given = [
         *SMALL_PROBE_FLAGS,

@@ -83,6 +83,7 @@ def test_questions_tell_a_model_that_binds_from_one_that_does_not():
     assert result.ranking["backbone"][0] == "bound"
 
 
+@pytest.mark.rendered
 def test_the_planted_pointer_is_found_through_the_command_and_not_sought_twice(cli, monkeypatch):
     shutil.copy(planted.__file__, "mine.py")
     options = ["--backbone=mine.py:Pointing", "--tasks=interchange,questions", "--image_size=200"]

@@ -1,9 +1,5 @@
-"""What commit 350bad1 promised and stored. Its own code wrote tests/fixtures/release_1.
+"""What commit 350bad1 promised and stored. Its own code wrote tests/fixtures/release_1."""
 
-Never change that folder, or a stored value that these tests expect, to make a later release pass.
-"""
-
-import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -11,30 +7,28 @@ import pytest
 import yaml
 
 import mvba
-from datamodules import DataOptions, SceneDataModule
-from tests.released.interface import assert_lists_its_flags, assert_takes_its_arguments
-from tests.released.stored import (
+from tests.released.support import (
     assert_holds_parts,
     assert_holds_scores,
-    assert_holds_table,
+    assert_lists_its_flags,
     assert_resumes,
+    assert_study_resumes,
+    assert_takes_its_arguments,
+    stored_by,
+    two_images,
 )
 from tests.support import FIXTURES, read
 
-STORED = FIXTURES / "release_1"
-INTERFACE = read(STORED / "interface.json")
+INTERFACE = read(FIXTURES / "release_1/interface.json")
 MODELS = {"mvba-full": "mvba-full"} | {n: f"{n}.ckpt" for n in ("fast", "paper", "features")}
 
 
-@pytest.fixture(autouse=True)
-def stored_files(own_folders):
-    shutil.copytree(STORED, Path.cwd(), dirs_exist_ok=True)
+stored_files = stored_by("release_1")
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_checkpoint_gives_its_masks_and_slots(name):
-    images = SceneDataModule(DataOptions(image_size=32)).batch("test", range(2)).images
-    out = mvba.load(MODELS[name]).decompose(images)
+    out = mvba.load(MODELS[name]).decompose(two_images())
     assert_holds_parts(out, f"{name}.npz")
 
 
@@ -50,9 +44,7 @@ def test_a_run_that_was_cut_off_ends_where_it_would_have(cli):
 
 def test_a_study_that_was_cut_off_ends_where_it_would_have(cli, cells_in_process):
     """Its `model.what` cannot act in the baseline's cell, which that release stored anyway."""
-    assert cli("study", "--out=study").ok().out.count(" starts;") == 1
-    assert read("study/cells/full-seed0/run.json")["starts"][1]["step"] == 3
-    assert_holds_table("study/seeds.csv", "study_seeds.csv", rtol=2e-3, atol=2e-3)
+    assert_study_resumes(cli)
     assert mvba.load("study/cells/baseline-seed0", allow_imports=True).what is None
 
 

@@ -1,10 +1,6 @@
-"""What commit 10ead9d promised and stored. Its own code wrote tests/fixtures/release_2.
-
-Never change that folder, or a stored value that these tests expect, to make a later release pass.
-"""
+"""What commit 10ead9d promised and stored. Its own code wrote tests/fixtures/release_2."""
 
 import runpy
-import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -13,33 +9,32 @@ import yaml
 
 import mvba
 import probing
-from datamodules import DataOptions, SceneDataModule
 from mvba.config.effects import experiment_changes
 from mvba.config.options import flatten
 from mvba.config.resolving import resolve
-from tests.released.interface import assert_lists_its_flags, assert_takes_its_arguments
-from tests.released.stored import (
+from tests.released.support import (
     assert_holds_parts,
     assert_holds_scores,
     assert_holds_table,
+    assert_lists_its_flags,
     assert_resumes,
+    assert_study_resumes,
+    assert_takes_its_arguments,
+    stored_by,
+    two_images,
 )
 from tests.support import FIXTURES, read
 
-STORED = FIXTURES / "release_2"
-INTERFACE = read(STORED / "interface.json")
+INTERFACE = read(FIXTURES / "release_2/interface.json")
 RUNS = ["fast", "release", "photos"]
 
 
-@pytest.fixture(autouse=True)
-def stored_files(own_folders):
-    shutil.copytree(STORED, Path.cwd(), dirs_exist_ok=True)
+stored_files = stored_by("release_2")
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_gives_its_masks_and_slots(name):
-    images = SceneDataModule(DataOptions(image_size=32)).batch("test", range(2)).images
-    out = mvba.load(name).decompose(images)
+    out = mvba.load(name).decompose(two_images())
     assert_holds_parts(out, f"{name}.npz")
 
 
@@ -56,9 +51,7 @@ def test_a_run_that_was_cut_off_ends_where_it_would_have(name, cli):
 
 
 def test_a_study_that_was_cut_off_ends_where_it_would_have(cli, cells_in_process):
-    assert cli("study", "--out=study").ok().out.count(" starts;") == 1
-    assert read("study/cells/full-seed0/run.json")["starts"][1]["step"] == 3
-    assert_holds_table("study/seeds.csv", "study_seeds.csv", rtol=2e-3, atol=2e-3)
+    assert_study_resumes(cli)
     now, before = (
         pd.read_csv(file).query("metric == 'mse'")[["t", "ci_low", "ci_high"]]
         for file in ("study/comparisons.csv", "study_comparisons.csv")

@@ -1,7 +1,6 @@
 """What commit d3c15a7 stored. Its own code wrote tests/fixtures/release_3, which never changes."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,33 +9,28 @@ import torch
 import torch.nn.functional as F
 
 import mvba
-from datamodules import DataOptions, SceneDataModule
+from datamodules import DataOptions
 from datamodules.synthetic.moving import moving_scenes
 from mvba.nn.binding import VARIANTS
-from tests.released.stored import (
+from tests.released.support import (
     assert_holds_parts,
     assert_holds_scores,
     assert_resumes,
+    stored_by,
+    two_images,
 )
-from tests.support import FIXTURES, read
+from tests.support import read
 
 RUNS = ["video", "photos_fine", "mine", "own_loss", "plain", "slot_attention", "dinosaur"]
 CLIPS = ["--video", "--data.test_scenes=3", "--data.image_size=16"]
 
 
-@pytest.fixture(autouse=True)
-def stored_files(own_folders):
-    shutil.copytree(FIXTURES / "release_3", Path.cwd(), dirs_exist_ok=True)
-
-
-@pytest.fixture(scope="module")
-def images():
-    return SceneDataModule(DataOptions(image_size=32)).batch("test", range(2)).images
+stored_files = stored_by("release_3")
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_gives_its_masks_and_slots(name, images):
-    assert_holds_parts(mvba.load(name, allow_imports=True).decompose(images), f"{name}.npz")
+def test_a_run_gives_its_masks_and_slots(name):
+    assert_holds_parts(mvba.load(name, allow_imports=True).decompose(two_images()), f"{name}.npz")
 
 
 @pytest.mark.parametrize("name", ["video", "photos_fine", "mine"])
@@ -77,12 +71,12 @@ def test_refined_scores_without_raw_ones_meet_only_their_like(cli):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_papers_model_gives_what_release_gave_from_the_same_weights(variant, images):
+def test_the_papers_model_gives_what_release_gave_from_the_same_weights(variant):
     small = {"data.image_size": 16, "model.slots": 3, "model.slot_dim": 16, "experimental.width": 8}
     model = mvba.MVBAModule(small | {"model.variant": variant}, "release").model
     stored = np.load("release_weights.npz")
     model.load_state_dict({key: torch.from_numpy(stored[key]) for key in model.state_dict()})
-    out = model.decompose(F.avg_pool2d(images, 2))
+    out = model.decompose(F.avg_pool2d(two_images(), 2))
     for part in ("masks", "slots", "reconstruction"):
         due = np.load("release_variants.npz")[f"{variant}/{part}"]
         np.testing.assert_allclose(getattr(out, part), due, atol=1e-5, rtol=1e-5, err_msg=part)

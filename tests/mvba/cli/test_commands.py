@@ -43,13 +43,14 @@ def test_a_mistake_gets_one_line_and_writes_nothing(arguments, words, cli):
 @pytest.mark.parametrize(
     "command", ["train", "evaluate", "predict", "study", "compare", "probe", "data"]
 )
-def test_help_does_not_wait_for_torch(command):
+def test_help_is_one_screen_and_does_not_wait_for_torch(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "mvba", command, "--help"],
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0 and "--out" in done.stdout
+    assert len(done.stdout.splitlines()) <= 50 and done.stdout.count(f"\n  mvba {command} ") == 2
     assert " torch\n" not in done.stderr
 
 

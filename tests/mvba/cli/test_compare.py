@@ -59,6 +59,7 @@ def test_rows_pair_by_index_and_names_keep_their_order(cli):
     assert (row.note, row.p) == ("identical scores", 1)
 
 
+@pytest.mark.rendered
 def test_users_names_stay_text(cli):
     write("=a_$x$", 0, own=range(30)), write("<i>b&", 1, own=range(1, 31))
     assert "Not compared: own" in cli("compare", "=a_$x$.csv", "<i>b&.csv", "--out", "c").ok().out

@@ -16,6 +16,7 @@ from tests.support import SMALL_PROBE_FLAGS, planted
 OPTIONS = [*SMALL_PROBE_FLAGS, "--out", "p"]
 
 
+@pytest.mark.rendered
 def test_two_backbones_share_one_report(cli, tiny_vit, trained):
     cli("probe", "--backbone", tiny_vit, "--backbone", trained, *OPTIONS, "--mlp=true").ok()
     layers = pd.read_csv("p/layers.csv")
@@ -31,6 +32,7 @@ def test_two_backbones_share_one_report(cli, tiny_vit, trained):
     assert Path("p/report.html").read_text().count('class="chart"') == 4
 
 
+@pytest.mark.rendered
 def test_activations_from_elsewhere(cli):
     (additive, labels) = planted(0, 1, 0)
     (joint, _) = planted(0, 1, 1)
@@ -117,6 +119,7 @@ def test_own_images_with_a_csv_or_clevr_json(cli, trained):
     cli("probe", "--backbone", trained, "--labels=l.csv", *OPTIONS).refused("l.csv", "9.png")
 
 
+@pytest.mark.rendered
 def test_own_pairs(cli, trained):
     data = PairDataModule(bags=30, layouts=4, canvas=Canvas(32))
     pairs = data.pairs("all_different", "train")

@@ -1,4 +1,4 @@
-"""The controls of docs/power_law.md differ from `full` in just the way that they claim."""
+"""The controls of docs/findings.md differ from `full` in just the way that they claim."""
 
 import pytest
 import torch

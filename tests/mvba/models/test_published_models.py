@@ -51,7 +51,9 @@ def test_learned_slots_get_the_gradient_of_the_last_round_alone():
     module.iterations = 1
     last_round, _ = module(inputs)
     torch.testing.assert_close(last_round, slots)
-    torch.testing.assert_close(torch.autograd.grad(last_round.square().sum(), module.mean)[0], gradient)
+    torch.testing.assert_close(
+        torch.autograd.grad(last_round.square().sum(), module.mean)[0], gradient
+    )
 
 
 @pytest.fixture(params=["slot_attention_published", "dinosaur"])

@@ -6,13 +6,21 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 from torch import nn
 
 from datamodules import DataOptions
 from datamodules.sample import IGNORE
 from datamodules.synthetic.generated import GeneratedScenes
+from mvba.config.effects import training_changes
+from mvba.config.files import read_settings
+from mvba.config.reading import build
+from mvba.config.resolving import resolve
 from mvba.models.synchrony import Complex, ComplexAutoEncoder, ComplexLayer
+from mvba.nn.clustering import best_k_means
+from mvba.study.design import expand
+from mvba.study.options import StudyConfig
 from tests.support import SMALL_PROBE_FLAGS, TINY_RUN
 
 OUTLINES = {"kind": "outlines", "image_size": 32, "min_objects": 2, "max_objects": 2}
@@ -62,6 +70,24 @@ def test_planted_phases_become_masks_and_colours(monkeypatch):
     assert adjusted_rand_score(truth.flatten(), out.masks.argmax(1).flatten()) == 1
     background, first, second = (out.pictures["phases"][0][:, truth == n][:, 0] for n in range(3))
     assert background.max() < 0.02 and first.argmax() != second.argmax()
+
+
+def test_the_clusters_are_as_tight_as_scikit_learns():
+    """A large cluster, two small ones, and a stray point on which a single start is spent."""
+    torch.manual_seed(0)
+    means = torch.tensor(
+        [[0.0, 0.0]] * 200 + [[1.0, 0.0]] * 30 + [[0.0, 1.0]] * 30 + [[-2.0, -2.0]]
+    )
+    points = means + 0.05 * torch.randn(5, *means.shape)
+    errors = torch.cdist(points, best_k_means(points, 3)).amin(2).square().sum(1)
+    due = [KMeans(3, n_init=10, random_state=0).fit(image).inertia_ for image in points.numpy()]
+    assert errors.tolist() == pytest.approx(due, rel=1e-3)
+
+
+def test_the_study_against_slots_trains_what_the_config_does():
+    settings = read_settings(["slots_or_synchrony", "outlines"], StudyConfig)
+    cells, _ = expand(build(settings, kind=StudyConfig))
+    assert not training_changes(cells[1].config, resolve({}, "synchrony"))
 
 
 def test_it_works_in_a_study_and_a_probe(cli):

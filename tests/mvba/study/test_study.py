@@ -72,6 +72,7 @@ def test_a_killed_study_gives_the_tables_of_an_unbroken_one(cli, spawn):
     assert "2 cells of earlier plans" in cli("study", "--out", "s", "--seeds=1").ok().out
 
 
+@pytest.mark.rendered
 def test_a_diverged_cell_stops_no_other_and_shows(cli):
     Path("arms.yaml").write_text(
         "study:\n  seeds: 1\n  arms:\n    '=<b>hot</b>': {optimizer.lr: 1e+30}\n"

@@ -36,7 +36,8 @@ pytestmark = [
 ]
 ON_GPU = ["--trainer.accelerator=cuda"]
 CHECKS = 3  # replays in the graph's check, at each start
-STUDIES = ("controls", "power_law", "table1", "paper_")  # they train what other configs do
+# Studies train what other configs do.
+STUDIES = ("controls", "power_law", "table1", "paper_", "slots_or", "slot_rivals")
 CONFIGS = [file.stem for file in sorted(ROOT.glob("configs/*.yaml"))]
 CONFIGS = [name for name in CONFIGS if not name.startswith(STUDIES)]
 

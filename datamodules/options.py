@@ -127,6 +127,13 @@ class DataOptions:
 
     def __post_init__(self) -> None:
         self._check_dataset()
+        self._check_lists()
+        self._check_names()
+        self._check_sizes()
+        self._check_drawn_objects()
+        self._check_frames()
+
+    def _check_lists(self) -> None:
         for name in _LISTS:  # from Python, one value may stand for a list of it
             value = getattr(self, name)
             if value is not None:
@@ -139,6 +146,8 @@ class DataOptions:
                     re.fullmatch(r"-?\d{1,9}|#[0-9a-fA-F]{6}", text),
                     f"data.{name}: {text!r} is not a whole number or '#rrggbb'",
                 )
+
+    def _check_names(self) -> None:
         for name, hint in get_type_hints(DataOptions).items():
             if get_origin(hint) is Literal:
                 known = get_args(hint)
@@ -152,6 +161,8 @@ class DataOptions:
         for name in self.augment:
             require(name in ("flip", "crop"), f"data.augment: {name!r} is not flip or crop")
         self.layout = self.layout.strip().lower()
+
+    def _check_sizes(self) -> None:
         require(0.1 <= self.crop <= 1, "data.crop must be from 0.1 to 1")
         require(
             self.mask_size is None or 16 <= self.mask_size <= 2048,
@@ -159,6 +170,13 @@ class DataOptions:
         )
         least, most = IMAGE_SIZES
         require(least <= self.image_size <= most, f"data.image_size must be from {least} to {most}")
+        for name in ("train_scenes", "val_scenes", "test_scenes", "batch_size", "eval_batch_size"):
+            value = getattr(self, name)
+            require(value is None or 1 <= value <= 10**7, f"data.{name} must be from 1 to 10^7")
+        require(self.seed >= 0, "data.seed cannot be negative")
+        require((self.workers or 0) >= 0, "data.workers cannot be negative")
+
+    def _check_drawn_objects(self) -> None:
         require(
             0 <= self.min_objects <= self.max_objects and 1 <= self.max_objects <= 64,
             f"data.min_objects ({self.min_objects}) and data.max_objects ({self.max_objects}) "
@@ -178,12 +196,6 @@ class DataOptions:
             not (self.any_colour and self.held_out), "data.held_out cannot go with data.any_colour"
         )
         require(self.looks(), "data.held_out: no combination is left to draw")
-        for name in ("train_scenes", "val_scenes", "test_scenes", "batch_size", "eval_batch_size"):
-            value = getattr(self, name)
-            require(value is None or 1 <= value <= 10**7, f"data.{name} must be from 1 to 10^7")
-        self._check_frames()
-        require(self.seed >= 0, "data.seed cannot be negative")
-        require((self.workers or 0) >= 0, "data.workers cannot be negative")
 
     def _check_dataset(self) -> None:
         given: object = self.dataset  # from Python, it may be the class or its name

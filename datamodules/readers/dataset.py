@@ -83,7 +83,8 @@ class OwnDataset(Reader):
         self.splits_given = [split for split in SPLITS if len(self._sets[split])]
         require(self.splits_given, f"{self.spec.title} is empty in every split")
         self._unrepeatable: set[str] = set()
-        self._last: tuple[object, _Frames] | None = None  # a clip's frames are asked for in turn
+        # The last item is kept, since a clip's frames are asked for in turn.
+        self._last: tuple[object, _Frames | None] = None, None
 
     def _build(self, split: str) -> Any:
         with _seeded(self.source.options.seed):  # alike for all, as `random_split` needs
@@ -118,9 +119,8 @@ class OwnDataset(Reader):
             # Training clips are taken to be of one length, which saves a pass at each start.
             clip = first if split == "train" else self._item(split, index)
             for frame in range(len(clip.pixels)):
-                yield Record(
-                    f"{split}[{index}, {frame}]", masks, split, name, frame, "", self.layout
-                )
+                image = f"{split}[{index}, {frame}]"
+                yield Record(image, masks, split, video=name, frame=frame, layout=self.layout)
 
     def _check_repeatable(self, split: str, first: _Frames) -> None:
         if self._item(split, 0).checksum() == first.checksum():
@@ -143,17 +143,17 @@ class OwnDataset(Reader):
             raise InputError(f"{where}: {type(error).__name__} ({first_line(error)})") from error
 
     def _frames_of(self, record: Record, key: object = None) -> _Frames:
-        split, _, numbers = record.image.partition("[")
-        index = int(numbers[:-1].partition(",")[0])
-        last = self._last
-        if last is None or last[0] != (split, index, key):
-            last = self._last = (split, index, key), self._item(split, index, key)
-        return last[1]
+        wanted = (*_split_and_index(record), key)
+        last_wanted, frames = self._last  # read once, since threads share it
+        if frames is None or last_wanted != wanted:
+            frames = self._item(*wanted)
+            self._last = wanted, frames
+        return frames
 
     def draw(self, record: Record, key: object = None) -> Item:
         frames = self._frames_of(record, key)
         frame = record.frame or 0
-        if frames.is_clip and record.image.startswith("train"):
+        if frames.is_clip and _split_and_index(record)[0] == "train":
             length = len(self._first_training_clip.pixels)
             require(
                 len(frames.pixels) == length,
@@ -174,16 +174,22 @@ class OwnDataset(Reader):
         return record.video or record.image
 
     def image_marks(self, records: Sequence[Record]) -> list[object]:
-        step = max(1, len(records) // _MARKED)
-        return [
-            self._frames_of(record).checksum()
-            if index % step == 0 and record.image.partition("[")[0] not in self._unrepeatable
-            else None
-            for index, record in enumerate(records)
-        ]
+        """Checksums of a few evenly spaced items, by which a resume knows the same Dataset."""
+        marks: list[object] = [None] * len(records)
+        for number in range(0, len(records), max(1, len(records) // _MARKED)):
+            split, _ = _split_and_index(records[number])
+            if split not in self._unrepeatable:
+                marks[number] = self._frames_of(records[number]).checksum()
+        return marks
 
     def mask_files(self, record: Record) -> Iterable[str]:
         return ()
+
+
+def _split_and_index(record: Record) -> tuple[str, int]:
+    """Both train[3] and train[3, 0] give ("train", 3)."""
+    split, _, numbers = record.image.removesuffix("]").partition("[")
+    return split, int(numbers.partition(",")[0])
 
 
 def _as_frames(item: Any) -> _Frames:

@@ -27,6 +27,15 @@ class Outline(NamedTuple):
     track: int | None = None  # its id in all frames of a video, from 1
 
 
+class _Layer(NamedTuple):
+    pixels: NDArray[np.intp]  # numbered row by row
+    outline: Outline
+
+    def largest_first(self) -> tuple[int, bytes, str]:
+        """Ties are broken by content, so that the order of a file's lines changes nothing."""
+        return -len(self.pixels), self.pixels.tobytes(), self.outline.kind or ""
+
+
 def polygons(segmentation: Any, where: str) -> Any:
     """As arrays, which take a quarter of the memory of lists of floats."""
     if isinstance(segmentation, dict):
@@ -50,14 +59,14 @@ def lay_out(
     if len(outlines) > MAX_OBJECTS:
         raise InputError(f"{outlines[0].where}: its image has over {MAX_OBJECTS} objects")
     width, height = size
-    layers = [(np.flatnonzero(_decode(outline, height, width)), outline) for outline in outlines]
+    layers = [_Layer(np.flatnonzero(_decode(x, height, width)), x) for x in outlines]
     if by_size:
-        layers.sort(key=lambda layer: (-len(layer[0]), layer[0].tobytes(), layer[1].kind or ""))
+        layers.sort(key=_Layer.largest_first)
 
     def is_void(outline: Outline) -> bool:
         return outline.is_box or (outline.is_crowd and options.crowds == "ignore")
 
-    layers.sort(key=lambda layer: not is_void(layer[1]))  # void ones go to the bottom
+    layers.sort(key=lambda layer: not is_void(layer.outline))  # void ones go to the bottom
     ids = np.zeros(width * height, np.int16)
     shared = np.zeros(len(ids), bool)
     outline_of = {}
@@ -84,7 +93,8 @@ def _decode(outline: Outline, height: int, width: int) -> NDArray[np.bool_]:
         runs = counts if isinstance(counts, list) else _runs(counts)
         if sum(runs) != height * width or min(runs) < 0:
             raise ValueError("its runs do not add up to the image; is it cut short?")
-        return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
+        is_object = np.arange(len(runs)) % 2 == 1  # runs alternate, from the background on
+        return np.repeat(is_object, runs).reshape(width, height).T  # column by column
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{outline.where} is invalid ({error})") from error
 
@@ -114,8 +124,8 @@ def _runs(text: str) -> list[int]:
         require(0 <= code < 64 and shift < 60, f"{letter!r} has no place in run lengths")
         value |= (code & 31) << shift
         shift += 5
-        if code < 32:
-            value -= (code >= 16) << shift
+        if code < 32:  # the sixth bit would say that more letters follow
+            value -= (code >= 16) << shift  # the last letter's fifth bit is the sign
             runs.append(value + (runs[-2] if len(runs) > 2 else 0))
             value = shift = 0
     require(not shift, "its run lengths are cut short")

@@ -1,7 +1,7 @@
 """Finds and reads config files. One file may build on others, which it names under `extends`."""
 
-import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,32 +47,41 @@ def read_configs(
 
     A shipped protocol and a shipped model give the same in either order.
     """
-    count = itertools.count(1)
-
-    def with_parents(path: Path, values: dict[str, Any], *children: Path) -> list[ConfigFile]:
-        require(path.resolve() not in children, f"{path}: it extends itself")
-        require(next(count) <= _MAX_FILES, f"{path}: over {_MAX_FILES} configs")
-        files = []
-        for parent in (_find(name, path) for name in _pop_parents(values, path)):
-            files += with_parents(parent, _read_yaml(parent), *children, path.resolve())
-        fallback = values.pop("fallback", {}) if path.parent == SHIPPED else {}
-        if "study.arms" not in key_types(kind):  # the `study` section is for `mvba study` alone
-            values = {k: v for k, v in values.items() if str(k).lower().split(".")[0] != "study"}
-        settings = checked(upgrade(dict(flatten(values))), f"{path}: ", kind)
-        return [*files, ConfigFile(path, settings, fallback)]
-
+    reader = _Reader(kind, upgrade)
     paths = [_find(str(name)) for name in ([names] if isinstance(names, str | Path) else names)]
-    named = [file for path in paths for file in with_parents(path, _read_yaml(path))]
+    named = [file for path in paths for file in reader.with_parents(path, _read_yaml(path))]
     has_protocol = any(file.is_protocol for file in named)
     has_model = any(file.is_model for file in named)
     files = []
     for file in named:
         if file.fallback and not (has_protocol and has_model):
-            files += with_parents(file.path, file.fallback)
+            files += reader.with_parents(file.path, file.fallback)
         files.append(file)
     _yield_to_protocols(files)
     _drop_foreign_arguments(files)
     return files
+
+
+@dataclass
+class _Reader:
+    kind: type
+    upgrade: Callable[[Settings], Settings]
+    files_read: int = 0
+
+    def with_parents(self, path: Path, values: dict[str, Any], *children: Path) -> list[ConfigFile]:
+        """The files that `values` extend, and then their own. `children` led here."""
+        self.files_read += 1
+        require(path.resolve() not in children, f"{path}: it extends itself")
+        require(self.files_read <= _MAX_FILES, f"{path}: over {_MAX_FILES} configs")
+        files = []
+        for parent in (_find(name, path) for name in _pop_parents(values, path)):
+            files += self.with_parents(parent, _read_yaml(parent), *children, path.resolve())
+
+        fallback = values.pop("fallback", {}) if path.parent == SHIPPED else {}
+        if "study.arms" not in key_types(self.kind):  # that section is for `mvba study` alone
+            values = {k: v for k, v in values.items() if str(k).lower().split(".")[0] != "study"}
+        settings = checked(self.upgrade(dict(flatten(values))), f"{path}: ", self.kind)
+        return [*files, ConfigFile(path, settings, fallback)]
 
 
 def _yield_to_protocols(files: list[ConfigFile]) -> None:

@@ -64,6 +64,7 @@ class BindingModel(SlotModel):
 
     def add_encoder(self, stages: Stages, usual: type, **arguments: Any) -> int:
         """Returns how many channels its features have."""
+        # The size of each axis in the trial batch that checks a user's stage.
         self._axes = {
             "B": 3 if self.slot_count == 2 else 2,  # or a swap of the two axes would pass
             "K": self.slot_count,
@@ -95,7 +96,7 @@ class BindingModel(SlotModel):
         self.fixed_alphas = _fixed_alphas(alpha, variant.learned_alpha)
         self.has_alpha = bool(variant.streams)
         self.alpha_range = alpha_min, LARGEST_ALPHA
-        self.enhancer = Amplifier if alpha_as == "gain" else Enhancer
+        self.enhancer_class = Amplifier if alpha_as == "gain" else Enhancer
 
         self.alphas = nn.ModuleDict()
         self.enhancements = nn.ModuleDict()
@@ -146,7 +147,7 @@ class BindingModel(SlotModel):
                     alpha = self.alphas[stream](slots)
                 else:
                     alpha = slots.new_full(slots.shape[:2], fixed)
-            enhancers[stream] = self.enhancer(function, alpha, alpha_is_one=fixed == 1)
+            enhancers[stream] = self.enhancer_class(function, alpha, alpha_is_one=fixed == 1)
         return enhancers
 
     def decode_at(self, out: Decomposition, pixels: Tensor | None = None) -> Decoded:
@@ -174,7 +175,11 @@ class BindingModel(SlotModel):
     def own_term(
         self, image: Tensor, out: Decomposition, sampled_masks: Tensor, weights: Tensor
     ) -> Tensor | None:
-        """The loss term of the user's, if there is one."""
+        """The loss term of the user's, if there is one.
+
+        `sampled_masks` are B x K x P, at the pixels that this step decoded. `weights`, B x P,
+        keep a mean over those pixels unbiased.
+        """
         if self.loss_term is None:
             return None
 

@@ -55,8 +55,8 @@ class Subject:
 
     @cached_property
     def pooled(self) -> Embedder:
-        given = self.options
-        return embedder(self.backbone, given.readout, given.layers, self.cache)
+        """Turns images into one vector for each layer."""
+        return embedder(self.backbone, self.options.readout, self.options.layers, self.cache)
 
     def store(self, kind: str, side: int) -> Store:
         """What is stored outlasts a kill. `kind` must name all that it depends on but the model."""
@@ -68,6 +68,7 @@ class Subject:
         return store_for(backbone, f"{kind} at {side}", self.cache).get
 
     def counter(self, total: int, doing: str = "embedding") -> Callable[[int], None]:
+        """A function that is told how many of `total` are done, and reports it."""
         return lambda done: self.progress(f"{self.backbone.name}: {doing}", done, total)
 
 
@@ -89,9 +90,11 @@ class Task:
         """Refuses a model that it does not apply to, before any work."""
 
     def measure(self, subject: Subject) -> list[Row]:
+        """One model's rows of the table, such as one for each layer."""
         raise NotImplementedError
 
     def baselines(self, options: ProbeOptions, progress: Progress) -> list[Row]:
+        """The rows of what needs no model, such as raw pixels."""
         return []
 
     def judge(self, rows: list[Row]) -> None:
@@ -104,6 +107,7 @@ class Task:
 
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
+        """The plots of its figure in the report."""
         raise NotImplementedError
 
     @staticmethod
@@ -118,6 +122,7 @@ class Task:
 
     @staticmethod
     def logged(table: pd.DataFrame) -> Logged:
+        """The scores that go to W&B, and into the curves over training."""
         raise NotImplementedError
 
 

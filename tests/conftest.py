@@ -54,8 +54,11 @@ def blank_figures(request, monkeypatch):
     So they are built and then left blank, except in the tests that are marked `rendered`.
     """
     if not request.node.get_closest_marker("rendered"):
-        for module in ("report.page", "report.probe", "study.results"):
-            monkeypatch.setattr(f"mvba.{module}.figure_bytes", lambda figure, kind: b"")
+        from mvba.report import page, probe
+        from mvba.study import results
+
+        for module in (page, probe, results):
+            monkeypatch.setattr(module, "figure_bytes", lambda figure, kind: b"")
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from mvba.study.published import loss_by_epoch
 from tests.support import ROOT, read
 
 
+@pytest.mark.slow
 def test_a_default_step_keeps_to_its_operations(cli):
     gauge = [f"--trainer.callbacks={ROOT}/benchmarks/gauges.py:Operations"]
     gauge += ["--trainer.callbacks.init_args.out=found.json", "--trainer.accelerator=cpu"]

@@ -14,7 +14,7 @@ from PIL import Image
 from mvba.cli.probe import ProbeConfig
 from mvba.config.files import SHIPPED
 from mvba.config.reading import documented_keys
-from mvba.models.options import ModelOptions
+from mvba.models.options import STAGES
 from mvba.study.options import StudyConfig
 from tests.support import ROOT, SMALL_PROBE_FLAGS, TINY, TINY_RUN, read
 
@@ -31,7 +31,7 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("kind", [StudyConfig, ProbeConfig])
 def test_every_stable_key_is_listed_with_its_default(kind):
-    stages = [f"model.{name}" for name in ModelOptions().stages()]
+    stages = [f"model.{name}" for name in STAGES]
     for key, default, about in documented_keys(kind):
         if (stage := key.rpartition(".")[0]) in stages:
             assert f"`{stage}`" in text_of("docs/python.md")

@@ -31,11 +31,13 @@ def run(monkeypatch):
     return example
 
 
+@pytest.mark.slow
 def test_your_own_trainer(run):
     assert {"test/mse", "test/fg_ari"} < run("own_trainer.py", 2, 32).keys()
     assert len(list(Path("runs/own_trainer").rglob("*.ckpt"))) == 1
 
 
+@pytest.mark.slow
 def test_the_pair_probe_finds_binding(run):
     assert run("pair_probe.py")["test/auc"] > 0.7
 
@@ -48,6 +50,7 @@ def test_swapped_slots_trade_colours(run):
     assert np.median(after[orange], 0) == pytest.approx((0, 255, 0), abs=25)
 
 
+@pytest.mark.slow
 def test_your_own_attention_and_loss_as_arms(cli, cells_in_process):
     shutil.copytree(ROOT / "examples", "examples")
     cli("study", *TINY, "--config=examples/my_study.yaml", "--seeds=1", "--jobs=2", "--out=s").ok()
@@ -56,6 +59,7 @@ def test_your_own_attention_and_loss_as_arms(cli, cells_in_process):
     assert "train/loss_Distinct" in pd.read_csv("s/cells/distinct-seed0/metrics.csv")
 
 
+@pytest.mark.slow
 def test_the_page_on_your_own_model_runs(cli, cells_in_process):
     """With fewer scenes, steps and seeds."""
     shutil.copytree(ROOT / "examples", "examples")
@@ -73,6 +77,7 @@ def test_the_page_on_your_own_model_runs(cli, cells_in_process):
     assert "slots" in set(pd.read_csv("runs/my_probe/layers.csv")["layer"])
 
 
+@pytest.mark.slow
 def test_the_python_page_runs(monkeypatch):
     """With fewer scenes and steps."""
     page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
@@ -85,6 +90,7 @@ def test_the_python_page_runs(monkeypatch):
     assert read("runs/demo/evaluation/meta.json")["step"] == 2
 
 
+@pytest.mark.slow
 def test_a_video_model_goes_through_train_study_and_compare(cli, cells_in_process):
     """The commands at the top of its config, with fewer clips, steps and seeds."""
     shutil.copytree(ROOT / "examples", "examples")

@@ -41,6 +41,7 @@ def imports(module):
                 yield from [name] if name in FILES else [node.module] * (node.module in FILES)
 
 
+@pytest.mark.slow
 def test_no_layer_imports_a_later_one():
     def layer(module):
         """A file that is listed by itself comes before its folder."""
@@ -52,11 +53,13 @@ def test_no_layer_imports_a_later_one():
             assert layer(other) <= layer(module), f"{module} imports {other}"
 
 
+@pytest.mark.slow
 def test_no_modules_import_each_other():
     graph = {module: set(imports(module)) for module in FILES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
 
 
+@pytest.mark.slow
 def test_only_the_models_know_which_model_they_are():
     models = ("mvba", "fast", "photos", "binding_model", "stages", "slot_attention", "dinosaur")
     named = {"mvba.nn.binding", *(f"mvba.models.{name}" for name in models)}
@@ -85,6 +88,7 @@ def own_packages():
     )
 
 
+@pytest.mark.slow
 def test_a_users_own_packages_break_no_study(own_packages, spawn):
     options = ["--study.arms=full", "--seeds=1", "--model.enhancement=probing.idea.Gain"]
     process = spawn("study", *TINY, *options, "--trainer.devices=2", "--out=s")
@@ -92,6 +96,7 @@ def test_a_users_own_packages_break_no_study(own_packages, spawn):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_a_users_script_has_both_its_own_packages_and_mvba(own_packages):
     script = (
         "import mvba, datamodules, probing, torch\n"

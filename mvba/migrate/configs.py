@@ -48,7 +48,10 @@ _LAYER_DEFAULTS: dict[str, Settings] = {
     "plain attention": {"dropout": 0.0, "heads": 1},
 }
 _PUBLISHED_MODELS = {  # whose default arguments were not stored
-    "slot_attention": {"width": 64, "mlp_width": 128, "broadcast_size": 8},
+    "slot_attention": {
+        **{"width": 64, "mlp_width": 128, "broadcast_size": 8},
+        **{"decoder_layers": 1, "encoder_kernel": 5, "learned_slots": False},
+    },
     "dinosaur": {"decoder_width": 2048},
 }
 _STAGES = ("encoder", "attention", "exponent", "enhancement", "where", "what", "decoder", "loss")

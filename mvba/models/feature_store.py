@@ -1,6 +1,5 @@
 """The inputs of a model on a frozen backbone, computed once for each image and kept on disk."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -109,34 +108,41 @@ class FeatureStore:
     ) -> None:
         """Embeds what is missing of this rank's share of the scenes that will be read.
 
-        A share that is done leaves an index, so that a resume does not read every image again.
+        It keeps an index of them, so that a resume does not read every image again.
         """
         for split in splits:
             if len(self.data.scenes(split)) in (0, ENDLESS):
                 continue
             index = self._indices(split, world_size)[rank]
-            if index.exists():
+            known = _read_index(index)
+            share = [x for x in self.data.reached(split) if x % world_size == rank]
+            missing = [position for position in share if position not in known]
+            if not missing:
                 continue
 
-            wanted = self.data.reached(split)
-            batches = batches_in_order(len(wanted), _IMAGES_AT_ONCE)[rank::world_size]
-            batches = [[wanted[number] for number in numbers] for numbers in batches]
-            names: dict[int, list[str]] = defaultdict(list)
+            batches = batches_in_order(len(missing), _IMAGES_AT_ONCE)
+            batches = [[missing[number] for number in numbers] for numbers in batches]
+            names: dict[int, list[str]] = {}
             for batch in self.data.loader(split, batches, self.data.workers):
-                views = [batch.pixels]
-                if self._has_mirror_images(split):
-                    views.append(batch.pixels.flip(2))
-                for pixels in views:
-                    self._read_or_embed(pixels)
-                    for position, image in zip(batch.position.tolist(), pixels, strict=True):
-                        names[position].append(self._cache.path(image).name)
-                report(f"Embedding {split}", min(len(names) * world_size, len(wanted)), len(wanted))
-            write_json(index, names)
+                names |= self._embed(batch, self._has_mirror_images(split))
+                report(f"Embedding {split}", len(names), len(missing))
+            # It is read again, since another run may have added to it meanwhile.
+            write_json(index, _read_index(index) | names)
+
+    def _embed(self, batch: SceneBatch, with_mirror_images: bool) -> dict[int, list[str]]:
+        """Returns the names of each scene's files."""
+        views = [batch.pixels, batch.pixels.flip(2)] if with_mirror_images else [batch.pixels]
+        for pixels in views:
+            self._read_or_embed(pixels)
+        return {
+            position: [self._cache.path(pixels[row]).name for pixels in views]
+            for row, position in enumerate(batch.position.tolist())
+        }
 
     def files_of(self, split: Split, world_size: int) -> dict[int, list[str]]:
         """Each scene's files in the cache, as far as `fill` has run where this rank can see it."""
-        shares = [read_json(x, 2**31) for x in self._indices(split, world_size) if x.exists()]
-        return {int(position): names for share in shares for position, names in share.items()}
+        shares = map(_read_index, self._indices(split, world_size))
+        return {position: names for share in shares for position, names in share.items()}
 
     def _has_mirror_images(self, split: Split) -> bool:
         return split == "train" and "flip" in self.data.options.augment
@@ -144,8 +150,8 @@ class FeatureStore:
     def _indices(self, split: Split, world_size: int) -> list[Path]:
         """One for each rank. They have other names once an image's file has been written to."""
         times = self.data.stored.image_times(split) if self.data.stored else []
-        contents = self.data.reached(split), self._has_mirror_images(split)
-        key = stable_hash(self.data.identity(), times, split, contents, world_size)
+        has_mirror_images = self._has_mirror_images(split)
+        key = stable_hash(self.data.identity(), times, split, has_mirror_images, world_size)
         return [self._cache.folder / f"{key:x}-{rank}.json" for rank in range(world_size)]
 
     def _read_or_embed(self, pixels: Tensor) -> list[Features]:
@@ -163,6 +169,11 @@ class FeatureStore:
                 rows[index] = {name: values[index] for name, values in fresh.items()}
                 write_chunk(file, rows[index])
         return rows
+
+
+def _read_index(path: Path) -> dict[int, list[str]]:
+    stored = read_json(path, 2**31) if path.exists() else {}
+    return {int(position): names for position, names in stored.items()}
 
 
 def in_float32(inputs: Inputs) -> Inputs:

@@ -36,6 +36,7 @@ def test_random_transforms_vary_and_leave_the_global_generators_alone():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_resume_is_exact(workers, cli, crash_at, monkeypatch):
     cli("train", *TINY, *NOISY, "--out=whole").ok()
     crash_at(3, *NOISY)
@@ -46,6 +47,7 @@ def test_a_resume_is_exact(workers, cli, crash_at, monkeypatch):
     assert_same_run("whole", "run")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_alone_imports_no_dataset(cli):
     cli("train", *TINY, *NOISY, "--out=run").ok()
     before = read("run/evaluation/summary.json")
@@ -58,6 +60,7 @@ def test_a_checkpoint_alone_imports_no_dataset(cli):
     cli("train", "--resume=run", "--trainer.max_steps=9").refused("began with")
 
 
+@pytest.mark.slow
 def test_a_study_and_a_baseline_take_one(cli, cells_in_process):
     cli("study", *TINY, *NOISY, "--study.arms=baseline,full", "--seeds=1", "--out=study").ok()
     assert len(pd.read_csv("study/cells/full-seed0/evaluation/per_image.csv")) == 3
@@ -65,6 +68,7 @@ def test_a_study_and_a_baseline_take_one(cli, cells_in_process):
     assert read("scores/summary.json")["mbo"] == 1
 
 
+@pytest.mark.slow
 def test_clips_are_trained_on_and_tracked_whole(cli):
     clips = "--data.dataset=mine.py:Clips"
     cli("train", *TINY, clips).refused("gives clips", "data.frames")
@@ -73,6 +77,7 @@ def test_clips_are_trained_on_and_tracked_whole(cli):
     assert read("o/meta.json")["images"] == 3 and read("o/summary.json")["video_mbo"] == 1
 
 
+@pytest.mark.slow
 def test_class_labels_are_no_masks(cli):
     cli("train", *TINY, "--data.dataset=mine.py:WithClassLabels", "--out=run").ok()
     assert "fg_ari" not in read("run/evaluation/summary.json")

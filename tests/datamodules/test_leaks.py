@@ -31,6 +31,7 @@ def kept_tests(data):
     return data.names("test")
 
 
+@pytest.mark.slow
 def test_copies_are_left_out_and_counted(cli):
     WRITERS["index masks"](EACH, list)
     save_scene(EACH[4][2], "data/test/images/again.bmp")
@@ -53,6 +54,7 @@ def test_copies_are_left_out_and_counted(cli):
     assert len(metrics.loop_scores.table) == 6
 
 
+@pytest.mark.slow
 def test_a_checkpoint_knows_its_training_images_anywhere(cli, trained):
     WRITERS["index masks"](drawn(seed=1), list)
     cli("train", *TINY, "--data.root=data", f"--trainer.init_from={trained}", "--out=run").ok()
@@ -76,6 +78,7 @@ def test_a_checkpoint_knows_its_training_images_anywhere(cli, trained):
     assert read("next/evaluation/meta.json")["left_out"] == 20
 
 
+@pytest.mark.slow
 def test_drawn_training_scenes_are_known_in_files(cli, trained):
     WRITERS["index masks"]([("test", n, x[2]) for n, x in enumerate(EACH[17:23])], list)
     assert "Left out 3 of 6" in cli("evaluate", trained, "--data.root=data", "--out=o").ok().out
@@ -152,6 +155,7 @@ def saved_again(image, quality):
     return Image.open(file)
 
 
+@pytest.mark.slow
 def test_photographs_are_known_in_any_size_and_no_others_are(coco_sample):
     def signatures(images):
         return np.stack(list(map(signature_of, images)))

@@ -140,6 +140,7 @@ def test_odd_file_names_survive_a_manifest():
     assert opened("manifest.csv").stored.records == data.records
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_own_list(cli, crash_at):
     listed(ROWS)
     cli("train", *TINY, "--data.root=set/list.csv", "--out=whole").ok()
@@ -157,6 +158,7 @@ def test_a_run_keeps_its_own_list(cli, crash_at):
     assert read("own/summary.json") == read("whole/evaluation/summary.json")
 
 
+@pytest.mark.slow
 def test_files_that_are_added_later_change_no_run(cli):
     WRITERS["index masks"](EACH, list)
     cli("train", *TINY, "--data.root=data", "--out=run").ok()

@@ -53,6 +53,7 @@ def test_objects_are_whole_and_apart(data):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_pairs_are_what_their_label_says(data, variant):
     train = data.pairs(variant, "train")
     test = data.pairs(variant, "test")
@@ -93,6 +94,7 @@ def test_each_feature_moves_as_often_under_both_labels(data):
         assert moved[pairs.same == 1].mean() == moved[pairs.same == 0].mean()
 
 
+@pytest.mark.slow
 def test_every_image_of_the_combination_split_has_an_unseen_object():
     data = PairDataModule(split="combinations", layouts=4)
     train = data.pairs("original", "train")

@@ -72,6 +72,7 @@ def youtube_vis(video, time):
         youtube_vis,
     ],
 )
+@pytest.mark.slow
 def test_a_method_that_is_always_right_scores_1_on_each_video(write, cli):
     for video, time in itertools.product(VIDEOS, range(12)):
         write(video, time)
@@ -138,6 +139,7 @@ def test_odd_tags_and_a_cover_picture_are_skipped():
 
 
 @pytest.mark.parametrize("name", ["clip.mp4", "clip.avi", "clip.mkv", "clip.webm", "clip.gif"])
+@pytest.mark.slow
 def test_a_video_that_ends_early_leaves_no_result(name, cli):
     if name == "clip.gif":
         first, *later = (Image.fromarray(PURE[labels_at(time % 20)]) for time in range(60))

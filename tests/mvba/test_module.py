@@ -56,12 +56,14 @@ def watching(seen):
 
 
 @pytest.mark.parametrize("limit", [{"max_steps": 10}, {"max_epochs": 2}])
+@pytest.mark.slow
 def test_a_plain_trainer_gives_the_weights_of_the_command(limit):
     module = mvba.MVBAModule(config=CONFIG)
     trainer(**limit).fit(module, scenes())
     assert_same_weights(module.model, mvba.load(mvba.train({"trainer.max_steps": 10}, CONFIG)))
 
 
+@pytest.mark.slow
 def test_fit_test_predict_and_load(cli):
     module = mvba.MVBAModule({"model.variant": "spatial"}, CONFIG)
     data = scenes(seed=3)
@@ -90,6 +92,7 @@ def test_fit_test_predict_and_load(cli):
     assert mvba.MVBAModule(**module.hparams).hparams == module.hparams
 
 
+@pytest.mark.slow
 def test_early_stopping_sees_the_metrics():
     own = trainer(*metrics(), EarlyStopping("val/ssim", 10, 1, mode="max"), max_epochs=9)
     own.fit(mvba.MVBAModule(config=CONFIG), scenes())
@@ -97,6 +100,7 @@ def test_early_stopping_sees_the_metrics():
 
 
 @pytest.mark.parametrize("options", [{}, {"train_scenes": 18, "workers": 1}])
+@pytest.mark.slow
 def test_each_epoch_has_every_scene_in_a_new_order(options):
     seen = []
     data = scenes(**options)
@@ -111,6 +115,7 @@ def test_each_epoch_has_every_scene_in_a_new_order(options):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("saving", [{"every_n_train_steps": 1}, {}], ids=["steps", "epochs"])
+@pytest.mark.slow
 def test_lightnings_own_resume_is_exact(saving, workers):
     whole = mvba.MVBAModule(config=CONFIG)
     saver = ModelCheckpoint(".", "{step}", save_top_k=-1, **saving)
@@ -133,6 +138,7 @@ def test_lightnings_own_resume_is_exact(saving, workers):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_resume_from_any_checkpoint_is_exact_under_any_trainer(options):
     savers = [
         ModelCheckpoint("saved", "step-{step}", save_top_k=-1, every_n_train_steps=2),
@@ -150,6 +156,7 @@ def test_a_resume_from_any_checkpoint_is_exact_under_any_trainer(options):
         assert_same_weights(resumed, whole)
 
 
+@pytest.mark.slow
 def test_a_resume_inside_an_accumulated_step_says_that_it_is_not_exact(capsys):
     options = {"max_steps": 2, "accumulate_grad_batches": 2, "val_check_interval": 3}
     saver = ModelCheckpoint(".", "inside", save_on_train_epoch_end=False)
@@ -169,6 +176,7 @@ def rates_of(module, *callbacks, **options):
     return rates
 
 
+@pytest.mark.slow
 def test_a_rate_from_a_scheduler_is_used():
     class Halving(mvba.MVBAModule):
         def configure_optimizers(self):
@@ -182,6 +190,7 @@ def test_a_rate_from_a_scheduler_is_used():
     assert rates[10:] == pytest.approx([0.0123] * 5)
 
 
+@pytest.mark.slow
 def test_a_rate_that_a_callback_sets_once_stays():
     def set_rate(own_trainer, *_):
         if own_trainer.global_step == 1:
@@ -193,12 +202,14 @@ def test_a_rate_that_a_callback_sets_once_stays():
 
 
 @pytest.mark.parametrize(("first", "due"), [(0, [4e-3, 2e-3, 1e-3]), (2, [4e-3, 4e-3, 2e-3])])
+@pytest.mark.slow
 def test_the_rate_halves_with_its_half_life(first, due):
     optimizer = {"half_life": 2, "half_life_from": first, "decay": 0, "warmup_steps": 0}
     rates = rates_of(mvba.MVBAModule({"optimizer": optimizer}, CONFIG), max_steps=5)
     assert rates[::2] == pytest.approx(due)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_automatic_masks_has_the_score_it_was_kept_for():
     images = scenes().batch("test", range(6)).images
     still = {"optimizer.lr": 1e-9}
@@ -212,6 +223,7 @@ def test_a_checkpoint_with_automatic_masks_has_the_score_it_was_kept_for():
     assert mvba.load(best.best_model_path).masks_from == "attention"
 
 
+@pytest.mark.slow
 def test_a_run_folders_checkpoint_counts_on_from_its_step(trained):
     """This fails when Lightning changes the entry that `checkpoint.loop_progress` writes."""
     validated = []
@@ -237,6 +249,7 @@ def test_a_run_folders_checkpoint_counts_on_from_its_step(trained):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_trainers_of_other_kinds(options):
     module = mvba.MVBAModule(config=CONFIG)
     before = module.model.decoder.slot.weight.clone()
@@ -245,6 +258,7 @@ def test_trainers_of_other_kinds(options):
 
 
 @pytest.mark.parametrize("form", ["tuple", "mapping", "labels"])
+@pytest.mark.slow
 def test_a_loader_of_your_own(form, cli):
     batch = scenes().batch("test", range(7))
     items = {
@@ -278,6 +292,7 @@ def test_the_callbacks_score_a_module_of_your_own():
     assert [found[f"test/{k}"] for k in ("l1", "psnr", "miou")] == pytest.approx([0.1, 20, 1])
 
 
+@pytest.mark.slow
 def test_a_diverged_model_gets_no_good_mean():
     module = mvba.MVBAModule(config=CONFIG)
     module.model.decoder.colour.bias.data[0] = torch.nan
@@ -290,6 +305,7 @@ def test_seed_everything_gives_the_seed(monkeypatch):
     assert mvba.MVBAModule().config.seed == 7 and mvba.MVBAModule({"seed": 0}).config.seed == 0
 
 
+@pytest.mark.slow
 def test_a_subclass_loads_with_its_own_arguments():
     class Mine(mvba.MVBAModule):
         def __init__(self, settings=None, config=CONFIG, extra=1):
@@ -314,6 +330,7 @@ def test_a_released_checkpoint_loads_as_a_module():
     )
 
 
+@pytest.mark.slow
 def test_two_processes_score_each_image_once(cli):
     """Validation has fewer batches than ranks, and the test an odd number."""
     Path("fit.py").write_text(f"""
@@ -342,6 +359,7 @@ json.dump(found, open(f"rank{{trainer.global_rank}}.json", "w"))
     assert {key: first[key] for key in alone} == pytest.approx(alone, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_train_as_a_function_is_the_command(trained, cli):
     threads = torch.get_num_threads()
     folder = mvba.train({"trainer": {"threads": threads + 1}, "wandb.tags": ("a",)}, CONFIG, "run")

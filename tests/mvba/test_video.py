@@ -44,6 +44,7 @@ class ShuffledColours(nn.Module):
         return {"masks": masks, "slots": torch.einsum("bkhw,bchw->bkc", masks, images).sign()}
 
 
+@pytest.mark.slow
 def test_drawn_objects_keep_their_label_and_are_often_hidden():
     hidden = 0
     for index in range(20):
@@ -74,6 +75,7 @@ def test_an_object_that_returns_in_another_slot_is_not_kept():
     assert (scores["kept_after_hiding"], scores["id_switches"]) == (0.5, 1)
 
 
+@pytest.mark.slow
 def test_a_slot_stays_one_object_through_its_hiding():
     clips = [clip(index, max_objects=2) for index in range(12)]
     clips = [(x, masks) for x, masks in clips if len(np.unique(x.reshape(-1, 3), axis=0)) == 3]
@@ -99,6 +101,7 @@ def test_a_chip_that_is_split_off_for_one_frame_does_not_take_its_objects_track(
     assert tracks == [1] * 7
 
 
+@pytest.mark.slow
 def test_stored_clips_score_as_the_drawn_ones(cli):
     for index in range(3):
         for number, scene in enumerate(moving_scenes(DataOptions(), "test", index)):
@@ -116,6 +119,7 @@ def test_stored_clips_score_as_the_drawn_ones(cli):
     )
 
 
+@pytest.mark.slow
 def test_predict_reads_a_gif_a_folder_and_a_video(cli):
     images = clip(1)[0][:11]
     first, *later = map(Image.fromarray, images)

@@ -76,6 +76,7 @@ def test_likelihoods_are_those_of_whole_forward_passes(saved):
     torch.testing.assert_close(scores, torch.tensor(due), atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_both_tasks_run_on_its_blocks(saved):
     settings = {"question_objects": [2], "question_trials": 2, "interchange_trials": 2}
     result = probing.probe("./vlm", tasks=["questions", "interchange"], **settings, cache=None)

@@ -14,6 +14,7 @@ import probing
 from datamodules.synthetic.stimuli import Canvas, single_objects
 from tests.support import SMALL_PROBE, TINY
 
+pytestmark = pytest.mark.slow
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False}
 QUIET |= {"enable_checkpointing": False, "enable_model_summary": False}
 

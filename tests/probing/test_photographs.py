@@ -97,6 +97,7 @@ def test_bad_items_are_refused(task, text, cause):
     assert "items.csv" in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_dots_equal_scikit_learn_and_scipy():
     path = write_dots(HERE, 0, images=12)
     table = probing.probe(Tokens(True, 0), tasks=["dots"], items=path).dots.set_index("layer")
@@ -113,6 +114,7 @@ def test_dots_equal_scikit_learn_and_scipy():
     assert table.loc["tokens", "rt_correlation"] == pytest.approx(due, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_dots_on_a_slot_models_masks():
     class Bars(nn.Module):
         def forward(self, images):

@@ -28,6 +28,7 @@ def counted():
     return model, seen
 
 
+@pytest.mark.slow
 def test_each_image_is_embedded_once_until_the_model_changes(counted):
     model, seen = counted
 
@@ -59,6 +60,7 @@ def test_an_ablation_by_a_hook_is_not_answered_from_the_cache(counted):
     assert not whole["near_chance"][0] and ablated["near_chance"][0]
 
 
+@pytest.mark.slow
 def test_a_named_model_is_cached_without_a_key(tiny_vit, monkeypatch):
     settings = QUICK | {"variants": []}
     first = probing.probe(str(tiny_vit), **settings)
@@ -66,6 +68,7 @@ def test_a_named_model_is_cached_without_a_key(tiny_vit, monkeypatch):
     pd.testing.assert_frame_equal(first.layers, probing.probe(str(tiny_vit), **settings).layers)
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_file_is_made_again(counted):
     model, seen = counted
     settings = QUICK | {"variants": [], "cache_key": "mine"}
@@ -84,6 +87,7 @@ def test_a_cache_file_of_each_format_version_opens():
     assert list(found) == ["z", "a"]
 
 
+@pytest.mark.slow
 def test_results_have_floors_and_can_be_plotted(counted):
     with torch.inference_mode():
         result = probing.probe(counted[0], **QUICK, untrained=True, objects=[2, 3])
@@ -99,6 +103,7 @@ def test_results_have_floors_and_can_be_plotted(counted):
     )
 
 
+@pytest.mark.slow
 def test_a_loaded_mvba_is_probed_by_stage(trained):
     layers = probing.probe(mvba.load(trained), **QUICK).layers["layer"].tolist()
     assert layers[:4] == ["encoder", "slot_attention", "where", "what"]
@@ -110,16 +115,18 @@ def test_nan_features_are_named(counted):
         probing.probe(counted[0], **QUICK)
 
 
+@pytest.mark.slow
 def test_fits_side_by_side_equal_those_in_turn():
     torch.manual_seed(0)
     layers = [torch.nn.Conv2d(3, 6, 4, 4), torch.nn.ReLU(), torch.nn.Conv2d(6, 6, 2, 2)]
     model = torch.nn.Sequential(*layers)
     before = torch.get_num_threads()
+    options = {"mlp": True, "variants": ["original", "swapped"]}
     results = []
     try:
         for threads in (1, 2):
             torch.set_num_threads(threads)
-            results.append(probing.probe(model, **SMALL_PROBE | {"mlp": True}))
+            results.append(probing.probe(model, **SMALL_PROBE | options))
             assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(before)

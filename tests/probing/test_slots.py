@@ -27,10 +27,12 @@ def pair_auc(model, **settings):
 
 
 @pytest.mark.parametrize("width", [11, 64])
+@pytest.mark.slow
 def test_slots_that_hold_objects_pass_the_pair_probe(width):
     assert pair_auc(SlotCode(width=width)) >= 0.99
 
 
+@pytest.mark.slow
 def test_a_bag_of_slots_fails_it_and_so_does_the_pooled_readout():
     assert pair_auc(SlotCode(apart=True)) <= 0.6
     assert pair_auc(SlotCode(), readout="slots") <= 0.6
@@ -58,6 +60,7 @@ def test_a_users_layer_is_read_as_a_set_if_it_does_not_grow_with_the_image():
     assert [x.shape[1] for x in vectors.values()] == [3, 3 + 6]
 
 
+@pytest.mark.slow
 def test_properties_are_read_from_the_slot_that_holds_them():
     models = {"bound": SlotCode(), "apart": SlotCode(apart=True)}
     result = probing.probe(models, **PROPERTIES, cache=None)
@@ -78,6 +81,7 @@ def test_properties_are_read_from_the_slot_that_holds_them():
     assert len(probing.plot({"planted": result}).axes) == 4
 
 
+@pytest.mark.slow
 def test_a_model_that_draws_its_slots_at_random_is_matched_by_the_masks_of_that_draw():
     class Redrawn(SlotCode):
         def forward(self, images):
@@ -89,6 +93,7 @@ def test_a_model_that_draws_its_slots_at_random_is_matched_by_the_masks_of_that_
     assert (table.query("property == 'colour' and matching == 'mask'")["score"] > 0.85).all()
 
 
+@pytest.mark.slow
 def test_our_slots_are_those_that_gave_the_masks_also_after_a_restart():
     model = mvba.MVBAModule({"trainer.init_from": "mvba-full"}).model
     images = SceneDataModule(DataOptions()).batch("val", range(60)).images
@@ -123,6 +128,7 @@ def test_a_model_without_slots_is_refused():
         probing.probe(nn.Conv2d(3, 4, 3), **PROPERTIES, cache=None)
 
 
+@pytest.mark.slow
 def test_a_property_is_a_metric_of_a_study(cli, cells_in_process):
     study = ["--study.arms=baseline,full", "--seeds=1", "--study.metric=colour_accuracy"]
     assert "colour_accuracy" in cli("study", *TINY, *study, "--out=study").ok().out

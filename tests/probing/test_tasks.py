@@ -49,6 +49,7 @@ class Planted(nn.Module):
         return self.place(grid.expand(len(images), -1, -1, -1))
 
 
+@pytest.mark.slow
 def test_identity_is_found_and_place_or_class_alone_fails_its_control():
     draws = np.random.RandomState(0)
     for number in range(70):
@@ -122,6 +123,7 @@ def misaligned(looks):
     return bound([(colour, (shape + 1) % 3) for colour, shape in looks])
 
 
+@pytest.mark.slow
 def test_captions_tell_a_bag_from_binding_and_from_misalignment():
     models = {"bag": Reader(bag), "bound": Reader(bound), "apart": Reader(bound, misaligned)}
     result = probing.probe(models, tasks=["captions"], caption_objects=[1, 2], image_size=96)
@@ -160,6 +162,7 @@ def test_capacity_is_where_the_auc_falls_below_the_goal():
 
 
 @pytest.mark.rendered
+@pytest.mark.slow
 def test_the_command_compares_models_on_patches_and_the_ladder(cli, tiny_vit):
     given = [
         *SMALL_PROBE_FLAGS,

@@ -53,6 +53,7 @@ def test_a_layer_is_edited_under_the_name_that_a_probe_gives_it(kind):
 
 
 @pytest.mark.parametrize("needs_them", [True, False])
+@pytest.mark.slow
 def test_erasure_harms_just_the_network_that_needs_its_conjunctions(needs_them):
     settings = {"tasks": ["erasure"], "image_size": 80, "erasure_scenes": 80, "cache": None}
     result = probing.probe(TwoLayers(detour=not needs_them), **settings)
@@ -84,6 +85,7 @@ def test_questions_tell_a_model_that_binds_from_one_that_does_not():
 
 
 @pytest.mark.rendered
+@pytest.mark.slow
 def test_the_planted_pointer_is_found_through_the_command_and_not_sought_twice(cli, monkeypatch):
     shutil.copy(planted.__file__, "mine.py")
     options = ["--backbone=mine.py:Pointing", "--tasks=interchange,questions", "--image_size=200"]

@@ -28,6 +28,7 @@ def test_every_task_has_its_planted_models():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_the_binder_alone_gets_the_verdict(name):
     """One seed in twenty may give a false alarm. `benchmarks.verdicts` counts them over 100."""
     assert outcome(CASES[name], 0).found
@@ -96,6 +97,7 @@ def test_the_labels_show_the_repeats(cli, column, options):
     assert not pd.read_csv("out/layers.csv")["bound"].any()
 
 
+@pytest.mark.slow
 def test_equal_images_are_repeats():
     canvas = Canvas(48, ["red", "blue"], ["circle", "square"])
     images, labels = single_objects(canvas, ["colour", "shape"], 48)
@@ -107,6 +109,7 @@ def test_equal_images_are_repeats():
     assert set(result.layers["images"]) == {48}
 
 
+@pytest.mark.slow
 def test_a_report_opens_with_a_sentence_on_each_model():
     models = {"bag": Vectors(False, 0), "binder": Vectors(True, 0)}
     settings = {**CASES["pairs"].settings, "tasks": ["pairs"], "image_size": 64}

@@ -33,15 +33,18 @@ def test_a_checkpoint_gives_its_masks_and_slots(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_a_checkpoint_gives_its_scores(name, cli):
     cli("evaluate", MODELS[name], "--data.test_scenes=24", "--data.train_scenes=20", "--out=e").ok()
     assert_holds_scores("e/per_image.csv", f"{name}.csv")
 
 
+@pytest.mark.slow
 def test_a_run_that_was_cut_off_ends_where_it_would_have(cli):
     assert_resumes("run", cli)
 
 
+@pytest.mark.slow
 def test_a_study_that_was_cut_off_ends_where_it_would_have(cli, cells_in_process):
     """Its `model.what` cannot act in the baseline's cell, which that release stored anyway."""
     assert_study_resumes(cli)

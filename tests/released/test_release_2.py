@@ -39,6 +39,7 @@ def test_a_run_gives_its_masks_and_slots(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_run_gives_its_scores_and_those_of_the_baselines(name, cli):
     cli("evaluate", name, "--data.test_scenes=24", "--data.train_scenes=20", "--out=e").ok()
     assert_holds_scores("e/per_image.csv", f"{name}.csv")
@@ -46,10 +47,12 @@ def test_a_run_gives_its_scores_and_those_of_the_baselines(name, cli):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_run_that_was_cut_off_ends_where_it_would_have(name, cli):
     assert_resumes(name, cli)
 
 
+@pytest.mark.slow
 def test_a_study_that_was_cut_off_ends_where_it_would_have(cli, cells_in_process):
     assert_study_resumes(cli)
     now, before = (
@@ -59,6 +62,7 @@ def test_a_study_that_was_cut_off_ends_where_it_would_have(cli, cells_in_process
     pd.testing.assert_frame_equal(now, before, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_each_probe_task_gives_its_results(cli):
     given = ["probe", "--backbone=./vit", "--config=probe.yaml"]
     cli(*given, "--tasks=objects,pairs,patches", "--out=now").ok()

@@ -42,6 +42,7 @@ def test_a_run_tracks_as_it_did(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_run_gives_its_scores(name):
     scenes = len(pd.read_csv(f"{name}.csv"))
     mvba.evaluate(name, {"data.test_scenes": scenes}, out="e", allow_imports=True)
@@ -49,10 +50,12 @@ def test_a_run_gives_its_scores(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_run_that_was_cut_off_ends_where_it_would_have(name, cli):
     assert_resumes(name, cli)
 
 
+@pytest.mark.slow
 def test_a_video_evaluation_is_found_again_and_can_be_compared(cli):
     cli("evaluate", "colour_components", *CLIPS, "--out=now").ok()
     before = read("video_evaluation_of_colours/summary.json")
@@ -63,6 +66,7 @@ def test_a_video_evaluation_is_found_again_and_can_be_compared(cli):
     assert means["video_evaluation_of_colours"] == pytest.approx(before["video_fg_ari"])
 
 
+@pytest.mark.slow
 def test_refined_scores_without_raw_ones_meet_only_their_like(cli):
     shutil.copytree("video_run_evaluation", "copy")
     assert "every arm: restarts" in cli("compare", "video_run_evaluation", "copy", "--out=c").out

@@ -33,6 +33,7 @@ def assert_same_scene(found, scene, has_classes):
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.slow
 def test_a_layout_reads_back_alike_in_any_order(name):
     seed = list(WRITERS).index(name)
     masks = []
@@ -86,6 +87,7 @@ def test_a_random_set_gives_back_its_scenes_and_every_file_has_a_role(name):
     assert any("phone.heic" in text for text in data.stored.found.warnings.values())
 
 
+@pytest.mark.slow
 def test_every_reader_has_a_writer():
     found = {"published"}  # test_readers.py reads the real one
     found.add("coco_in_order")  # a run of the first release has it, in test_guesses.py
@@ -97,6 +99,7 @@ def test_every_reader_has_a_writer():
 
 
 @pytest.mark.parametrize("name", ["index masks", "coco polygons", "hdf5 layers"])
+@pytest.mark.slow
 def test_stored_scenes_score_as_the_drawn_ones(name, cli, trained):
     WRITERS[name](drawn(), list)
     cli("evaluate", trained, "--data.root", "data", "--out", "scores").ok()

@@ -166,6 +166,7 @@ def test_the_data_command_lists_every_file(cli):
     assert roles == {"image": 6, "mask": 6, "ignored": 1}
 
 
+@pytest.mark.slow
 def test_predict_keeps_every_frame_and_every_earlier_result(cli, trained):
     first, *later = (Image.fromarray(numbered(number)) for number in (50, 100, 150))
     first.save("clip.gif", save_all=True, append_images=later)

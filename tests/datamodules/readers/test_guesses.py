@@ -45,6 +45,7 @@ def with_masks(paint, each=EACH, ending="png", **options):
         save(paint(scene.mask), f"data/{split}/masks/{number}.{ending}", **options)
 
 
+@pytest.mark.slow
 def test_guesses_are_printed_stored_and_overridden(cli):
     WRITERS["voc"](EACH, list)
     said = cli("data", "--data.root=data", "--data.image_size=16", "--out=o").ok()
@@ -76,6 +77,7 @@ def test_options_name_what_no_rule_would_find():
     assert opened(images="x", masks="none").scenes("train")[0].mask is None
 
 
+@pytest.mark.slow
 def test_class_masks_alone_give_an_object_for_each_class():
     WRITERS["voc"](EACH, list)
     shutil.rmtree("data/VOC2012/SegmentationObject")
@@ -147,6 +149,7 @@ def resized(mask):
         (lambda mask: np.array([0, 40, 255, 90, 100], np.uint8)[mask], "255", "ignore", "none"),
     ],
 )
+@pytest.mark.slow
 def test_masks_that_look_wrong_stop_the_reader(paint, words, option, value, cli):
     with_masks(paint, LARGE)
     assert_stops(words, option, value, image_size=64)
@@ -262,6 +265,7 @@ def test_a_truncated_rle_is_refused_by_its_annotation(cut, cli):
     cli("data", "--data.root=data", "--out=o").refused("annotation 40", "cut short")
 
 
+@pytest.mark.slow
 def test_real_coco_masks_equal_pycocotools(coco_sample):
     data = opened(str(coco_sample), overlaps="ignore", crowds="object").stored.splits["test"]
     oracle = COCO(coco_sample / "annotations/instances_val2017.json")
@@ -279,6 +283,7 @@ def test_real_coco_masks_equal_pycocotools(coco_sample):
                 assert item.classes[label] == oracle.cats[each["category_id"]]["name"]
 
 
+@pytest.mark.slow
 def test_edited_masks_are_other_data(cli):
     with_masks(lambda mask: mask.astype(np.uint8))
     cli("train", *TINY, "--data.root=data", "--out=run").ok()
@@ -290,6 +295,7 @@ def test_edited_masks_are_other_data(cli):
 
 
 @pytest.mark.parametrize("name", ["folder", "coco", "hdf5"])
+@pytest.mark.slow
 def test_a_run_of_the_first_release_keeps_its_splits(name, cli):
     """That release wrote the fixture, on data that it split otherwise than today's rules do."""
     stored = FIXTURES / "splits_v1" / name

@@ -23,6 +23,7 @@ index_masks, coco, voc, hdf5_groups = (
 )
 
 
+@pytest.mark.slow
 def test_the_published_set_is_read_with_its_masks(published):
     data = opened(str(published), image_size=64)
     assert len(data.scenes("test")) == 2000
@@ -83,6 +84,7 @@ def test_every_kind_of_image_reads_as_a_viewer_shows_it():
         assert np.array_equal(np.asarray(read_image(path)), np.dstack([grey] * 3)), path
 
 
+@pytest.mark.slow
 def test_images_without_masks_train_and_get_no_segmentation_scores(cli):
     for number, (*_, scene) in enumerate(EACH):
         save(scene.image, f"data/{number}.JPG")
@@ -119,6 +121,7 @@ def test_a_bad_file_is_named_before_training_starts(write, damage, words, cli):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_oversized_files_are_refused_under_a_memory_cap(spawn):
     def chunk(kind, body):
         return (

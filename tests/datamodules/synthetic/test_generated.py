@@ -60,11 +60,13 @@ def test_options_shape_the_scenes():
         assert {item.shape for item in scene.objects} == {"cross"}
 
 
+@pytest.mark.slow
 def test_scenes_that_cannot_fit_are_refused():
     with pytest.raises(InputError, match="cannot fit 60"):
         scenes(min_objects=60, max_objects=60, overlap=False)[0]
 
 
+@pytest.mark.slow
 def test_drawn_scenes_match_the_published_statistics(published):
     def describe(found):
         found = [found[index] for index in range(2000)]

@@ -43,6 +43,7 @@ def test_a_mistake_gets_one_line_and_writes_nothing(arguments, words, cli):
 @pytest.mark.parametrize(
     "command", ["train", "evaluate", "predict", "study", "compare", "probe", "data"]
 )
+@pytest.mark.slow
 def test_help_is_one_screen_and_does_not_wait_for_torch(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "mvba", command, "--help"],
@@ -98,6 +99,7 @@ def test_every_shipped_config_plans_a_study(name, cli):
     assert " new" in cli("study", "--config", name, "--dry_run").ok().out
 
 
+@pytest.mark.slow
 def test_a_runs_config_repeats_it_and_its_summary_is_of_its_rows(cli, trained):
     cli("train", "--config", trained / "config.yaml", "--out", "again").ok()
     assert_same_run(trained, "again")
@@ -108,6 +110,7 @@ def test_a_runs_config_repeats_it_and_its_summary_is_of_its_rows(cli, trained):
     assert rows["mse"].tolist() == pytest.approx(error.tolist(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_default_recipe_learns_to_split_objects(cli):
     small = [
         "--data.image_size=32",
@@ -127,6 +130,7 @@ def test_a_folder_of_other_files_is_not_overwritten(cli):
     assert Path("mine/config.yaml").read_text() == "precious"
 
 
+@pytest.mark.slow
 def test_other_scores_never_replace_the_evaluation(cli, trained):
     shutil.copytree(trained, "run")
     before = snapshot("run/evaluation")
@@ -140,6 +144,7 @@ def test_other_scores_never_replace_the_evaluation(cli, trained):
     ]
 
 
+@pytest.mark.slow
 def test_predict_keeps_each_images_size_and_name(cli, trained):
     Path("in/sub").mkdir(parents=True)
     Image.new("L", (70, 30), 90).save("in/sub/<a>.JPG")
@@ -153,6 +158,7 @@ def test_predict_keeps_each_images_size_and_name(cli, trained):
     assert "<a>" not in Path("p/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_exported_scenes_train_to_the_same_run(cli, trained):
     cli("data", *TINY, "--export=scenes", "--out", "d").ok()
     assert pd.read_csv("d/summary.csv")["scenes"].tolist() == [20, 4, 7]
@@ -162,6 +168,7 @@ def test_exported_scenes_train_to_the_same_run(cli, trained):
     cli("data", *TINY, "--export=scenes", "--out", "d").refused("exists already")
 
 
+@pytest.mark.slow
 def test_exported_pairs_read_back(cli):
     from datamodules.readers.labelled import read_labelled_pairs
 
@@ -175,6 +182,7 @@ def test_exported_pairs_read_back(cli):
     assert len(files) == 6 * 8 * 8 and len(splits["test"].a) == 6 * 3 * 8 * 4
 
 
+@pytest.mark.slow
 def test_the_feature_recipe_embeds_each_image_once(cli, tiny_vit, monkeypatch):
     from mvba.nn.frozen import FrozenBackbone
 
@@ -207,6 +215,7 @@ def test_the_feature_recipe_embeds_each_image_once(cli, tiny_vit, monkeypatch):
     cli("evaluate", "run").refused("no longer has the weights")
 
 
+@pytest.mark.slow
 def test_full_scored_with_alpha_one_is_full_fixed_with_its_weights(cli, trained):
     shutil.copytree(trained, "run")
     before = snapshot("run/evaluation")

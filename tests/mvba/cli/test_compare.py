@@ -17,6 +17,7 @@ def write(name, seed, **columns):
     return table
 
 
+@pytest.mark.slow
 def test_the_published_tables(cli, shared_data):
     cli("compare", *sorted((shared_data / "published_scores").glob("*.csv")), "--out", "c").ok()
     ours = pd.read_csv("c/comparisons.csv")
@@ -60,6 +61,7 @@ def test_rows_pair_by_index_and_names_keep_their_order(cli):
 
 
 @pytest.mark.rendered
+@pytest.mark.slow
 def test_users_names_stay_text(cli):
     write("=a_$x$", 0, own=range(30)), write("<i>b&", 1, own=range(1, 31))
     assert "Not compared: own" in cli("compare", "=a_$x$.csv", "<i>b&.csv", "--out", "c").ok().out
@@ -70,6 +72,7 @@ def test_users_names_stay_text(cli):
     assert pd.read_csv("c/comparisons.csv")["improvement_percent"][1] == pytest.approx(100 / 14.5)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_paired_is_refused_by_name(cli, trained):
     write("a", 0)[1:].to_csv("short.csv", index=False)
     write("a", 0).drop(columns="index").to_csv("bare.csv", index=False)
@@ -86,6 +89,7 @@ def test_what_cannot_be_paired_is_refused_by_name(cli, trained):
     assert not Path("c").exists()
 
 
+@pytest.mark.slow
 def test_a_run_meets_a_csv_only_through_a_mapping(cli, trained):
     ours = pd.read_csv(trained / "evaluation/per_image.csv", dtype=str)
     ours[["index", "raw_paper_mse", "l1"]].rename(columns={"raw_paper_mse": "mse"}).to_csv(
@@ -98,6 +102,7 @@ def test_a_run_meets_a_csv_only_through_a_mapping(cli, trained):
     ]
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_run_is_not_another_seed(cli, trained):
     shutil.copytree(trained, "copy")
     cli("compare", trained, "copy", "--out", "c").ok()
@@ -150,6 +155,7 @@ def test_a_csv_with_arms_and_seeds_gets_the_statistics_by_seed(with_images, cli)
     cli("compare", "results.csv", "--out=c").refused("results.csv", "twice")
 
 
+@pytest.mark.slow
 def test_a_csv_meets_a_run_on_a_metric_that_means_one_thing(cli, trained):
     pd.DataFrame({"index": range(7), "fg_ari": 0.5, "mse": 1}).to_csv("theirs.csv", index=False)
     cli("compare", trained, "theirs.csv", "--out=c").refused("--columns")

@@ -60,6 +60,7 @@ def test_a_users_file_in_the_way_is_named_and_kept(command, name, commands, cli)
 
 
 @pytest.mark.parametrize("command", ["data", "evaluate", "predict", "compare"])
+@pytest.mark.slow
 def test_results_replace_themselves_until_one_is_edited(command, commands, cli):
     put("out/figures/notes.pdf", "mine")
     for _ in range(2):
@@ -70,12 +71,14 @@ def test_results_replace_themselves_until_one_is_edited(command, commands, cli):
     assert snapshot("out") == before and before[Path("out/figures/notes.pdf")] == b"mine"
 
 
+@pytest.mark.slow
 def test_no_table_of_an_earlier_evaluation_stays(cli, trained):
     cli("evaluate", trained, "--shifts=textures", "--postprocess=edges", "--out=out").ok()
     cli("evaluate", trained, "--postprocess=none", "--out=out").ok()
     assert not {"shifts.csv", "floors_raw.csv"} & {path.name for path in Path("out").iterdir()}
 
 
+@pytest.mark.slow
 def test_the_results_of_an_older_release_are_set_aside(cli, trained):
     shutil.copytree(FIXTURES / "release_3/video_run_evaluation", "out")
     put("out/shifts.csv", "mine")
@@ -91,6 +94,7 @@ def own_model():
 
 
 @pytest.mark.parametrize(("file", "old"), [("mine.py", "1.0"), ("helper.py", "2")])
+@pytest.mark.slow
 def test_a_finished_run_is_not_passed_off_as_the_edited_codes(file, old, own_model, cli):
     cli("train", *TINY_RUN, MINE, "--out=run").ok()
     before = read("run/evaluation/summary.json")
@@ -104,6 +108,7 @@ def test_a_finished_run_is_not_passed_off_as_the_edited_codes(file, old, own_mod
     assert read("run/evaluation/summary.json") == before
 
 
+@pytest.mark.slow
 def test_a_study_does_not_report_cells_of_other_code(own_model, cli, cells_in_process):
     put("study.yaml", "study: {arms: {mine: {model.architecture: 'mine.py:Net'}}, seeds: 1}")
     study = "study", *TINY_RUN, "--config=study.yaml", "--out=study"

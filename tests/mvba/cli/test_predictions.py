@@ -12,6 +12,7 @@ import mvba
 from tests.datamodules.readers.writers import COLOURS, WRITERS, drawn, save
 from tests.support import read
 
+pytestmark = pytest.mark.slow
 EACH = drawn()
 TESTS = [scene for split, _, scene in EACH if split == "test"]
 DATA = "--data.root=data", "--data.image_size=16"

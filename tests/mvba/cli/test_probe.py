@@ -17,6 +17,7 @@ OPTIONS = [*SMALL_PROBE_FLAGS, "--out", "p"]
 
 
 @pytest.mark.rendered
+@pytest.mark.slow
 def test_two_backbones_share_one_report(cli, tiny_vit, trained):
     cli("probe", "--backbone", tiny_vit, "--backbone", trained, *OPTIONS, "--mlp=true").ok()
     layers = pd.read_csv("p/layers.csv")
@@ -33,6 +34,7 @@ def test_two_backbones_share_one_report(cli, tiny_vit, trained):
 
 
 @pytest.mark.rendered
+@pytest.mark.slow
 def test_activations_from_elsewhere(cli):
     (additive, labels) = planted(0, 1, 0)
     (joint, _) = planted(0, 1, 1)
@@ -64,6 +66,7 @@ def test_bad_activations_get_one_line(arrays, rows, words, cli):
     cli("probe", "--features=f.npz", "--labels=l.csv", *OPTIONS).refused(*words)
 
 
+@pytest.mark.slow
 def test_bad_backbones_get_one_line(cli, tiny_vit):
     cli("probe", "--backbone=resnet5O", *OPTIONS).refused("resnet5O", "did you mean")
     cli("probe", "--backbone=nobody/nothing", *OPTIONS).refused("nobody/nothing", "network")
@@ -75,6 +78,7 @@ def test_bad_backbones_get_one_line(cli, tiny_vit):
     assert not Path("p").exists()
 
 
+@pytest.mark.slow
 def test_no_network_gets_one_line():
     impatient = "import sys, time, mvba.cli; time.sleep = id; sys.exit(mvba.cli.main())"
     hub = {
@@ -88,6 +92,7 @@ def test_no_network_gets_one_line():
     assert len(done.stderr.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_own_images_with_a_csv_or_clevr_json(cli, trained):
     images, labels = single_objects(Canvas(32, ["red", "blue"]), ["colour", "shape"], 72)
     Path("images/deep").mkdir(parents=True)
@@ -120,6 +125,7 @@ def test_own_images_with_a_csv_or_clevr_json(cli, trained):
 
 
 @pytest.mark.rendered
+@pytest.mark.slow
 def test_own_pairs(cli, trained):
     data = PairDataModule(bags=30, layouts=4, canvas=Canvas(32))
     pairs = data.pairs("all_different", "train")
@@ -142,6 +148,7 @@ def test_own_pairs(cli, trained):
     )
 
 
+@pytest.mark.slow
 def test_unnamed_row_numbers_never_reorder_labels_and_merges_are_reported(cli):
     x, labels = planted(0, 1, 0)
     table = pd.DataFrame(labels).replace({"shape": {0: "A", 1: "b", 2: "c"}})

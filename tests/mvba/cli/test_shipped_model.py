@@ -40,6 +40,7 @@ def test_it_splits_a_picture_that_it_never_saw(cli):
     assert list(map(len, parts)) == [1, 1, 1] and len(np.unique(parts)) == 3
 
 
+@pytest.mark.slow
 def test_it_can_be_scored_and_probed(cli):
     cli("evaluate", "mvba-full").refused("--out")
     cli("evaluate", "mvba-full", "--data.test_scenes=50", "--data.train_scenes=9", "--out=e").ok()
@@ -48,6 +49,7 @@ def test_it_can_be_scored_and_probed(cli):
     assert "mvba-full" in set(pd.read_csv("p/layers.csv")["backbone"])
 
 
+@pytest.mark.slow
 def test_a_folder_of_that_name_comes_first(trained):
     shutil.copytree(trained, Path("mvba-full"))
     assert mvba.load("mvba-full").image_size == 16
@@ -64,6 +66,7 @@ def test_a_model_for_photographs_is_small_and_is_its_recipe(name, recipe):
 
 
 @needs_backbone
+@pytest.mark.slow
 def test_the_fine_model_follows_an_outline_more_closely():
     """A disc of the cat, pasted on a wall, has a known outline."""
     rows, columns = np.indices((448, 448))
@@ -80,6 +83,7 @@ def test_the_fine_model_follows_an_outline_more_closely():
 
 
 @needs_backbone
+@pytest.mark.slow
 def test_it_keeps_a_large_object_whole_and_parts_smaller_ones(cli):
     for name in ("chelsea", "astronaut"):
         Image.fromarray(getattr(data, name)()).save(f"{name}.png")

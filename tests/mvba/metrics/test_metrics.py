@@ -95,6 +95,7 @@ def test_colour_components_are_scikit_images():
     assert adjusted_rand_score(measure.label(classes, connectivity=1).ravel(), ours.ravel()) == 1
 
 
+@pytest.mark.slow
 def test_the_baselines_on_the_published_images(published):
     data = SceneDataModule(DataOptions(root=str(published)))
     baselines, _ = BaselineScorer(data, "cpu", PostprocessOptions()).score_all(MVBAModule().model)

@@ -53,6 +53,7 @@ def iou(a, b):
     return (a & b).sum() / (a | b).sum()
 
 
+@pytest.mark.slow
 def test_the_protocols_scores_equal_plain_loops(cli, tiny_vit):
     WRITERS["coco"](drawn(side=64), list)
     sizes = [
@@ -104,6 +105,7 @@ def test_the_protocols_scores_equal_plain_loops(cli, tiny_vit):
     assert verdict in said and verdict in Path("run/evaluation/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_unlabelled_images_join_the_training_split_alone(cli):
     WRITERS["index masks"](drawn(seed=1), list)
     Path("data/train/images").rename("more"), Path("data").rename("other")
@@ -124,6 +126,7 @@ def test_presence_counts_as_the_score_does():
 
 
 @pytest.mark.parametrize("name", ["colour components", "colour_regions", "Colour k-means"])
+@pytest.mark.slow
 def test_a_baseline_by_name_scores_as_it_does_beside_a_model(name, cli, trained):
     cli("evaluate", name, *TINY, "--out=e").ok()
     beside = pd.read_csv(trained / "evaluation/floors.csv", index_col=0)
@@ -136,6 +139,7 @@ def test_a_baseline_by_name_scores_as_it_does_beside_a_model(name, cli, trained)
 
 
 @pytest.mark.parametrize("name", ["feature k-means", "feature Ward", "attention Ward"])
+@pytest.mark.slow
 def test_a_baseline_on_patches_by_name_scores_as_that_release_found(name, cli):
     stored = FIXTURES / "release_2"
     given = ["--config=photos", *TINY, f"--model.backbone={stored / 'vit'}", "--data.image_size=32"]
@@ -144,6 +148,7 @@ def test_a_baseline_on_patches_by_name_scores_as_that_release_found(name, cli):
     assert {key: read("e/summary.json")[key] for key in due} == pytest.approx(due, abs=0.01)
 
 
+@pytest.mark.slow
 def test_baselines_are_scored_once_for_a_test_set(cli, trained, monkeypatch):
     scored = []
     tune = BaselineScorer.tune

@@ -1,5 +1,4 @@
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,10 +11,12 @@ from tests.support import ROOT
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_every_variant_keeps_the_contract(variant, recipe):
     mvba.check_contract({"model.variant": variant, "data.image_size": 16}, recipe)
 
 
+@pytest.mark.slow
 def test_the_release_has_the_papers_size_and_first_weights():
     mvba.check_contract({"data.image_size": 16}, "release")
     model = mvba.MVBAModule(config="release").model
@@ -38,6 +39,7 @@ def test_the_release_has_the_papers_size_and_first_weights():
         {"model.attention": "plain", "model.decoder": "broadcast"},
     ],
 )
+@pytest.mark.slow
 def test_each_prior_can_be_switched_off(prior):
     mvba.check_contract(prior | {"data.image_size": 16})
     images = torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
@@ -46,11 +48,10 @@ def test_each_prior_can_be_switched_off(prior):
     assert (usual - without).abs().max() > 0.01
 
 
-def test_the_example_stages_keep_the_contract():
-    done = subprocess.run(
-        [sys.executable, ROOT / "examples/my_stages.py"], capture_output=True, text=True
-    )
-    assert done.stdout.count("keeps the contract") == 3, done.stderr
+@pytest.mark.slow
+def test_the_example_stages_keep_the_contract(capsys):
+    runpy.run_path(str(ROOT / "examples/my_stages.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("keeps the contract") == 3
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,7 @@ def test_the_contract_catches_a_faulty_stage(stage, body, message):
         mvba.check_contract({f"model.{stage}": "idea.py:Faulty", "data.image_size": 16})
 
 
+@pytest.mark.slow
 def test_variants_start_from_the_same_weights_in_shared_stages():
     def weights(variant, seed):
         return mvba.MVBAModule({"model.variant": variant, "seed": seed}).model.state_dict()
@@ -85,6 +87,7 @@ def test_variants_start_from_the_same_weights_in_shared_stages():
     assert not torch.equal(first[key], weights("full", 2)[key])
 
 
+@pytest.mark.slow
 def test_decompose_takes_any_size_and_number(trained):
     model = mvba.load(trained)
     images = torch.rand(5, 3, 30, 50)
@@ -98,6 +101,7 @@ def test_decompose_takes_any_size_and_number(trained):
         model.decompose(255 * images)
 
 
+@pytest.mark.slow
 def test_decompose_takes_fewer_images_at_once_when_memory_runs_out(trained):
     model = mvba.load(trained)
     images = torch.rand(7, 3, 16, 16)

@@ -31,6 +31,7 @@ def test_a_shipped_study_sets_full_against_others_on_fresh_seeds(name):
         assert [(c.model.variant, c.seed) for c in own] == [(arm, s) for s in range(100, 108)]
 
 
+@pytest.mark.slow
 def test_the_controls_match_full_in_size_and_first_alpha(arms):
     size = {arm: sum(p.numel() for p in model.parameters()) for arm, model in arms.items()}
     assert size["wide"] == pytest.approx(size["full"], rel=0.002)
@@ -64,5 +65,6 @@ def test_a_gain_scales_the_signal_and_keeps_its_shape():
 
 
 @pytest.mark.parametrize("control", [{"alpha": 1.6}, {"alpha_min": 0.25}, {"alpha_as": "gain"}])
+@pytest.mark.slow
 def test_each_control_keeps_the_contract(control):
     mvba.check_contract({"experimental": control, "data.image_size": 16})

@@ -42,6 +42,7 @@ class ByColour(nn.Module):
 
 
 @pytest.mark.parametrize("name", ["Net", "OwnLoss"])
+@pytest.mark.slow
 def test_it_trains_and_resumes_exactly(name, cli, crash_at, monkeypatch):
     given = [f"--model.architecture=mine.py:{name}", "--model.architecture.init_args.width=6"]
     cli("train", "--config", FIXTURES / "tiny.yaml", *given, "--out=whole").ok()
@@ -62,6 +63,7 @@ def test_it_trains_and_resumes_exactly(name, cli, crash_at, monkeypatch):
     assert mvba.load("../run", allow_imports=True).net.encoder.out_channels == 6
 
 
+@pytest.mark.slow
 def test_its_scores_are_those_of_its_own_outputs(cli):
     cli("train", *TRAIN, "--model.architecture=mine.py:Net", "--out=run").ok()
     model = mvba.load("run", allow_imports=True)
@@ -108,6 +110,7 @@ def test_more_labels_than_masks_are_all_scored():
     pd.testing.assert_frame_equal(scores[due.columns], due.reset_index(drop=True))
 
 
+@pytest.mark.slow
 def test_evaluate_leaves_a_module_as_it_was_and_repeats():
     module = mvba.MVBAModule({"model.architecture": "mine.py:Net"})
     net = module.model.net.train()
@@ -117,6 +120,7 @@ def test_evaluate_leaves_a_module_as_it_was_and_repeats():
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_class_from_python_trains_under_your_own_trainer():
     class Local(nn.Module):
         def __init__(self):
@@ -135,6 +139,7 @@ def test_a_class_from_python_trains_under_your_own_trainer():
     assert trainer.test(module, data, verbose=False)[0]["test/loss"] < 0.8 * before["test/loss"]
 
 
+@pytest.mark.slow
 def test_a_study_sets_it_against_our_models(cli, cells_in_process):
     Path("study.yaml").write_text(
         "study:\n  arms:\n    full:\n    mine: {model.architecture: 'mine.py:OwnLoss'}\n"
@@ -194,6 +199,7 @@ def test_an_option_of_another_model_is_refused(arguments, words, cli):
     cli(*arguments.split()).refused(*words)
 
 
+@pytest.mark.slow
 def test_edited_code_is_scored_beside_the_runs_own_evaluation(cli):
     cli("train", *TRAIN, "--model.architecture=mine.py:Net", "--out=run").ok()
     before = read("run/evaluation/summary.json")

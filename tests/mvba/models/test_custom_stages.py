@@ -29,10 +29,12 @@ def own_file(own_folders):
 
 
 @pytest.mark.parametrize("keys", [*([key] for key in OWN), list(OWN)], ids=str)
+@pytest.mark.slow
 def test_each_keeps_the_contract(keys):
     mvba.check_contract({key: OWN[key] for key in keys} | {"data.image_size": 16})
 
 
+@pytest.mark.slow
 def test_all_of_them_train_resume_from_elsewhere_and_load(cli, crash_at, monkeypatch):
     cli("train", *TINY, *FLAGS, "--out=unbroken").ok()
     crash_at(5, *FLAGS, "--trainer.checkpoint_every=4")
@@ -51,6 +53,7 @@ def test_all_of_them_train_resume_from_elsewhere_and_load(cli, crash_at, monkeyp
         mvba.MVBAModule.load_from_checkpoint("../run")
 
 
+@pytest.mark.slow
 def test_a_resume_says_that_the_file_has_changed(cli, crash_at):
     crash_at(4, "--model.loss=mine.py:Loss", "--trainer.callbacks=mine.py:Shrink")
     Path("mine.py").write_text(Path("mine.py").read_text().replace("** 2", "** 4"))
@@ -71,6 +74,7 @@ def test_a_loss_term_is_added_and_sees_whole_masks():
     torch.testing.assert_close([after["loss"] - before["loss"], after["loss_Loss"]], [term] * 2)
 
 
+@pytest.mark.slow
 def test_lightnings_callbacks_stop_early_and_save(cli):
     stop = {"class_path": "EarlyStopping", "init_args": {"monitor": "val/loss", "min_delta": 99.0}}
     stop["init_args"]["patience"] = 1
@@ -157,6 +161,7 @@ OTHER |= {"dropout": 0.5, "edge_share": 0.1, "heads": 2, "contrast_cost": 0.5}
 
 
 @pytest.mark.parametrize("recipe", ["video", "paper"])
+@pytest.mark.slow
 def test_every_argument_of_a_model_changes_its_loss(recipe):
     def loss(settings):
         model = mvba.MVBAModule({"data.image_size": 16} | settings, recipe).model
@@ -182,6 +187,7 @@ def test_decode_gives_the_decomposition_back(name):
         model.decode(replace(out, slots=out.slots[:, :2]))
 
 
+@pytest.mark.slow
 def test_more_slots_find_more_objects(cli):
     crowded = ["--data.min_objects=7", "--data.max_objects=7", "--data.overlap=false"]
     crowded += ["--data.test_scenes=10", "--data.train_scenes=4"]
@@ -196,6 +202,7 @@ def test_more_slots_find_more_objects(cli):
     assert [model.decompose(images, k).slots.shape[1] for k in (2, None)] == [2, 5]
 
 
+@pytest.mark.slow
 def test_the_shipped_model_seeds_a_run_with_more_slots(cli):
     still = ["--optimizer.lr=1e-30", "--trainer.max_steps=1", "--data.test_scenes=2"]
     still += ["--data.val_scenes=2", "--data.train_scenes=16", "--trainer.init_from=mvba-full"]

@@ -93,6 +93,7 @@ def test_sampled_pixels_keep_the_mean_unbiased():
 
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])
+@pytest.mark.slow
 def test_a_step_compiles_as_one_graph(recipe):
     model = model_of(recipe)
     images = torch.randn(2, 3, 16, 16)

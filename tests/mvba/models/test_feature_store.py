@@ -26,6 +26,7 @@ class Batches(Callback, list):
 
 
 @pytest.mark.parametrize("augment", [[], ["flip"]])
+@pytest.mark.slow
 def test_a_step_gets_its_images_features_and_decodes_none(augment, tiny_vit, monkeypatch, tmp_path):
     for number in range(40):
         save(noise(number), f"set/{'train' if number > 1 else 'val'}/{number}.png")

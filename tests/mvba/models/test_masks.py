@@ -24,6 +24,7 @@ def scenes():
     return SceneDataModule(DataOptions(min_objects=4)).batch("val", range(60))
 
 
+@pytest.mark.slow
 def test_each_step_brings_the_masks_nearer_the_truth(scenes):
     steps = [{}, {"retries": 1}, {"retries": 1, "colour_noise": 0.05}]
     outs = [shipped(**own).decompose(scenes.images) for own in steps]
@@ -36,6 +37,7 @@ def test_each_step_brings_the_masks_nearer_the_truth(scenes):
     assert errors[2] == errors[1], "fitted masks have seen the image, and may not rebuild it"
 
 
+@pytest.mark.slow
 def test_a_retry_does_not_depend_on_the_batch(scenes):
     model = shipped(retries=2)
     alone = [model.decompose(image[None]).slots for image in scenes.images[:20]]
@@ -74,6 +76,7 @@ def test_smoothing_moves_a_border_to_the_edge():
     torch.testing.assert_close(found.sum(1), torch.ones(1, 112, 56))
 
 
+@pytest.mark.slow
 def test_slot_mse_is_of_the_painted_masks(cli):
     for name, noise in (("fitted", 0.05), ("painted", 0)):
         cli("train", *TINY, f"--experimental.colour_noise={noise}", f"--out={name}").ok()

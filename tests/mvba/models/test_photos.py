@@ -88,6 +88,7 @@ def test_the_teacher_prefers_its_own_groups_in_any_order():
     ) > (least + 0.2)
 
 
+@pytest.mark.slow
 def test_it_learns_and_resumes_bit_for_bit_without_its_cache(cli, crash_at, tiny_vit):
     given = ["--config=photos", *TINY, f"--model.backbone={tiny_vit}", "--data.image_size=48"]
     given += ["--trainer.max_steps=30", "--trainer.log_every=1"]
@@ -100,6 +101,7 @@ def test_it_learns_and_resumes_bit_for_bit_without_its_cache(cli, crash_at, tiny
     assert_same_run("whole", "run")
 
 
+@pytest.mark.slow
 def test_it_is_taught_from_any_loader_and_keeps_the_contract(tiny_vit):
     settings = {"model.backbone": str(tiny_vit), "data.image_size": 48}
     mvba.check_contract(settings, "photos")
@@ -122,6 +124,7 @@ def test_the_protocols_use_this_recipe(name):
     assert (own.model.architecture, own.optimizer) == (due.model.architecture, due.optimizer)
 
 
+@pytest.mark.slow
 def test_a_resume_does_not_read_the_training_images_again(cli, tiny_vit, monkeypatch):
     given = ["--config=photos", *TINY, f"--model.backbone={tiny_vit}", "--data.image_size=48"]
     cli("train", *given, "--data.train_scenes=64", "--out=run").ok()
@@ -138,6 +141,7 @@ def test_a_resume_does_not_read_the_training_images_again(cli, tiny_vit, monkeyp
     assert 4 <= len(drawn) <= 5  # the step's four, and the first one as a check
 
 
+@pytest.mark.slow
 def test_steps_on_cached_features_decode_nothing_and_follow_an_edit(cli, tiny_vit, monkeypatch):
     WRITERS["index masks"](drawn(), list)
     given = ["--config=photos", *TINY, f"--model.backbone={tiny_vit}", "--data.image_size=48"]
@@ -164,6 +168,7 @@ def test_steps_on_cached_features_decode_nothing_and_follow_an_edit(cli, tiny_vi
     assert_same_run("in_memory", "on_disk")
 
 
+@pytest.mark.slow
 def test_scenes_of_another_size_are_resized_and_leave_the_cache_sound(tiny_vit, monkeypatch):
     def trained(image_size):
         settings = {"model.backbone": str(tiny_vit), "data.image_size": image_size}
@@ -193,6 +198,7 @@ def test_the_guide_parts_two_objects_whose_features_are_alike():
     assert adjusted_rand_score(truth.mT.ravel(), alone.ravel()) < 0.2
 
 
+@pytest.mark.slow
 def test_a_guided_model_scores_from_the_cache_what_it_gives_for_images(tiny_vit):
     settings = {"model.backbone": str(tiny_vit), "data.image_size": 48}
     guided = settings | {"experimental.guide_weight": 10**5}  # its attention is flat

@@ -37,6 +37,7 @@ def weight_of(run):
         ("Watching", ["--trainer.validate_every=2"], [1, 1, 1, 1, 1 / 2, 1 / 2]),
     ],
 )
+@pytest.mark.slow
 def test_its_own_optimiser_and_schedule_are_used_through_a_resume(
     cli, crash_at, name, options, rates
 ):
@@ -45,12 +46,14 @@ def test_its_own_optimiser_and_schedule_are_used_through_a_resume(
     assert weight_of("run") == pytest.approx(-0.1 * sum(rates))
 
 
+@pytest.mark.slow
 def test_a_named_optimiser_takes_the_place_of_its_own(cli):
     level = ["--optimizer.name=adam", "--optimizer.warmup_steps=0", "--optimizer.decay=0"]
     assert "not the model's own" in train(cli, "Halving", *level).ok().out
     assert weight_of("run") == pytest.approx(-6 * 0.004, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_all_noise_and_augmentation_resume_exactly(cli, crash_at):
     augmented = "--data.augment=flip,crop"
     train(cli, "Noisy", augmented, out="whole").ok()
@@ -62,24 +65,28 @@ def test_all_noise_and_augmentation_resume_exactly(cli, crash_at):
     assert weight_of("plain") != weight_of("whole")
 
 
+@pytest.mark.slow
 def test_the_step_counts_updates_and_not_passes():
     settings = {"model.architecture": published_habits.Counting, "trainer.accumulate": 2}
     mvba.train(settings, TINY[1], "run")
     assert published_habits.Counting.steps[-12:] == np.repeat(range(6), 2).tolist()
 
 
+@pytest.mark.slow
 def test_the_validation_loss_is_the_models_own(cli):
     train(cli, "Halving").ok()
     last = pd.read_csv("run/metrics.csv")["val/loss"].dropna().iloc[-1]
     assert last == pytest.approx(0.1 * weight_of("run"))
 
 
+@pytest.mark.slow
 def test_a_model_of_clips_is_scored_on_its_own_tracking(cli):
     train(cli, "OfClips", "--data.frames=2", "--data.test_scenes=3").ok()
     scores = pd.read_csv("run/evaluation/floors.csv", index_col=0).loc["video_fg_ari"]
     assert scores["model"] < 0.1 < 0.3 < scores["frames linked by memory"]
 
 
+@pytest.mark.slow
 def test_further_masks_are_scored_and_compared(cli):
     train(cli, "TwoKindsOfMasks").ok()
     batch = SceneDataModule(DataOptions(image_size=16)).batch("test", range(7))
@@ -119,6 +126,7 @@ def test_wandb_lists_only_what_is_true_of_the_model():
     assert not {"slots", "variant"} & mine["model"].keys() and ours["model"]["slots"] == 5
 
 
+@pytest.mark.slow
 def test_any_models_masks_are_refined_with_the_raw_scores_beside(cli):
     given = [named("Coarse"), "--data.image_size=32", "--data.test_scenes=8", "--data.val_scenes=4"]
     given.append("--data.train_scenes=8")

@@ -65,6 +65,7 @@ def small(request, tiny_vit):
     return request.param, {"data.image_size": 16, "model.architecture.init_args.width": 8}
 
 
+@pytest.mark.slow
 def test_it_keeps_the_contract_and_decodes_its_slots(small):
     config, settings = small
     mvba.check_contract(settings, config)
@@ -74,6 +75,7 @@ def test_it_keeps_the_contract_and_decodes_its_slots(small):
     torch.testing.assert_close(model.decode(out).masks, out.masks)
 
 
+@pytest.mark.slow
 def test_it_learns_resumes_and_is_probed(small, cli, crash_at):
     config, settings = small
     given = [f"--config={config}", *TINY_RUN, *(f"--{key}={x}" for key, x in settings.items())]

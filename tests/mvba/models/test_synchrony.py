@@ -90,6 +90,7 @@ def test_the_study_against_slots_trains_what_the_config_does():
     assert not training_changes(cells[1].config, resolve({}, "synchrony"))
 
 
+@pytest.mark.slow
 def test_it_works_in_a_study_and_a_probe(cli):
     given = "--config=synchrony", *TINY_RUN, "--data.image_size=28", "--experimental.width=4"
     cli("train", *given, "--seed=0", "--out=run").ok()

@@ -30,6 +30,7 @@ def study(tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_the_table_has_names_arrows_floors_and_the_best_in_bold(study):
     head, _, *rows, _, caption = (study / "results.md").read_text().splitlines()
     assert head == "|  | MSE (norm.) ↓ | FG-ARI ↑ | mBO ↑ | mIoU ↑ |"
@@ -68,6 +69,7 @@ def test_only_a_significant_difference_is_marked(cli):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@pytest.mark.slow
 def test_the_latex_compiles_within_its_margins(study, cli):
     cli("compare", *write_scores(), "--out=c").ok()
     body = [rf"\input{{{folder}/latex/results.tex}}" for folder in (study, "c")]
@@ -83,6 +85,7 @@ def test_the_latex_compiles_within_its_margins(study, cli):
     assert len(body) == 4 and done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
 
 
+@pytest.mark.slow
 def test_a_shift_equals_an_evaluation_with_its_options(study, cli):
     run = study / "cells/full-seed0"
     assert "unseen_combinations" in cli("evaluate", run, "--shifts=all", "--out=e").ok().out
@@ -98,6 +101,7 @@ def test_a_shift_equals_an_evaluation_with_its_options(study, cli):
     cli("evaluate", "mvba-full", "--shifts=unseen_combinations", "--out=x").refused("data.held_out")
 
 
+@pytest.mark.slow
 def test_a_study_has_each_arms_drop(study):
     drops = [
         pd.read_csv(file, index_col="metric").loc["mse", "drop"]

@@ -25,6 +25,7 @@ def paper():
     pd.DataFrame(losses).to_csv("paper/published_training_loss.csv", index=False)
 
 
+@pytest.mark.slow
 def test_a_study_in_pieces_stands_beside_the_paper(paper, cli, monkeypatch):
     monkeypatch.setattr(published, "EPOCH", 2)
     study = ["study", "--config=table1", *TINY_RUN, "--study.arms=full", "--seeds=1", "--out=s"]
@@ -41,6 +42,7 @@ def test_a_study_in_pieces_stands_beside_the_paper(paper, cli, monkeypatch):
     assert "Ours are on other images" in Path("s/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_real_files_give_the_papers_figures(shared_data):
     found = published.read_published(shared_data)
     assert found.scores.loc["full", "paper_mse"] == pytest.approx(0.335, abs=5e-4)

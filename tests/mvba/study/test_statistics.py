@@ -59,6 +59,7 @@ def simulate(seed, effect=0.0, noise=0.02):
     return _seed_rows(table, "mse", plan.contrasts, plan, primary=True)
 
 
+@pytest.mark.slow
 def test_false_alarms_and_power_in_simulated_studies():
     null = [simulate(seed) for seed in range(400)]
     assert np.mean([any(row["p_holm"] <= 0.05 for row in rows) for rows in null]) <= 0.07

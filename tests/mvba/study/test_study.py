@@ -13,7 +13,8 @@ from tests.support import FIXTURES, ROOT, TINY, read, snapshot, wait_for
 STUDY = [*TINY, "--study.arms=full,baseline", "--seeds=2", "--trainer.max_steps=20"]
 
 
-def test_a_killed_study_gives_the_tables_of_an_unbroken_one(cli, spawn):
+@pytest.mark.slow
+def test_a_killed_study_gives_the_tables_of_an_unbroken_one(cli, spawn, cells_in_process):
     process = spawn("study", *STUDY, "--out", "s")
     wait_for(Path("s/cells/full-seed0/checkpoints/last.ckpt").exists, process)
     os.killpg(process.pid, signal.SIGKILL)
@@ -73,6 +74,7 @@ def test_a_killed_study_gives_the_tables_of_an_unbroken_one(cli, spawn):
 
 
 @pytest.mark.rendered
+@pytest.mark.slow
 def test_a_diverged_cell_stops_no_other_and_shows(cli):
     Path("arms.yaml").write_text(
         "study:\n  seeds: 1\n  arms:\n    '=<b>hot</b>': {optimizer.lr: 1e+30}\n"
@@ -124,6 +126,7 @@ def test_a_mistake_is_named(option, word, cli):
     assert not Path("s").exists()
 
 
+@pytest.mark.slow
 def test_a_study_folder_of_each_format_version_opens(cli):
     shutil.copytree(FIXTURES / "study_v1", "s")
     shutil.copytree(FIXTURES / "run_v1", "s/cells/full-seed0")
@@ -139,6 +142,7 @@ def fake_slurm(monkeypatch, **scripts):
     monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:{os.environ['PATH']}")
 
 
+@pytest.mark.slow
 def test_the_array_script_submits_the_cells_and_a_dependent_report(monkeypatch):
     fake_slurm(monkeypatch, sbatch='{ echo "$@"; cat; } >> calls; echo 42')
     subprocess.run(["bash", ROOT / "examples/submit_study.sh", "my study", *STUDY], check=True)
@@ -158,14 +162,11 @@ def test_the_array_script_submits_the_cells_and_a_dependent_report(monkeypatch):
 
 
 @pytest.mark.parametrize(("status", "requeued"), [(138, True), (0, False), (1, False)])
-def test_the_job_script_requeues_only_after_the_warning_signal(status, requeued, monkeypatch):
-    fake_slurm(
-        monkeypatch, srun=f'"$@" --print_config > config; exit {status}', scontrol="touch requeued"
-    )
+@pytest.mark.slow
+def test_the_job_script_requeues_only_after_the_warning_signal(status, requeued, cli, monkeypatch):
+    fake_slurm(monkeypatch, srun=f'echo "$@" > command; exit {status}', scontrol="touch requeued")
     monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")
-    assert (
-        subprocess.run(["bash", ROOT / "examples/train.sbatch", "run", "--seed=7"]).returncode
-        == status
-    )
-    assert Path("requeued").exists() == requeued
-    assert "num_nodes: 2" in Path("config").read_text()
+    done = subprocess.run(["bash", ROOT / "examples/train.sbatch", "run", "--seed=7"])
+    assert done.returncode == status and Path("requeued").exists() == requeued
+    program, *arguments = Path("command").read_text().split()
+    assert program == "mvba" and "num_nodes: 2" in cli(*arguments, "--print_config").ok().out

@@ -38,6 +38,7 @@ def seeds(folder):
     return pd.read_csv(Path(folder, "seeds.csv"), index_col=["arm", "seed"])
 
 
+@pytest.mark.slow
 def test_a_study_has_no_post_processing_until_all_arms_get_it(cli, finished):
     shutil.copytree(finished, "s")
     raw = seeds("s")
@@ -76,6 +77,7 @@ def test_effects_are_in_points_too(finished):
         {"axes": {"postprocess.smoothing": [0, 4]}},
     ],
 )
+@pytest.mark.slow
 def test_no_arm_gets_terms_of_its_own(cli, study):
     cli("study", write_study("s.yaml", **study), "--dry_run").refused("the same for all arms")
 
@@ -95,6 +97,7 @@ def test_restarts_are_refused_unless_every_arm_can_have_them(cli):
     cli("study", *given).refused("arm mine", "postprocess.restarts")
 
 
+@pytest.mark.slow
 def test_compare_takes_raw_scores_or_those_that_all_inputs_share(cli, trained, finished):
     mine = finished / "cells/mine-seed0"
     cli("compare", trained, mine, "--out=c").ok()
@@ -122,6 +125,7 @@ def test_the_studys_variants_are_the_models():
 @pytest.mark.parametrize(
     "draw", [comparison_figures.learning_curves, paper_figures.curves_with_bands]
 )
+@pytest.mark.slow
 def test_a_figure_shows_every_arm_whole_and_in_its_own_style(draw):
     history = pd.DataFrame({"val/fg_ari": [0.1, 0.2]}, pd.Index([1, 2], name="step"))
     arms = [f"a_rather_long_name_of_an_arm,optimizer.lr=0.00{n},model.slots=7" for n in range(14)]

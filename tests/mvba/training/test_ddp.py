@@ -3,9 +3,11 @@ import signal
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
 from tests.support import TINY, assert_same_run, read, wait_for
 
+pytestmark = pytest.mark.slow
 OPTIONS = [*TINY, "--data.image_size=64", "--data.test_scenes=45", "--trainer.max_steps=40"]
 OPTIONS += ["--trainer.validate_every=20", "--optimizer.lr=1e-4"]
 

@@ -44,6 +44,7 @@ def train_with(cli, monkeypatch):
     return train
 
 
+@pytest.mark.slow
 def test_a_true_replay_is_used_and_equals_lightnings_step(train_with, ordinary):
     calls = []
     said = train_with(lambda step, _: lambda *given: calls.append(1) or step(*given))
@@ -98,6 +99,7 @@ FROZEN = [pytest.param(freezes(name), id=name) for name in ARGUMENTS]
 
 
 @pytest.mark.parametrize("fault", [*FAULTS, *FROZEN])
+@pytest.mark.slow
 def test_a_faulty_replay_leaves_no_trace(fault, train_with, ordinary):
     cause = "could not be recorded" if fault in (fails_to_capture, fails_to_launch) else "differs"
     for said in train_with(fault):
@@ -106,6 +108,7 @@ def test_a_faulty_replay_leaves_no_trace(fault, train_with, ordinary):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_stage_that_counts_in_python_is_caught_and_its_count_put_back(train_with, cli):
     Path("idea.py").write_text(
         "import torch\nclass Annealed(torch.nn.Module):\n    replayable = True\n"

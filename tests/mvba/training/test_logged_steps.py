@@ -7,6 +7,8 @@ from lightning import Callback
 import mvba
 from tests.support import LEVEL, TINY
 
+pytestmark = pytest.mark.slow
+
 
 class LossReader(Callback):
     def on_train_batch_end(self, trainer, *_):

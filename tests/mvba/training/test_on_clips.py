@@ -65,6 +65,7 @@ def test_stored_videos_are_cut_into_runs_and_validated_whole():
     assert data.names("test") == ["test/images/v5/0.png"]
 
 
+@pytest.mark.slow
 def test_hdf5_clips_score_as_the_drawn_ones(cli):
     images, masks = map(np.stack, zip(*(drawn("test", n, 64) for n in range(3)), strict=True))
     with h5py.File("clips.h5", "w") as file:
@@ -86,6 +87,7 @@ def test_what_is_no_clip_is_refused(cli):
         trainer.fit(tiny_module(), DataLoader(torch.rand(4, 3, 16, 16), 4))
 
 
+@pytest.mark.slow
 def test_a_users_loader_of_clips_trains_as_ours_does():
     data = SceneDataModule(tiny_module().config.data)
     clips = next(iter(data.train_dataloader())).images.unflatten(0, (2, 2))
@@ -151,6 +153,7 @@ def test_the_contrast_costs_nothing_until_two_slots_that_hold_something_swap():
     assert contrast_cost(swapped, maps, 2) == pytest.approx(0, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_scores_what_track_gives_and_resumes_exactly(cli):
     level = [*VIDEO, "--optimizer.decay=0", "--trainer.validate_every=2"]
     cli("train", *level, "--trainer.max_steps=4", "--out=whole").ok()
@@ -168,6 +171,7 @@ def test_a_run_scores_what_track_gives_and_resumes_exactly(cli):
         assert table[column] == pytest.approx(np.mean(scores))
 
 
+@pytest.mark.slow
 def test_a_study_compares_video_scores(cli, cells_in_process):
     arms = "--study.arms={carried: {}, alone: {experimental.carry: false}}"
     cli("study", *VIDEO, arms, "--seeds=1", "--trainer.max_steps=1", "--out=study").ok()
@@ -201,6 +205,7 @@ def video_fg_ari(module, data):
     return trainer.test(module, data, verbose=False)[0]["test/video_fg_ari"]
 
 
+@pytest.mark.slow
 def test_video_metrics_score_a_users_lightning_module():
     options = DataOptions(image_size=32, frames=2, test_scenes=3)
     settings = {"data.image_size": 32, "data.test_scenes": 3, "data.train_scenes": 4}

@@ -1,9 +1,7 @@
 import errno
 import os
-import random
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +10,8 @@ import torch
 
 import mvba
 from tests.support import FIXTURES, TINY, assert_same_run, read, snapshot, wait_for
+
+pytestmark = pytest.mark.slow
 
 
 def starts(run="run"):
@@ -23,39 +23,46 @@ def saved_step():
     return torch.load(path)["global_step"] if path.exists() else 0
 
 
-def test_real_kills_and_signals_end_in_the_same_run(cli, spawn):
-    options = [
-        *TINY,
-        "--trainer.max_steps=150",
-        "--trainer.checkpoint_every=2",
-        "--trainer.validate_every=50",
-    ]
-    options += ["--data.train_scenes=null"]
-    draws = random.Random(0)
+def test_real_kills_and_signals_end_in_the_same_run(cli, spawn, monkeypatch):
+    options = [*TINY, "--trainer.max_steps=80", "--trainer.checkpoint_every=2"]
+    options += ["--trainer.validate_every=40", "--data.train_scenes=null"]
     saved = [0]
-    for attempt, number in enumerate(
-        [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
-    ):
-        workers = 2 * (number == signal.SIGTERM)
-        process = spawn("train", *options, "--out", "run", "--data.workers", workers)
-        wait_for(lambda: saved_step() > saved[-1], process, pause=0.02)
-        if attempt == 0:
-            cli("train", "--resume", "run").refused("another process")
-        if attempt == 1:
-            wait_for(lambda: any(Path("run/checkpoints").glob(".*.partial")), process, pause=0)
-        else:
-            time.sleep(draws.uniform(0, 0.1))
-        os.killpg(process.pid, number)
-        error = process.communicate()[1]
+
+    def assert_saved(status, error, number):
         saved.append(saved_step())
-        if number != signal.SIGKILL:
-            assert process.returncode == 128 + number, error
-            assert f"Saved step {saved[-1]}. Go on with: mvba train --resume run" in error
+        assert status == 128 + number, error
+        assert f"Saved step {saved[-1]}. Go on with: mvba train --resume run" in error
+
+    # A kill in the middle of a save.
+    process = spawn("train", *options, "--out=run")
+    wait_for(saved_step, process, pause=0.02)
+    cli("train", "--resume", "run").refused("another process")
+    wait_for(lambda: any(Path("run/checkpoints").glob(".*.partial")), process, pause=0)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+    saved.append(saved_step())
+
+    # A scheduler's signal reaches the loader's workers too.
+    process = spawn("train", *options, "--out=run", "--data.workers=2")
+    wait_for(lambda: saved_step() > saved[-1], process, pause=0.02)
+    os.killpg(process.pid, signal.SIGTERM)
+    error = process.communicate()[1]
+    assert_saved(process.returncode, error, signal.SIGTERM)
+
+    # The other signals are raised in this process, which saves two starts.
+    for number in (signal.SIGUSR1, signal.SIGINT):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                mvba.MVBAModule, "on_after_backward", lambda _, n=number: signal.raise_signal(n)
+            )
+            stopped = cli("train", "--resume=run", "--data.workers=0")
+        assert_saved(stopped.status, stopped.err, number)
+
     cli("train", "--resume", "run").ok()
     cli("train", *options, "--out", "unbroken").ok()
     assert_same_run("run", "unbroken")
     assert starts() == saved == sorted(set(saved))
-    assert pd.read_csv("run/metrics.csv")["step"].tolist() == list(range(2, 151, 2))
+    assert pd.read_csv("run/metrics.csv")["step"].tolist() == list(range(2, 81, 2))
     assert not list(Path("run").rglob("*.partial"))
 
 

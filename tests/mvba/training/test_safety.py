@@ -22,6 +22,7 @@ from tests.datamodules.readers.writers import WRITERS, drawn, save
 from tests.support import TINY, assert_same_run, read
 
 
+@pytest.mark.slow
 def test_health_figures_are_right(cli):
     Path("watch.py").write_text(
         "import lightning, torch\nclass Watch(lightning.Callback):\n"
@@ -57,6 +58,7 @@ def test_health_figures_are_right(cli):
         (["--trainer.init_from=mvba-full", "--optimizer.lr=1e-9", "--model.slots=5"], None),
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_learns_no_objects_gets_one_warning(options, words, cli, monkeypatch):
     monkeypatch.setattr(health, "_FROM_STEP", 30 if words else 8)
     monkeypatch.setattr(health, "_WINDOW", 6)
@@ -68,6 +70,7 @@ def test_a_run_that_learns_no_objects_gets_one_warning(options, words, cli, monk
 
 
 @pytest.mark.parametrize(("folder", "workers"), [("images", 0), ("masks", 1)])
+@pytest.mark.slow
 def test_a_file_damaged_in_mid_run_is_named_and_the_run_goes_on(folder, workers, cli):
     WRITERS["index masks"](drawn(), list)
     given = [*TINY, "--data.root=data", "--trainer.checkpoint_every=100"]
@@ -106,6 +109,7 @@ def test_a_worker_outlasts_the_jobs_signal_but_not_its_parents():
     assert worker.exitcode == 0
 
 
+@pytest.mark.slow
 def test_runs_trained_on_other_data_are_other_arms(cli):
     for seed, name in enumerate("ab"):
         WRITERS["index masks"](drawn(seed, {"train": 9, "val": 2}) + drawn(5, {"test": 4}), list)
@@ -119,6 +123,7 @@ def test_runs_trained_on_other_data_are_other_arms(cli):
     assert pd.read_csv("c/seeds.csv")["arm"].tolist() == ["a0", "a0", "b2"]
 
 
+@pytest.mark.slow
 def test_predict_gives_each_image_a_name_of_its_own(cli, trained):
     sizes = {"a.jpg": 20, "a.png": 24, "a-2.jpg": 28, "A-1.png": 32}
     for name, side in sizes.items():
@@ -159,6 +164,7 @@ def test_the_leader_is_lightnings_first_rank(variables, is_first, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_lock_left_by_another_host_is_named_with_the_way_out(cli, monkeypatch):
     def no_flock(*_):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))

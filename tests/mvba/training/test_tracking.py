@@ -19,6 +19,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.support import ROOT, TINY, read, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def records(path):
     """A .wandb file is a 7-byte header and a LevelDB log, in blocks of 32 KiB."""
@@ -73,12 +75,12 @@ def descendants(process):
 def train(spawn, tmp_path):
     """A process with a home of its own, so that it finds no key."""
 
-    def start(*arguments, command="train", **variables):
+    def start(*arguments, **variables):
         environment = {
             k: v for k, v in os.environ.items() if not k.startswith(("WANDB_MODE", "XDG_", "NETRC"))
         }
         environment |= {"HOME": str(tmp_path), "NO_PROXY": "127.0.0.1", **variables}
-        return spawn(command, *arguments, env=environment)
+        return spawn("train", *arguments, env=environment)
 
     return start
 
@@ -89,7 +91,8 @@ def finish(process):
     return error
 
 
-def test_without_a_key_one_offline_run_spans_resumes(train):
+@pytest.mark.rendered
+def test_without_a_key_one_offline_run_spans_resumes(train, cli, offline, monkeypatch):
     named = [
         "--wandb.group=g",
         "--wandb.tags=x,y",
@@ -97,9 +100,10 @@ def test_without_a_key_one_offline_run_spans_resumes(train):
         "--trainer.probe_every=6",
     ]
     finish(train(*TINY, *named, "--out", "run", WANDB_PROJECT="mine", WANDB_ENTITY="lab"))
-    finish(
-        train("--resume", "run", "--trainer.max_steps=8", WANDB_PROJECT="mine", WANDB_ENTITY="lab")
-    )
+    monkeypatch.setenv("WANDB_PROJECT", "mine")
+    monkeypatch.setenv("WANDB_ENTITY", "lab")
+    cli("train", "--resume=run", "--trainer.max_steps=8").ok()
+    offline.teardown()
     runs, rows, found = logged("run")
     assert len(list(Path("run/wandb").glob("offline-*"))) == 2
     assert {
@@ -134,9 +138,11 @@ def test_without_a_key_one_offline_run_spans_resumes(train):
     assert "last.ckpt" in [entry.path for r in found for entry in r.artifact.manifest.contents]
 
 
-def test_a_study_logs_its_cells_in_one_group_and_its_table(train):
+def test_a_study_logs_its_cells_in_one_group_and_its_table(cli, offline, monkeypatch):
     arms = ["--study.arms=baseline,full", "--seeds=1", "--jobs=2"]
-    finish(train(*TINY, *arms, "--out", "s", command="study", WANDB_RUN_ID="shared"))
+    monkeypatch.setenv("WANDB_RUN_ID", "shared")
+    cli("study", *TINY, *arms, "--out=s").ok()
+    offline.teardown()
     runs = [
         logged(folder)[0][0] for folder in ("s", "s/cells/baseline-seed0", "s/cells/full-seed0")
     ]

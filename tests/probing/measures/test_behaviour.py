@@ -39,6 +39,7 @@ def scores(rendered, variant):
 
 
 @pytest.mark.parametrize("variant", ["original", "swapped"])
+@pytest.mark.slow
 def test_only_bound_objects_solve_the_binding_variants(rendered, variant):
     found = scores(rendered, variant)
     for name in ("histogram", "silhouette"):
@@ -47,6 +48,7 @@ def test_only_bound_objects_solve_the_binding_variants(rendered, variant):
     assert found["objects"]["auc"] > 0.99 and found["objects"]["accuracy"] > 0.95
 
 
+@pytest.mark.slow
 def test_a_histogram_solves_a_control(rendered):
     assert scores(rendered, "all_different")["histogram"]["auc"] > 0.95
 
@@ -73,6 +75,7 @@ def test_a_head_trains_alike_under_a_trainer():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_the_heads_fit_and_test_under_a_plain_trainer():
     torch.manual_seed(0)
     kinds = torch.randint(3, (2, 600))

@@ -23,6 +23,7 @@ def is_bound(x, labels, seed):
     return interaction.interaction_p(torch.tensor(x)[design.rows], basis, 0, 1999, seed) <= 0.05
 
 
+@pytest.mark.slow
 def test_the_verdict_is_that_of_the_interaction_test():
     cases = [planted(seed, 1, 0.06, dim=8) for seed in range(8)]
     verdicts = [measure_binding(*case).bound for case in cases]
@@ -31,6 +32,7 @@ def test_the_verdict_is_that_of_the_interaction_test():
 
 
 @pytest.mark.parametrize("noise", [0.01, 1, 10])
+@pytest.mark.slow
 def test_false_alarms_and_power_on_planted_codes(noise):
     assert sum(is_bound(*planted(seed, noise, 0), seed) for seed in range(100)) <= 10
     assert sum(is_bound(*planted(seed, noise, noise / 3), seed) for seed in range(100)) >= 90
@@ -45,6 +47,7 @@ def test_rounding_is_not_taken_for_binding_where_there_is_no_noise(dtype):
     assert measure_binding(*planted(0, 0, 0.01)).bound
 
 
+@pytest.mark.slow
 def test_mean_rgb_of_real_stimuli_is_not_bound():
     alarms = 0
     for seed in range(40):
@@ -71,6 +74,7 @@ def test_the_share_is_unbiased_and_its_interval_covers(noise):
 
 
 @pytest.mark.parametrize("dim", [24, 300])
+@pytest.mark.slow
 def test_scores_do_not_change_under_rotation_shift_or_scale(dim):
     x, labels = planted(0, 2, 0.5, per_class=18, dim=dim)
     moved = 1e-3 * x @ ortho_group.rvs(dim, random_state=0) + 5
@@ -88,6 +92,7 @@ def test_the_linear_probe_is_scikit_learns():
     assert ours.weights.numpy() == pytest.approx(theirs.coef_, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_conjunctive_codes_stand_out_from_additive_ones():
     additive = measure_binding(*planted(0, 0.5, 0), surrogates=5)
     joint = measure_binding(*planted(0, 2.5, 1, effect=0), surrogates=5, mlp=True)

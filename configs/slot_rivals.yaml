@@ -5,5 +5,5 @@ study:
   seeds: 3
   metric: fg_ari
   arms:
-    full:
+    full: {model.encoder.init_args: {stride: 1}} # since 35 is odd
     slot_attention: {config: slot_attention_small}

@@ -7,7 +7,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
+from mvba.config.files import read_settings
+from mvba.config.reading import build, checked
+from mvba.models.build import build_model
+from mvba.study.design import expand
+from mvba.study.options import StudyConfig
 from tests.support import FIXTURES, ROOT, TINY, read, snapshot, wait_for
 
 STUDY = [*TINY, "--study.arms=full,baseline", "--seeds=2", "--trainer.max_steps=20"]
@@ -90,11 +96,17 @@ def test_a_diverged_cell_stops_no_other_and_shows(cli):
     assert "=&lt;b&gt;hot" in Path("s/report.html").read_text()
 
 
-def test_axes_multiply_arms_and_contrasts():
-    from mvba.config.reading import build, checked
-    from mvba.study.design import expand
-    from mvba.study.options import StudyConfig
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["slot_rivals", "slots_or_synchrony", "paper_claims"])
+def test_each_arm_of_a_shipped_study_builds_its_model(name):
+    cells, plan = expand(build(read_settings(name, StudyConfig), kind=StudyConfig))
+    for cell in cells[: len(plan.arms)]:
+        side = cell.config.data.image_size
+        masks = build_model(cell.config).decompose(torch.rand(1, 3, side, side)).masks
+        assert masks.shape[2:] == (side, side)
 
+
+def test_axes_multiply_arms_and_contrasts():
     study = {
         "arms": {"full": None, "plain": {"config": "slot_attention"}},
         "axes": {"model.slots": [3, 4]},

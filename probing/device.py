@@ -27,7 +27,8 @@ def pick_device(wanted: str = "auto", option: str = "device") -> str:
 def _require_kernels(option: str) -> None:
     """Torch calls a GPU available even if it is too old for every kernel of this build."""
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-    built_for = [int(number) for number in re.findall(r"\d+", str(torch.cuda.get_arch_list()))]
+    architectures = torch.cuda.get_arch_list()  # such as sm_75, for compute capability 7.5
+    built_for = [int(re.sub(r"\D", "", name)) for name in architectures]
     oldest = min(built_for, default=0)
     require(
         10 * gpu.major + gpu.minor >= oldest,

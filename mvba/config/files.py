@@ -69,7 +69,10 @@ class _Reader:
     files_read: int = 0
 
     def with_parents(self, path: Path, values: dict[str, Any], *children: Path) -> list[ConfigFile]:
-        """The files that `values` extend, and then their own. `children` led here."""
+        """Returns the files that this one extends, and then this one.
+
+        `children` are the files that extend it, by which a circle is noticed.
+        """
         self.files_read += 1
         require(path.resolve() not in children, f"{path}: it extends itself")
         require(self.files_read <= _MAX_FILES, f"{path}: over {_MAX_FILES} configs")

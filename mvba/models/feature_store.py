@@ -54,8 +54,11 @@ class FeatureLookup:
             names = self.training_files.get(position)
             if not names:
                 return None
-            is_flipped = len(names) == 2 and is_mirrored(positions.keys[number // frames])
-            rows.append(self._read(self.cache.folder / names[is_flipped]))
+            name = names[0]
+            has_mirror_image = len(names) == 2
+            if has_mirror_image and is_mirrored(positions.keys[number // frames]):
+                name = names[1]
+            rows.append(self._read(self.cache.folder / name))
         if not all(rows):
             return None
         no_pixels = torch.empty(len(rows), 0, 0, 3, dtype=torch.uint8)

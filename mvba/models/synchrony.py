@@ -59,7 +59,8 @@ class ComplexLayer(nn.Module):
         real, imaginary, of_magnitudes = z.each(self.weights)
         real = real + _TINY  # so that a sum of 0 has the phase 0
         length = torch.hypot(real, imaginary)
-        magnitude = F.relu(self.norm(length.lerp(of_magnitudes, 0.5) + self.magnitude_bias))
+        mean_of_both = length.lerp(of_magnitudes, 0.5)
+        magnitude = F.relu(self.norm(mean_of_both + self.magnitude_bias))
 
         scale = magnitude / length
         cos = self.phase_bias.cos()

@@ -172,16 +172,14 @@ def k_means(points: Tensor, count: int) -> Tensor:
     images = torch.arange(len(points), device=points.device)
     from_mean = (points - points.mean(1, keepdim=True)).square().sum(2)
     starts = [points[images, from_mean.argmin(1)]]
-    from_starts = torch.full_like(from_mean, torch.inf)
     for _ in range(count - 1):
-        from_last = (points - starts[-1][:, None]).square().sum(2)
-        from_starts = from_starts.minimum(from_last)
+        from_starts = _to_nearest(points, torch.stack(starts, 1))
         starts.append(points[images, from_starts.argmax(1)])
-    return _improved(points, torch.stack(starts, 1))
+    return _lloyds_rounds(points, torch.stack(starts, 1))
 
 
 def best_k_means(points: Tensor, count: int, tries: int = 10) -> Tensor:
-    """The same, but the best of several starts by k-means++, as scikit-learn makes them.
+    """Runs k-means from several k-means++ starts, and returns the tightest centres, B x K x C.
 
     Every image gets the same random numbers, so its centres do not depend on its batch.
     """
@@ -193,11 +191,12 @@ def best_k_means(points: Tensor, count: int, tries: int = 10) -> Tensor:
         starts = []
         chances = torch.ones_like(points[..., 0])
         for quantile in quantiles:
+            # This draws a point in proportion to its chance.
             running_sums = chances.cumsum(1)
             chosen = (running_sums < quantile * running_sums[:, -1:]).sum(1)
             starts.append(points[images, chosen])
             chances = _to_nearest(points, torch.stack(starts, 1))
-        found.append(_improved(points, torch.stack(starts, 1)))
+        found.append(_lloyds_rounds(points, torch.stack(starts, 1)))
         errors.append(_to_nearest(points, found[-1]).sum(1))
     return torch.stack(found)[torch.stack(errors).argmin(0), images]
 
@@ -207,8 +206,8 @@ def _to_nearest(points: Tensor, centres: Tensor) -> Tensor:
     return (points[:, :, None] - centres[:, None]).square().sum(3).amin(2)
 
 
-def _improved(points: Tensor, centres: Tensor) -> Tensor:
-    """Lloyd's rounds: each centre moves to the mean of its points."""
+def _lloyds_rounds(points: Tensor, centres: Tensor) -> Tensor:
+    """In each round, every centre moves to the mean of its points."""
     for _ in range(_K_MEANS_ROUNDS):
         members = F.one_hot(nearest_centre(points, centres), centres.shape[1]).to(points)
         sizes = members.sum(1)[..., None]

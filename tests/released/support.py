@@ -59,9 +59,9 @@ def assert_holds_parts(out, file):
         np.testing.assert_allclose(getattr(out, part), expected, atol=2e-3, rtol=1e-3, err_msg=part)
 
 
-def assert_resumes(run, cli):
+def assert_resumes(run, cli, *options):
     """The run was cut off after three steps. The release went on with it, and stored the end."""
-    cli("train", "--resume", run).ok()
+    cli("train", "--resume", run, *options).ok()
     assert [start["step"] for start in read(f"{run}/run.json")["starts"]] == [0, 3]
     timed = pd.read_csv(f"{run}_metrics.csv").filter(like="per_second").columns
     assert_holds_table(f"{run}/metrics.csv", f"{run}_metrics.csv", timed, rtol=2e-3, atol=2e-3)

@@ -1,11 +1,16 @@
 # For `mvba study`: do the MVBA paper's gains appear in its own model? See docs/reproduced.md.
 extends: paper_small
 study:
-  seeds: 5
+  seeds: 3
   metric: paper_mse
   arms:
     baseline:
+    spatial_fixed:
+    feature_fixed:
     full_fixed:
+    spatial:
+    feature:
     full:
-    at_bounds: {model.variant: full_fixed, experimental.alpha: [1.0, 3.0]}
-  contrasts: ["baseline:full", "full_fixed:full", "at_bounds:full"]
+    sound_baseline: {model.variant: baseline, experimental.weighted_mean: true}
+    sound_full: {model.variant: full, experimental.weighted_mean: true}
+  contrasts: ["baseline:full", "sound_baseline:full", "sound_baseline:sound_full", "full_fixed:full"]

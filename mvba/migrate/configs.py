@@ -107,7 +107,10 @@ def _without_lacking_stages(settings: Settings) -> Settings:
 def as_stored(settings: Settings) -> Settings:
     """The config of a stored run or study, which must go on as it began."""
     as_then = {"trainer.val_loss": "error"} if _has_recipe(settings) else {}
-    return as_then | with_current_keys(settings)
+    settings = as_then | with_current_keys(settings)
+    if settings.get(_ARCHITECTURE) == "paper":
+        settings[_ARGUMENTS] = {"weighted_mean": False} | settings[_ARGUMENTS]
+    return settings
 
 
 def kept_settings(stored: Settings, info: Mapping[str, Any]) -> Settings:

@@ -31,6 +31,8 @@ class MVBA(BindingModel):
         dropout: Dropout in the slots' MLP, and with `as_released` in WHAT too.
         as_released: Add the details that only the authors' code has: its initialisation,
             LayerNorms in the MLPs of α, WHERE and WHAT, and further dropouts.
+        weighted_mean: Update each slot with the weighted mean of the values, as Locatello and
+            others do. The MVBA authors take their weighted sum, which grows with the image.
         alpha: Give every slot this α, in place of its variant's learned α or 1. Of two numbers,
             the first is for WHERE and the second for WHAT.
         alpha_min: The lowest α that can be learned. It starts near 1.6 and stays under 3.
@@ -50,6 +52,7 @@ class MVBA(BindingModel):
         heads: int = 4,
         dropout: float = 0.1,
         as_released: bool = False,
+        weighted_mean: bool = False,
         alpha: FixedAlpha = None,
         alpha_min: float = 1.0,
         alpha_as: Literal["power", "gain"] = "power",
@@ -61,7 +64,13 @@ class MVBA(BindingModel):
         shared: dict[str, Any] = {"feature_dim": feature_dim, "slot_dim": slot_dim}
         shared |= {"dropout": dropout, "as_released": as_released}
         self.slot_attention = stages.build(
-            "attention", SlotAttention, slots=slots, iterations=iterations, heads=heads, **shared
+            "attention",
+            SlotAttention,
+            slots=slots,
+            iterations=iterations,
+            heads=heads,
+            weighted_mean=weighted_mean,
+            **shared,
         )
         self.add_streams(
             stages,
@@ -167,6 +176,7 @@ class SlotAttention(nn.Module):
         dropout: float = 0.0,
         heads: int = 1,
         as_released: bool = False,
+        weighted_mean: bool = False,
     ) -> None:
         super().__init__()
         require(
@@ -176,6 +186,7 @@ class SlotAttention(nn.Module):
         self.heads = heads
         self.iterations = iterations
         self.as_released = as_released
+        self.weighted_mean = weighted_mean
         self.norm = nn.LayerNorm(slot_dim)
         self.query = nn.Linear(slot_dim, slot_dim)
         self.key = nn.Linear(feature_dim, slot_dim)
@@ -228,7 +239,8 @@ class SlotAttention(nn.Module):
         mass = attention.sum(3, keepdim=True)
         pooled = (attention.flatten(1, 2) @ inputs).unflatten(1, (self.heads, -1))
         values = pooled @ self._by_head(self.value.weight).mT
-        return values + mass * self._by_head(self.value.bias).mT
+        weighted_sum = values + mass * self._by_head(self.value.bias).mT
+        return weighted_sum / (mass + 1e-8) if self.weighted_mean else weighted_sum
 
     def _by_head(self, parameter: Tensor) -> Tensor:
         return parameter.view(self.heads, len(parameter) // self.heads, -1)

@@ -19,7 +19,9 @@ class PlainSlotAttention(SlotAttention):
         heads: int = 1,
     ) -> None:
         """It takes the arguments of the paper's attention, except `as_released`."""
-        super().__init__(feature_dim, slot_dim, slots, iterations, dropout, heads)
+        super().__init__(
+            feature_dim, slot_dim, slots, iterations, dropout, heads, weighted_mean=True
+        )
 
     def add_first_slots(self, slots: int, slot_dim: int) -> None:
         self.mean = nn.Parameter(0.1 * torch.randn(1, slot_dim))
@@ -29,6 +31,3 @@ class PlainSlotAttention(SlotAttention):
 
     def first_slots(self, noise: Tensor) -> Tensor:
         return self.mean + noise * self.log_std.exp()
-
-    def gather(self, inputs: Tensor, attention: Tensor) -> Tensor:
-        return super().gather(inputs, attention) / (attention.sum(3, keepdim=True) + 1e-8)

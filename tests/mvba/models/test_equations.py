@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import mvba
 from mvba.config.files import read_settings
 from mvba.config.reading import build
 from mvba.losses.reconstruction import sample_pixels
@@ -101,3 +102,20 @@ def test_a_step_compiles_as_one_graph(recipe):
     compiled = torch.compile(model.loss, fullgraph=True, backend="eager", dynamic=False)
     plain_loss = model.loss(*arguments)["loss"]
     assert_same(compiled(*arguments)["loss"], plain_loss, list(model.parameters()), 1e-3)
+
+
+def test_the_weighted_mean_changes_the_update_and_no_first_weight():
+    def attention(weighted_mean):
+        settings = {"data.image_size": 16, "experimental.weighted_mean": weighted_mean}
+        return mvba.MVBAModule(settings, "release").model.slot_attention
+
+    summing = attention(False)
+    averaging = attention(True)
+    torch.testing.assert_close(averaging.state_dict(), summing.state_dict(), rtol=0, atol=0)
+
+    inputs = torch.randn(2, 9, 72)
+    weights = torch.rand(2, 4, 4, 9)  # B x heads x K x N
+    values = summing.value(inputs).unflatten(2, (4, -1)).transpose(1, 2)
+    torch.testing.assert_close(summing.gather(inputs, weights), weights @ values)
+    expected = (weights / weights.sum(3, keepdim=True)) @ values
+    torch.testing.assert_close(averaging.gather(inputs, weights), expected)

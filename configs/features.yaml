@@ -8,4 +8,3 @@ experimental:
   edge_share: 0
   segment_cost: 0
   blur_cost: 0.02
-postprocess: {restarts: 0}

@@ -5,4 +5,4 @@ data: {image_size: 448, mask_size: 224}  # scored as `photos` is
 optimizer: {lr: 2.0e-4, warmup_steps: 20}
 trainer: {init_from: mvba-photos, max_steps: 100, validate_every: 50}
 experimental: {place_weight: 0.05, guide_weight: 1, carry: true}
-postprocess: {smoothing: 8, smoothing_size: 112}
+postprocess: {smoothing_size: 112}  # for `--postprocess edges`

@@ -6,4 +6,3 @@ model:
   attention: plain
   decoder: broadcast
 experimental: {segment_cost: 0, blur_cost: 0}
-postprocess: {colour_noise: 0}

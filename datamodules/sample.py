@@ -14,6 +14,7 @@ SPLIT_WORDS |= {"val": "val", "valid": "val", "validation": "val"}
 SPLIT_WORDS |= {"test": "test", "testing": "test"}
 Colour = tuple[int, int, int]
 Properties = Mapping[str, str | float | Colour]
+SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}  # as prose has them
 ENDLESS = 2**62
 """The length of a stream of scenes."""
 IGNORE = -1

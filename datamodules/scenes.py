@@ -51,6 +51,7 @@ class SceneDataModule(LightningDataModule):
     is the first frame of a clip. `stored` takes the place of the data that the options name.
 
     A Trainer's test leaves out the training images, their copies and the frames of their videos.
+    With `test_on="val"`, the validation scenes take the place of the test scenes, as they are.
     """
 
     one_epoch = False
@@ -63,11 +64,17 @@ class SceneDataModule(LightningDataModule):
     """Makes a training batch from its positions alone, or gives None to have it read."""
 
     def __init__(
-        self, options: DataOptions | None = None, seed: int = 0, stored: StoredData | None = None
+        self,
+        options: DataOptions | None = None,
+        seed: int = 0,
+        stored: StoredData | None = None,
+        *,
+        test_on: Split = "test",
     ) -> None:
         super().__init__()
         self.options = options or DataOptions()
         self.seed = seed
+        self.test_on = test_on
         self.workers = self.options.workers or 0
         self.stored = stored or (None if self.options.is_drawn else open_stored(self.options))
         self.leak_finder = LeakFinder(self.stored) if self.stored else None
@@ -79,7 +86,11 @@ class SceneDataModule(LightningDataModule):
         if self.stored and len(self.scenes("test")):
             self.clips("test")  # masks that cannot score a video are refused before any training
 
+    def _source_of(self, split: Split) -> Split:
+        return self.test_on if split == "test" else split
+
     def _open(self, split: Split) -> CachedSplit:
+        split = self._source_of(split)
         sizes = self.options.image_size, self.options.true_mask_size
         if not self.stored:
             drawn = MovingScenes if self.options.frames > 1 else GeneratedScenes
@@ -99,10 +110,11 @@ class SceneDataModule(LightningDataModule):
         if self.options.frames == 1 or (self.stored and not self.stored.has_masks):
             return []
         if self.stored:
-            require_video_masks(self.stored, split)
+            require_video_masks(self.stored, self._source_of(split))
         return self._all_clips(split)
 
     def _all_clips(self, split: Split) -> list[Clip]:
+        split = self._source_of(split)
         if split not in self._clips:
             if self.stored:
                 self._clips[split] = stored_clips(self.stored, split)
@@ -158,13 +170,14 @@ class SceneDataModule(LightningDataModule):
 
     def describe(self) -> str:
         """Says what was found, in one line."""
-        sizes = {split: f"{len(self.scenes(split)):,}" for split in SPLITS}
+        shown = SPLITS if self.test_on == "test" else SPLITS[:2]
+        sizes = {split: f"{len(self.scenes(split)):,}" for split in shown}
         if not self.stored and self.options.train_scenes is None:
             sizes["train"] = "endless"
         source = self.stored.description if self.stored else f"drawn {self.options.kind} scenes"
         if self.options.frames > 1:
             units = {"train": "frames", "val": "clips", "test": "clips"}
-            return f"{source}: " + ", ".join(f"{sizes[x]} {x} {units[x]}" for x in SPLITS)
+            return f"{source}: " + ", ".join(f"{sizes[x]} {x} {units[x]}" for x in shown)
         if self.stored and (protocol := self.options.protocol):
             source += f" (protocol: {PROTOCOLS[protocol]}, at {self.options.true_mask_size} pixels)"
         return f"{source}: " + ", ".join(f"{size} {split}" for split, size in sizes.items())
@@ -210,7 +223,7 @@ class SceneDataModule(LightningDataModule):
     def leave_out_leaks(self, trained_on: Signatures | None = None) -> None:
         """Takes out of the test split what was trained on, here or as `trained_on` says."""
         stored = self.stored
-        if not (stored and self.leak_finder):
+        if not (stored and self.leak_finder) or self.test_on != "test":
             return
         seen = joined([self.leak_finder.of_training(), trained_on])
         if self._seen is not None and np.array_equal(seen, self._seen):

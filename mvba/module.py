@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch._functorch.config
 from lightning import LightningModule
 from torch import Tensor
 
@@ -43,6 +44,7 @@ from mvba.postprocess.refined import BeforeAndAfter
 from mvba.report.console import progress, warn
 from mvba.training import checkpoint as checkpoints
 from mvba.training.batch import Batch, as_batch, with_padding_marked
+from mvba.training.fine_tuning import resolve_new_run
 from probing.backbones import Backbone
 from probing.device import exact_float32
 
@@ -87,7 +89,7 @@ class MVBAModule(LightningModule):
     """
 
     def __init__(
-        self, settings: Mapping[str, Any] | Built | None = None, config: Files = "fast"
+        self, settings: Mapping[str, Any] | Built | None = None, config: Files = ()
     ) -> None:
         super().__init__()
         built = settings if isinstance(settings, Built) else _build(settings or {}, config)
@@ -286,7 +288,11 @@ class MVBAModule(LightningModule):
 
     @cached_property
     def _loss(self) -> Loss:
-        return torch.compile(self.model.loss) if self.config.trainer.compile else self.model.loss
+        if not self.config.trainer.compile:
+            return self.model.loss
+        # Lightning runs the backward pass outside autocast, and torch.compile assumes the opposite.
+        outside_autocast = torch._functorch.config.patch(backward_pass_autocast="off")
+        return outside_autocast(torch.compile(self.model.loss))  # type: ignore[no-any-return]
 
     def _follow_schedule(self) -> None:
         """A scheduler, or an optimiser of another kind, means that someone else sets the rate."""
@@ -299,14 +305,23 @@ class MVBAModule(LightningModule):
 
     def _log_training(self, values: Mapping[str, Tensor]) -> None:
         """Logs each value's mean over all ranks, and over the steps since the last logged row."""
-        stacked = torch.stack([value.detach().float() for value in values.values()])
-        over_ranks = dict(zip(values, self.trainer.strategy.reduce(stacked), strict=True))
-        means = self._running_means.add(over_ranks, self.global_step, steps_per_row(self.trainer))
-        if not (self.logs_each_step or gets_row(self.trainer, self.global_step + 1)):
+        detached = {name: value.detach().float() for name, value in values.items()}
+        means = self._running_means.add(detached, self.global_step, steps_per_row(self.trainer))
+        if gets_row(
+            self.trainer, self.global_step + 1
+        ):  # only then do the ranks wait for each other
+            means = self._over_ranks(means)
+        elif not self.logs_each_step:
             return
         has_bar = self.trainer.progress_bar_callback is not None  # a bar makes the step wait
         for name, mean in means.items():
             self.log(f"train/{name}", mean, prog_bar=has_bar and name == "loss", batch_size=1)
+
+    def _over_ranks(self, values: Mapping[str, Tensor | float]) -> dict[str, Tensor]:
+        if not values:
+            return {}
+        stacked = torch.stack([torch.as_tensor(x, device=self.device) for x in values.values()])
+        return dict(zip(values, self.trainer.strategy.reduce(stacked), strict=True))
 
     # Validation, test and prediction.
 
@@ -418,7 +433,8 @@ class MVBAModule(LightningModule):
         checkpoint["masks_from"] = self.model.masks_from
         # The row of a step at which training stops is logged, however few steps it has.
         means = RunningMeans() if self.trainer.should_stop else self._running_means
-        checkpoint["running_means"] = means.state_dict()
+        sums = {name: float(total) for name, total in self._over_ranks(means.sums).items()}
+        checkpoint["running_means"] = means.state_dict() | {"sums": sums}
         checkpoint["is_inside_step"] = self._step_of_last_batch == self.global_step
         origin = checkpoints.origin_of(self.model)
         checkpoint |= origin | {"code": checkpoint.get("code", {}) | origin.get("code", {})}
@@ -463,7 +479,7 @@ def _build(settings: Mapping[str, Any], files: Files) -> Built:
     given = checked(settings)
     if "seed" not in given and "seed" not in read_settings(files):
         given["seed"] = int(os.environ.get("PL_GLOBAL_SEED", 0))
-    config = resolve(given, files)
+    config = resolve_new_run(given, files)
     acting = (*_MODULE_KEYS, "data.", "trainer.init_from")
     if unused := [key for key in given if not key.startswith(acting)]:
         warn(f"{', '.join(unused)}: of no effect on MVBAModule; your Trainer decides these")

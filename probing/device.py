@@ -1,27 +1,42 @@
 """Chooses a device, and keeps measurements on it exact."""
 
+import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from datamodules.utils.errors import require
+from datamodules.utils.errors import InputError, require
 
 
 def pick_device(wanted: str = "auto", option: str = "device") -> str:
     """`auto` takes CUDA, else MPS, else the CPU."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     usable = [name for name, is_there in present.items() if is_there] + ["cpu"]
-    require(
-        wanted in ("auto", *usable),
-        f"{option}: {wanted!r} is not available; this machine has {', '.join(usable)}",
-    )
+    if wanted not in ("auto", *usable):
+        problem = f"{option}: {wanted!r} is not available; this machine has {', '.join(usable)}"
+        raise InputError("; ".join(filter(None, [problem, why_gpu_is_unused()])))
     device = usable[0] if wanted == "auto" else wanted
     if device == "cuda" and torch.version.cuda:
         _require_kernels(option)
     return device
+
+
+def why_gpu_is_unused() -> str | None:
+    """Says why torch has no CUDA, on a machine that has NVIDIA's driver."""
+    if torch.cuda.is_available() or not shutil.which("nvidia-smi"):
+        return None
+    if torch.version.cuda is None:
+        return f"nvidia-smi is installed, but torch {torch.__version__} was built without CUDA"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU"
+    return (
+        "nvidia-smi is installed, but torch finds no GPU; check that it lists one, and that the "
+        f"driver supports CUDA {torch.version.cuda}"
+    )
 
 
 def _require_kernels(option: str) -> None:
@@ -39,19 +54,31 @@ def _require_kernels(option: str) -> None:
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
-    """Turns off TF32, with which a GPU rounds convolutions and products to 10 bits.
+    """Turns off TF32, with which a GPU rounds convolutions and products to 10 bits."""
+    with float32_precision("ieee"):
+        yield
 
-    It uses `fp32_precision`. Reading the older `allow_tf32` fails once a user has set that.
+
+@contextmanager
+def float32_precision(precision: str) -> Iterator[None]:
+    """Sets how a GPU multiplies float32 numbers, "ieee" or "tf32", for a while.
+
+    It reads `fp32_precision`. Reading the older `allow_tf32` fails once a user has set that.
     """
-    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    cudnn: Any = torch.backends.cudnn
+    backends = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
     before = [backend.fp32_precision for backend in backends]
-    for backend in backends:
-        backend.fp32_precision = "ieee"
+
+    def set_all(precisions: list[str]) -> None:
+        cudnn.allow_tf32 = precisions[0] == "tf32"  # `cudnn.flags` raises unless this agrees
+        for backend, value in zip(backends, precisions, strict=True):
+            backend.fp32_precision = value
+
+    set_all([precision] * len(backends))
     try:
         yield
     finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
+        set_all(before)
 
 
 @contextmanager

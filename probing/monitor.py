@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pandas as pd
@@ -24,25 +25,47 @@ _LIGHT: dict[str, Any] = {"single_images": 576, "bags": 36, "layouts": 4, "varia
 _LIGHT |= {"surrogates": 0, "mlp": False, "pair_steps": 200, "patch_images": 100, "cache": None}
 
 
-def logged_values(
-    result: Result, by_backbone: bool = False, of_backbone: str | None = None
-) -> dict[str, float]:
-    """Each layer's scores as binding/LAYER/NAME, of all backbones or of one."""
-    values = {}
+def _scores(result: Result) -> Iterator[tuple[str, str, float]]:
+    """Yields the backbone, LAYER/NAME and the value of each score that applies."""
     for task in task_classes():
         table = getattr(result, task.table)
         for backbone, name, value in task.logged(table) if len(table) else ():
-            if of_backbone in (None, backbone):
-                values[PREFIX + (f"{backbone}/{name}" if by_backbone else name)] = float(value)
-    return {key: value for key, value in values.items() if not math.isnan(value)}
+            if not math.isnan(value):
+                yield backbone, name, float(value)
 
 
-def log_result(logger: Any, result: Result, step: int, by_backbone: bool = False) -> None:
-    """The scores, and the tables if the logger takes tables."""
-    logger.log_metrics(logged_values(result, by_backbone), step)
+def logged_values(result: Result, of_backbone: str | None = None) -> dict[str, float]:
+    """Each layer's scores as binding/LAYER/NAME, of all backbones or of one."""
+    scores = _scores(result)
+    return {PREFIX + name: x for backbone, name, x in scores if of_backbone in (None, backbone)}
+
+
+def curves_by_layer(result: Result) -> dict[str, dict[int, float]]:
+    """Each score along the layers of each model, as binding/MODEL/NAME.
+
+    Layers are numbered from 0. A score of a whole model, or of a baseline, has no curve.
+    """
+    by_name: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for backbone, key, value in _scores(result):
+        layer, _, name = key.rpartition("/")
+        by_name[backbone, name][layer] = value
+    return {
+        f"{PREFIX}{backbone}/{name}": dict(enumerate(values.values()))
+        for (backbone, name), values in by_name.items()
+        if len(values) > 1
+    }
+
+
+def summary_values(result: Result) -> dict[str, float]:
+    """Every score of every backbone, as binding/MODEL/LAYER/NAME."""
+    return {f"{PREFIX}{backbone}/{name}": value for backbone, name, value in _scores(result)}
+
+
+def log_tables(logger: Any, result: Result, step: int) -> None:
+    """Logs each table that has rows, if the logger takes tables."""
     for name in ("layers", "pairs", *FURTHER_TABLES) if hasattr(logger, "log_table") else ():
         if len(table := getattr(result, name)):
-            logger.log_table(key=f"binding/{name}", dataframe=table, step=step)
+            logger.log_table(key=f"{PREFIX}{name}", dataframe=table, step=step)
 
 
 class BindingMonitor(Callback):
@@ -123,7 +146,8 @@ class BindingMonitor(Callback):
             return probe_all([backbone], self._tasks, self.options, with_baselines=False)
 
     def _log(self, logger: Any, result: Result, step: int) -> None:
-        log_result(logger, result, step)
+        logger.log_metrics(logged_values(result), step)
+        log_tables(logger, result, step)
         if hasattr(logger, "log_image") and (figure := over_training(self.history)):
             figure.savefig(picture := io.BytesIO(), format="png")
             logger.log_image(key=f"{PREFIX}curves", images=[Image.open(picture)], step=step)

@@ -170,3 +170,35 @@ def coco_sample(shared_data, tmp_path_factory) -> Path:
 def cells_in_process(monkeypatch):
     """A study's cells run in this process, which saves the start of one for each."""
     monkeypatch.setattr("mvba.study.launch.Popen", InProcess)
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    """A stand-in for W&B, to which this process and those that it starts are logged in."""
+    import wandb
+
+    from tests.wandb_server import WandbServer
+
+    stand_in = WandbServer()
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "XDG_", "NETRC"))]:
+        monkeypatch.delenv(name)
+    variables = {
+        "HOME": str(tmp_path),
+        "NO_PROXY": "127.0.0.1",
+        "WANDB_BASE_URL": stand_in.url,
+        "WANDB_API_KEY": "0" * 40,
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_SILENT": "true",
+        "WANDB_X_DISABLE_STATS": "true",
+        "WANDB_X_DISABLE_META": "true",
+        "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.05",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    wandb.teardown()
+    yield stand_in
+    stand_in.answering.set()
+    stand_in.storing.set()
+    wandb.teardown()
+    stand_in.stop()
+    assert not stand_in.unknown

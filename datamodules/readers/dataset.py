@@ -76,6 +76,7 @@ class OwnDataset(Reader):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         given = source.options.dataset
+        # It comes before `_sets`, since a worker must import the class before it unpickles them.
         self.spec = ComponentSpec("data.dataset", str(given.class_path), Dataset, given.init_args)
         self.description = f"the Dataset {self.spec.kind.__name__}"
         require("split" not in given.init_args, "data.dataset.init_args: `split` is set by mvba")

@@ -48,6 +48,10 @@ class ComponentSpec:
         file = file_of(self.kind)
         self.digest = file_digest(file) if file else None
 
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """Pickles the class by its path, so that a worker that is not forked imports its file."""
+        return type(self), (self.option, self.class_path, self.base, self.init_args, self.home)
+
     def build(self, expected: str = "", /, **arguments: Any) -> Any:
         """Calls the constructor. If that fails, the message ends with the `expected` form."""
         init_args = self._typed_init_args()

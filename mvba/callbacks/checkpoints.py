@@ -34,6 +34,7 @@ class Checkpointer(Callback):
         minutes: The longest time between checkpoints.
         best_loss: The validation loss to beat.
         flush: Is called after each logged step, and before each write.
+        on_saved: Is called after each new last.ckpt but the final one.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Checkpointer(Callback):
         minutes: float,
         best_loss: float,
         flush: Callable[[], None],
+        on_saved: Callable[[], None],
     ) -> None:
         self.folder = folder
         self.every = every
@@ -51,6 +53,7 @@ class Checkpointer(Callback):
         self.minutes = minutes
         self.best_loss = best_loss
         self.flush = flush
+        self.on_saved = on_saved
         self._signal = 0
         self._saved_at = time.monotonic()
         self._is_best = False
@@ -104,6 +107,8 @@ class Checkpointer(Callback):
             together(lambda: self._write(names, checkpoint, trainer.is_global_zero))
         if signal:
             raise Stopped(signal, f"Saved step {self._step}.")
+        if "last" in names and not is_last:
+            self.on_saved()
 
     def _write(self, names: list[str], checkpoint: Checkpoint, is_writer: bool) -> None:
         if "last" in names:

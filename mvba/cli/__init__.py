@@ -15,6 +15,7 @@ _COMMANDS = {
     "predict": "split your own images into objects",
     "study": "train arms x seeds, and compare them",
     "compare": "paired statistics on run folders or CSV files",
+    "runs": "list the runs below a folder, with their validation scores",
     "probe": "measure binding in a vision model, layer by layer",
     "data": "look at a data set, or export drawn scenes and pairs",
 }

@@ -31,11 +31,17 @@ _MAIN_KEYS = (
     *("data.root", "data.image_size", "data.batch_size", "optimizer.lr", "trainer.max_steps"),
     *("wandb.mode", "wandb.project", "study.arms", "study.metric", "tasks", "layers"),
 )
-_OPERANDS = {"evaluate": "[MODEL] ", "predict": "MODEL IMAGE|FOLDER... ", "compare": "INPUT... "}
+_OPERANDS = {
+    "evaluate": "[MODEL] ",
+    "predict": "MODEL IMAGE|FOLDER... ",
+    "compare": "INPUT... ",
+    "runs": "[DIR] ",
+}
 _EXAMPLES = {
     "train": [
         "--model.architecture mine.py:Net --data.root DIR --out runs/mine",
         "--resume runs/mine",
+        "--resume wandb://ENTITY/PROJECT/RUN",
     ],
     "evaluate": ["runs/mine --config textured", "mine.py:Net --weights net.pt --out runs/scores"],
     "predict": [
@@ -47,6 +53,7 @@ _EXAMPLES = {
         "runs/a runs/b --out runs/compared",
         "theirs.csv --metric fg_ari --out runs/compared",
     ],
+    "runs": ["", "runs/study"],
     "probe": ["--backbone facebook/dinov2-small", "--backbone runs/mine --tasks pairs,properties"],
     "data": [
         "--data.root DIR --out runs/data",
@@ -95,7 +102,7 @@ class Parser(argparse.ArgumentParser):
             ),
             allow_abbrev=False,
         )
-        self.examples = [f"  mvba {command} {example}" for example in _EXAMPLES[command]]
+        self.examples = [f"  mvba {command} {example}".rstrip() for example in _EXAMPLES[command]]
         self.keys = keys
         self.prefix = prefix
 
@@ -145,7 +152,8 @@ class Parser(argparse.ArgumentParser):
 
     def add_model_source(self, is_optional: bool = False) -> None:
         about = (
-            "a run folder or checkpoint; a shipped model, such as mvba-full or mvba-photos; a "
+            "a run folder, checkpoint or wandb://ENTITY/PROJECT/RUN; a shipped model, such as "
+            "mvba-full or mvba-photos; a "
             "baseline, such as colour_regions; or a class of your own, as in mine.py:Net"
         )
         self.add_argument("model", nargs="?" if is_optional else None, metavar="MODEL", help=about)

@@ -22,7 +22,8 @@ def _keys(text: str) -> list[str]:
 def _parse(argv: list[str]) -> tuple[Namespace, Settings]:
     parser = Parser("compare", __doc__, Config, prefix="wandb.")
     add = parser.add_argument
-    about = "a run or evaluation folder, or a CSV file, which may have `arm` and `seed` columns"
+    about = "a run or its evaluation, a folder of runs, or a CSV file, which may have the columns "
+    about += "`arm` and `seed`"
     add("inputs", type=path, nargs="+", metavar="RUN|CSV", help=about)
     add("--out", type=path, metavar="DIR", required=True)
     about = "the primary metric (default: the first of video_fg_ari, paper_mse, feature_mse, mse "
@@ -65,10 +66,10 @@ def main(argv: list[str]) -> None:
     from mvba.study.analysis import analyse
     from mvba.study.arms import name_arms
     from mvba.study.results import save_comparison
-    from mvba.study.scores import map_columns, read_inputs, require_same_images
+    from mvba.study.scores import map_columns, read_inputs, require_same_images, with_runs_below
     from mvba.study.terms import put_on_same_terms
 
-    inputs = read_inputs(given.inputs, {*metrics, *mapping})
+    inputs = read_inputs(with_runs_below(given.inputs), {*metrics, *mapping})
     require(
         len(inputs) > 1,
         "compare needs two or more run folders or CSV files, or a CSV file with an `arm` column",

@@ -21,6 +21,8 @@ def main(argv: list[str]) -> None:
     about = f"also score these, and the drop under each: all, or some of {', '.join(SHIFTS)}"
     parser.add_argument("--shifts", type=listed, default=[], metavar="NAMES", help=about)
     parser.add_argument("--video", action="store_true", help="track objects through whole clips")
+    about = "the split to score; use val while you tune (default: test)"
+    parser.add_argument("--split", choices=("test", "val"), default="test", help=about)
     given, settings = parser.parse(argv)
     require(given.alpha is None or 0 < given.alpha <= 3, "--alpha must be above 0 and at most 3")
     require(not (given.video and given.shifts), "--video takes no --shifts")
@@ -53,7 +55,7 @@ def main(argv: list[str]) -> None:
         )
         arguments["alpha"] = given.alpha
 
-    evaluator = Evaluator(opened, given.device, given.slots, arguments)
+    evaluator = Evaluator(opened, given.device, given.slots, arguments, given.split)
     out = evaluator.evaluate(given.out, given.shifts)
     if given.shifts:
         drops = main_drops(pd.read_csv(out / "shifts.csv"))

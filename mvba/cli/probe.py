@@ -70,7 +70,7 @@ def main(argv: list[str]) -> None:
     from mvba.report.probe import PROBE, save_probe
     from mvba.training.hardware import tuned_process
     from probing.activations import probe_activations
-    from probing.monitor import log_result
+    from probing.monitor import curves_by_layer, log_tables, summary_values
     from probing.pipeline import probe_all
     from probing.tasks import Tasks, choose_tasks
 
@@ -92,6 +92,8 @@ def main(argv: list[str]) -> None:
         for sentence in save_probe(out, result, tasks, asdict(config) | sources, steps):
             say(sentence)
         wandb_run = WandbRun(config.wandb, out, new_run_id(), asdict(config) | sources, "probe")
-        log_result(RunLogger(None, wandb_run), result, 0, by_backbone=True)
+        wandb_run.log_by_layer(curves_by_layer(result))
+        wandb_run.summarise(summary_values(result))
+        log_tables(RunLogger(None, wandb_run), result, 0)
         wandb_run.finish()
     say(f"Report: {out / 'report.html'}")

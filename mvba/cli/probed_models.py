@@ -41,7 +41,9 @@ def open_models(
     )
     backbones = []
     for name, source in sources.items():
-        weights = (given.weights, given.weights_key) if name == last else (None, None)
+        weights: tuple[Path | None, str | None] = (None, None)
+        if name == last and given.weights:
+            weights = (locate(given.weights), given.weights_key)
         backbone = _as_backbone(name, source, options, to_answer, *weights)
         backbone.module.to(pick_device(options.device))
         backbones.append(backbone)
@@ -49,7 +51,7 @@ def open_models(
 
 
 def _holds_checkpoints(name: str) -> bool:
-    return any(locate(name).glob("*.ckpt"))
+    return any(Path(name).expanduser().glob("*.ckpt"))
 
 
 def _sources(name: str, seed: int, allow_imports: bool) -> dict[str, Restored | nn.Module | str]:

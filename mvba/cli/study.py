@@ -4,6 +4,7 @@ import math
 import shlex
 import signal
 import sys
+import time
 from argparse import Namespace
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ import pandas as pd
 from datamodules.utils.errors import InputError, require
 from mvba.cli.arguments import Parser, path
 from mvba.config.files import read_configs
+from mvba.config.imports import require_trusted
 from mvba.config.options import settings_of
 from mvba.config.reading import build, with_absolute_paths
 from mvba.config.resolving import refuse_unused
@@ -19,7 +21,7 @@ from mvba.loggers.wandb_run import WandbRun
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from mvba.out_folder import COMPARISON
 from mvba.report.console import say
-from mvba.study.checks import check_arms, refuse_overridden, try_models
+from mvba.study.checks import check_arms, check_search, refuse_overridden, try_models
 from mvba.study.design import Cell, expand
 from mvba.study.folder import StudyFolder
 from mvba.study.launch import run_cells, wandb_group
@@ -27,7 +29,9 @@ from mvba.study.options import Plan, StudyConfig
 from mvba.study.published import PaperResults, read_published, save_beside
 from mvba.study.rescoring import evaluation_for, shifts_for
 from mvba.study.scores import read_scores, require_same_images
+from mvba.study.search import Search, choose
 from mvba.study.terms import as_scored
+from mvba.training.fine_tuning import inherited_settings, model_settings
 from mvba.training.folder import locked
 from mvba.training.signals import Stopped
 
@@ -46,6 +50,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig, list[C
     parser.add_argument("--minutes", type=float, default=math.inf, metavar="M", help=about)
     about = "the folder of the paper's scores and losses, to set beside ours"
     parser.add_argument("--published", type=path, metavar="DIR", help=about)
+    parser.add_allow_imports()
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--cell", type=int, metavar="N", help="run this cell alone, with no report")
     for name, about in (
@@ -69,12 +74,19 @@ def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig, list[C
     first_layer = settings_of(stored) if stored and not files else folder.kept_settings()
     overrides |= {} if given.seeds is None else {"study.seeds": given.seeds}
     layers = [first_layer, *(file.settings for file in files), overrides]
-    config: StudyConfig = build(*layers, kind=StudyConfig)
+    if stored:
+        inherited = model_settings(stored) if stored.trainer.init_from else {}
+    else:
+        inherited = inherited_settings(layers)
+    config: StudyConfig = build(inherited, *layers, kind=StudyConfig)
     with_absolute_paths(config)
+    if inherited and not (stored or given.allow_imports):
+        require_trusted(config, config.trainer.init_from, layers)
 
     cells, plan = expand(config)
     refuse_overridden(config, overrides)
-    arms = {cell.arm: cell.config for cell in cells}
+    check_search(config, cells)
+    arms = {cell.title: cell.config for cell in cells}
     refuse_unused(list(arms.values()), overrides, files, start=stored)
     check_arms(config, cells, plan, begun=folder.info()["cells"])
     return given, folder, config, cells, plan
@@ -99,8 +111,15 @@ def main(argv: list[str]) -> int:
     with locked(folder.path, _PATIENCE):
         folder.require_unchanged(cells)
         folder.write(config, cells, plan)
+    deadline = time.monotonic() + 60 * given.minutes
+    search = None
     try:
-        run_cells(folder, [] if given.report_only else chosen, given.jobs, given.minutes)
+        run_cells(folder, [] if given.report_only else chosen, given.jobs, deadline)
+        if config.study.search and given.cell is None:
+            search = choose(folder, cells, plan)
+            say(f"Search:\n{search.table.to_string(index=False, na_rep='')}")
+            run_cells(folder, search.winners, given.jobs, deadline)
+            chosen = [*search.winners, *search.undecided]
     except Stopped as stop:
         command = f"mvba study --out {shlex.quote(str(folder.path))}"
         if published:
@@ -111,7 +130,7 @@ def main(argv: list[str]) -> int:
     table = _status_table(folder, chosen)
     if given.cell is None:
         with locked(folder.path, _PATIENCE):
-            _report(folder, config, cells, plan, table, published)
+            _report(folder, config, cells, plan, table, search, published)
     unfinished = table[table["status"] != "finished"]
     if len(unfinished):
         cell, *_, state, cause = unfinished.iloc[0]
@@ -122,7 +141,7 @@ def main(argv: list[str]) -> int:
 
 
 def _status_table(folder: StudyFolder, cells: list[Cell]) -> pd.DataFrame:
-    rows = [(cell.number, cell.arm, cell.config.seed, *folder.status(cell)) for cell in cells]
+    rows = [(cell.number, cell.title, cell.config.seed, *folder.status(cell)) for cell in cells]
     table = pd.DataFrame(rows, columns=["cell", "arm", "seed", "status", "cause"])
     return table.sort_values("cell")
 
@@ -133,6 +152,7 @@ def _report(
     cells: list[Cell],
     plan: Plan,
     status: pd.DataFrame,
+    search: Search | None,
     published: PaperResults | None,
 ) -> None:
     from mvba.evaluation.wandb_media import log_comparison
@@ -141,19 +161,23 @@ def _report(
     from mvba.study.shifts import by_arm
 
     numbers = set(status.loc[status["status"] == "finished", "cell"])
-    finished = [cell for cell in cells if cell.number in numbers]
+    compared = search.winners if search else cells
+    finished = [cell for cell in compared if cell.number in numbers]
     metrics = LOWER_IS_BETTER | HIGHER_IS_BETTER
     inputs = [
         replace(read_scores(evaluation_for(folder.run(cell), cell.config), metrics), arm=cell.arm)
         for cell in finished
     ]
-    runs = [(cell.arm, folder.run(cell).path) for cell in cells]
+    runs = [(cell.arm, folder.run(cell).path) for cell in compared]
     beside = published and save_beside(folder.path, published, inputs, runs)
     if not inputs:
         return
     for arm in plan.arms:
         require_same_images([scores for scores in inputs if scores.arm == arm])
     analysis = analyse(inputs, plan, as_scored(inputs))
+    if search:
+        analysis.search = search.table
+        analysis.notes += search.notes
     info = folder.info()
     if info["replanned"]:
         analysis.notes.append("The metric, contrasts or margin changed after the first results.")

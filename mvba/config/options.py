@@ -67,7 +67,8 @@ class TrainerOptions:
 
     Args:
         max_steps: Optimiser steps in the whole run.
-        init_from: Start from the weights of this run folder or checkpoint.
+        init_from: Start from the weights of this run folder, checkpoint or W&B run. Its model and
+            image size are taken too, unless you give others.
         accumulate: Split each batch into this many passes, to save memory.
         checkpoint_every: Steps between checkpoints.
         checkpoint_minutes: Also save when this long has passed since the last checkpoint.
@@ -75,12 +76,15 @@ class TrainerOptions:
         validate_every: Steps between validations.
         val_loss: val/loss is the model's training loss on the validation scenes, or else only the
             squared error of what it rebuilds.
+        evaluate_on: The split that the last checkpoint is scored on. Use val while you tune, so
+            that no test score can guide a choice.
         log_every: Steps between rows of metrics.csv.
         probe_every: Steps between measurements of binding in each stage; 0 for none.
         accelerator: auto takes CUDA, else MPS, else the CPU.
         devices: Devices on each node; more than one trains with DDP.
         num_nodes: Machines.
-        precision: auto takes bf16 where the hardware has it.
+        precision: auto takes bf16 where the hardware has it. tf32 is fp32 with a GPU's faster,
+            rounded matrix products.
         threads: CPU threads for each process; null leaves it to torch.
         cuda_graph: On one GPU, record a step once, check it and replay it. It is not used with
             compile, accumulate, or a class of your own that is not `replayable`.
@@ -97,12 +101,13 @@ class TrainerOptions:
     keep_every: int = 0
     validate_every: int = 500
     val_loss: Literal["training", "error"] = "training"
+    evaluate_on: Literal["test", "val"] = "test"
     log_every: int = 25
     probe_every: int = 0
     accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     devices: int = 1
     num_nodes: int = 1
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
     threads: int | None = None
     compile: bool = False
     cuda_graph: bool = True
@@ -133,7 +138,8 @@ class WandbOptions:
         arm: What runs are grouped by, in W&B's config; null for the name of the model. A study
             sets it.
         tags: Tags of the run.
-        artifacts: Upload the last and best checkpoints when training ends.
+        artifacts: Upload the last and best checkpoints, every `trainer.checkpoint_minutes` and when
+            training stops, so that `wandb://ENTITY/PROJECT/RUN` can resume or load the run.
     """
 
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
@@ -234,7 +240,9 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
     """Yields dotted keys and their values. A mapping whose keys are the user's stays one value."""
     for name, value in values.items():
         key = f"{prefix}{name}"
-        has_users_keys = key.lower().endswith(("init_args", "study.arms", "study.axes"))
+        has_users_keys = key.lower().endswith(
+            ("init_args", "study.arms", "study.axes", "study.search")
+        )
         if isinstance(value, Mapping) and not has_users_keys:
             yield from flatten(value, f"{key}.")
         else:

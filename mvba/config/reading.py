@@ -1,5 +1,6 @@
 """Turns keys and values, as people type them, into checked settings and then a `Config`."""
 
+import ast
 import difflib
 import json
 import os
@@ -103,6 +104,8 @@ def checked(
     types = key_types(kind)
     settings: Settings = {}
     for name, given in values.items() if isinstance(values, Mapping) else values:
+        if _is_section(str(name).lower(), types) and isinstance(given, str) and given[:1] == "{":
+            given = _mapping_in(given, f"{source}{name}")
         for spelled, value in flatten({name: given}):
             key, argument = _split_key(spelled, types)
             if key == _CALLBACKS and key in types:
@@ -122,6 +125,16 @@ def checked(
     if ARCHITECTURE in settings:
         settings[ARCHITECTURE] = table_name(settings[ARCHITECTURE]) or settings[ARCHITECTURE]
     return settings
+
+
+def _mapping_in(text: str, option: str) -> dict[str, Any]:
+    """Reads a whole section from one option, as Python prints it or else as YAML."""
+    with suppress(ValueError, SyntaxError, TypeError):
+        return dict(ast.literal_eval(text))  # a sweep's agent passes a section so
+    try:
+        return dict(yaml.safe_load(text))
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise InputError(f"{option}: {text[:80]!r} is not a mapping") from error
 
 
 def _is_section(key: str, types: Mapping[str, Any]) -> bool:
@@ -208,6 +221,9 @@ def _converted(kind: type, key: str, given: Any, source: str) -> Any:
         # jsonargparse would read a name such as 1e3 or `on` as YAML, so what fits is left alone.
         if type(value) in allowed or (isinstance(value, str) and value in allowed):
             return value
+        # And it would try to import each `class_path` inside a mapping.
+        if isinstance(value, dict) and any(get_origin(x) is dict for x in allowed):
+            return json.loads(json.dumps(value))
         parsed = _parser(kind).parse_object({key: value}, defaults=False).get(key)
         if parsed is None:
             raise TypeError

@@ -9,7 +9,7 @@ from mvba.config.effects import unused_keys
 from mvba.config.files import SHIPPED, ConfigFile, Files, read_configs
 from mvba.config.options import Config, Settings, merged, settings_of
 from mvba.config.reading import build, with_absolute_paths
-from mvba.models.build import completed, is_ours, model_name, usual_postprocess
+from mvba.models.build import completed, is_ours, model_name
 from mvba.report.console import note
 
 C = TypeVar("C", bound=Config)
@@ -23,13 +23,13 @@ def resolve(
 ) -> Config:
     """Lays the files, and then the options `given`, over `start` or the defaults.
 
-    `kept` takes the place of the defaults that have changed since a stored run began.
+    `kept` takes the place of some defaults: those that have changed since a stored run began, or
+    the model that `trainer.init_from` brings.
     """
     configs = read_configs(files)
     first_layers = [settings_of(start) if start else {}, kept or {}]
     layers = [*first_layers, *(file.settings for file in configs), given]
-    usual = usual_postprocess(complete(build(*layers)).model)
-    config = complete(build(usual, *layers))
+    config = complete(build(*layers))
     refuse_unused([config], given, configs, start)
     return config
 

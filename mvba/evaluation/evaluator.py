@@ -11,6 +11,7 @@ import pandas as pd
 from lightning import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
+from datamodules.sample import Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import InputError, require
@@ -37,7 +38,7 @@ from mvba.postprocess.options import PostprocessOptions
 from mvba.report.console import say
 from mvba.training.checkpoint import origin_of
 from mvba.training.code import edited_code
-from mvba.training.folder import RunFolder, locked, read_evaluation_meta
+from mvba.training.folder import RunFolder, locked, read_evaluation_meta, unused_path
 from mvba.training.hardware import tuned_process
 from probing.device import evaluating, pick_device
 
@@ -54,6 +55,7 @@ def evaluate(
     allow_imports: bool = False,
     video: bool = False,
     predictions: str | Path | None = None,
+    split: Split = "test",
 ) -> Path:
     """Scores a model beside the baselines, as `mvba evaluate` does. Returns the folder it wrote.
 
@@ -62,6 +64,7 @@ def evaluate(
     `model` is an nn.Module, whatever `mvba.load` takes, a baseline's name, or a class as
     "mine.py:Net". A module is left as it was. With `video`, objects are tracked through whole
     clips. In place of a model, `predictions` is a folder of label maps that another program wrote.
+    With `split="val"`, the validation scenes are scored in place of the test scenes.
     The result has summary.json, per_image.csv and report.html. Bad input raises `InputError`.
     """
     given = checked(settings or {})
@@ -76,9 +79,9 @@ def evaluate(
         opened.settings |= as_clips(opened)
     folder = None if out is None else Path(out).expanduser()
     if folder is None and opened.run is None:
-        folder = RunFolder.fresh("evaluation").path
+        folder = unused_path(Path("runs/evaluation"))
     names = [shifts] if isinstance(shifts, str) else shifts
-    return Evaluator(opened, device, slots).evaluate(folder, names)
+    return Evaluator(opened, device, slots, split=split).evaluate(folder, names)
 
 
 class Evaluator:
@@ -93,7 +96,10 @@ class Evaluator:
         device: str = "auto",
         slots: int | None = None,
         arguments: Settings | None = None,
+        split: Split = "test",
     ) -> None:
+        require(split in ("test", "val"), f"--split: {split!r} is not test or val")
+        self.split = split
         self.opened = opened
         self.device = pick_device(device, "--device")
         self.slots = slots
@@ -149,9 +155,9 @@ class Evaluator:
         config = self._config(settings)
         model = self._changed_model(config, slots)
         stored, is_own_data = scored_data(opened, config.data)
-        data = SceneDataModule(config.data, stored=stored)
+        data = SceneDataModule(config.data, stored=stored, test_on=self.split)
         say(f"Data: {data.describe()}")
-        data.inspect(["test"], is_whole=False)
+        data.inspect([self.split], is_whole=False)
         leave_out_training_images(opened, data, is_own_data)
         model.training_images = opened.model.training_images
         out, to_lock = self._destination(out, config, data, is_own_data)
@@ -213,10 +219,11 @@ class Evaluator:
             return False
         if self._edited_code():
             return False
-        if not (data.stored and (run.evaluation / "meta.json").exists()):
+        evaluation = run.evaluation_on(self.split)
+        if not (data.stored and (evaluation / "meta.json").exists()):
             return True
         # A fingerprint is cheap and can miss an edit, so a stored test set is compared whole.
-        stored_hash = read_evaluation_meta(run.evaluation)["test_set_hash"]
+        stored_hash = read_evaluation_meta(evaluation)["test_set_hash"]
         return bool(stored_hash == scenes_hash(data.in_order("test")))
 
     def _edited_code(self) -> dict[str, str]:
@@ -235,13 +242,15 @@ class Evaluator:
         if out is None:
             if run is None:
                 raise InputError("the model is not in a run folder, so --out is needed")
-            out = run.evaluation if is_own else run.path / self._folder_name(config, data)
+            out = run.evaluation_on(self.split)
+            if not is_own:
+                out = run.path / self._folder_name(config, data)
         owner = RunFolder(out.resolve().parent)
-        if not (owner.exists() and out.resolve() == owner.evaluation):
+        if not (owner.exists() and out.resolve() in map(owner.evaluation_on, ("test", "val"))):
             return out, out
         require(
-            run and is_own and owner.path == run.path.resolve(),
-            f"--out: {out} is kept for that run's last checkpoint, unchanged, on its own test set",
+            run and is_own and out.resolve() == run.evaluation_on(self.split).resolve(),
+            f"--out: {out} is kept for that run's last checkpoint, unchanged, on its own data",
         )
         return out, owner.path
 
@@ -252,6 +261,8 @@ class Evaluator:
         mark = stable_hash(*about) % 16**6
         name = f"evaluation-{self.opened.file.stem}-{mark:06x}"
         name += "".join(f"-{key}{value}" for key, value in self.arguments.items())
+        if self.split != "test":
+            name += f"-{self.split}"
         if self.slots is not None:
             name += f"-slots{self.slots}"
         return name

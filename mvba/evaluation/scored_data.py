@@ -24,7 +24,7 @@ def scored_data(opened: OpenedModel, options: DataOptions) -> KeptData:
 
     The result also says whether it is the data that the model's run began with.
     """
-    run = opened.run
+    run = opened.record
     trained = opened.config.data
     _require_trusted(opened, options)
     lists_alike = all(getattr(options, name) == getattr(trained, name) for name in _OF_THE_RECORDS)
@@ -40,9 +40,7 @@ def scored_data(opened: OpenedModel, options: DataOptions) -> KeptData:
     if options.is_drawn:
         return KeptData(None, False)
     stored = open_stored(options)
-    is_runs_own = (
-        is_manifest_asked and run and run.info()["data_fingerprint"] == stored.fingerprint()
-    )
+    is_runs_own = is_manifest_asked and run and run.info["data_fingerprint"] == stored.fingerprint()
     return KeptData(stored, bool(is_runs_own))
 
 
@@ -91,7 +89,7 @@ def _read_training_images(opened: OpenedModel, scored: StoredData) -> Signatures
     if trained.root is None:  # a Dataset is never imported for this
         return None
     try:
-        kept = kept_data(opened.run, trained).stored if opened.run else None
+        kept = kept_data(opened.record, trained).stored if opened.record else None
         return SceneDataModule(trained, stored=kept).training_images()
     except InputError as error:
         warn(f"copies of the model's training images cannot be looked for ({error})")

@@ -28,8 +28,8 @@ from mvba.report.console import say
 from mvba.report.evaluation import against_baselines, with_raw, write_evaluation_report
 from mvba.report.pictures import ALL_VALUES, picture_arrays
 from mvba.training.batch import Batch
-from mvba.training.checkpoint import Checkpoint, origin_of
-from mvba.training.folder import EVALUATION_VERSION, RunFolder
+from mvba.training.checkpoint import Checkpoint, logged_rows, origin_of, run_record
+from mvba.training.folder import EVALUATION_VERSION
 
 _SHOWN = 3  # scenes in each group of the report
 _LAST_COLUMNS = ("slot_mse", "feature_mse")
@@ -92,7 +92,7 @@ class Evaluation:
         shown = sorted({index for group in examples.values() for index in group})
         arrays = io.BytesIO()
         np.savez_compressed(arrays, allow_pickle=False, **self._arrays(shown))
-        history = checkpoint.get("callbacks", {}).get("History", {}).get("rows") or {"step": []}
+        history = pd.DataFrame(logged_rows(checkpoint) or {"step": pd.Series()})
 
         with EVALUATION.writing(out) as draft:
             write_table(draft / "per_image.csv", self._named(self.table).reset_index())
@@ -100,7 +100,7 @@ class Evaluation:
             write_file(draft / "floors.csv", summary.to_csv())
             if meta["postprocess"]:
                 write_file(draft / "floors_raw.csv", raw_summary.to_csv())
-            write_file(draft / "history.csv", pd.DataFrame(history).to_csv(index=False))
+            write_file(draft / "history.csv", history.to_csv(index=False))
             write_file(draft / "examples.npz", arrays.getvalue())
             if len(self._video.loop_scores.table):
                 write_table(draft / "per_clip.csv", self._per_clip())
@@ -162,6 +162,7 @@ class Evaluation:
             "format_version": EVALUATION_VERSION,
             "model": model_name(self.module.config.model),
             "data": self.data.describe(),
+            "split": self.data.test_on,
             "data_guesses": findings.guesses if findings else {},
             "data_warnings": warnings,
             "left_out": len(self.data.leaks),
@@ -210,11 +211,10 @@ def _print_scores(summary: pd.DataFrame, raw_summary: pd.DataFrame, steps: list[
 def _training_of(checkpoint: Checkpoint, source: Path | None) -> dict[str, Any]:
     """What the model was trained with and on, which the test's own config does not tell."""
     config = checkpoint["config"]
-    run = RunFolder(source.absolute().parent.parent) if source else None
-    fingerprint = run.info()["data_fingerprint"] if run and run.exists() else None
+    fingerprint = run_record(checkpoint, source).info["data_fingerprint"] if source else None
     return {
         "config": config | {"data": checkpoint.get("data") or config["data"]},
-        "data_fingerprint": checkpoint.get("data_fingerprint", fingerprint),
+        "data_fingerprint": fingerprint,
     }
 
 

@@ -17,8 +17,9 @@ from mvba.models.base import SlotModel
 from mvba.models.build import build_model, table_name, wrap
 from mvba.module import MVBAModule
 from mvba.report.console import note
-from mvba.training.checkpoint import Checkpoint, checkpoint_file, locate, restore
+from mvba.training.checkpoint import Checkpoint, checkpoint_file, locate, restore, run_record
 from mvba.training.folder import RunFolder
+from mvba.training.run_data import RunRecord
 from probing.backbones.weights import Weights, load_strictly
 
 ModelSource = str | Path | nn.Module
@@ -36,6 +37,7 @@ class OpenedModel:
     checkpoint: Checkpoint = field(default_factory=dict)  # empty, unless it came from one of ours
     file: Path | None = None  # the checkpoint, or the file of weights
     run: RunFolder | None = None  # the run that the checkpoint lies in
+    record: RunRecord | None = None  # of the run that saved the checkpoint
     allows_imports: bool = False  # of the classes that the checkpoint names
 
 
@@ -53,6 +55,7 @@ def open_model(
     opened.allows_imports = allow_imports or not opened.checkpoint
     opened.asked = merged(read_settings(configs), settings)
     if weights is not None:
+        weights = locate(weights)
         network = getattr(opened.model, "net", opened.model)
         file = Weights(weights, weights_key)
         load_strictly(network, file.state(network.state_dict()), file)
@@ -74,7 +77,7 @@ def _open(
 
     if not names_a_class(str(source)):
         require(weights is None, f"--weights: {source} brings its own")
-        return _from_checkpoint(Path(source), settings, configs, allow_imports)
+        return _from_checkpoint(source, settings, configs, allow_imports)
 
     config = resolve(checked({"model.architecture": str(source)}) | settings, configs)
     model = build_model(config).eval()
@@ -85,7 +88,7 @@ def _open(
 
 def names_a_class(source: str) -> bool:
     """A file or folder of that name comes first."""
-    return not locate(source).exists() and bool(table_name(source) or is_class_path(source))
+    return bool(table_name(source) or is_class_path(source)) and not locate(source).exists()
 
 
 def _from_module(module: nn.Module, settings: Settings, configs: Files) -> OpenedModel:
@@ -102,21 +105,21 @@ def _from_module(module: nn.Module, settings: Settings, configs: Files) -> Opene
 
 
 def _from_checkpoint(
-    source: Path, settings: Settings, configs: Files, allow_imports: bool
+    source: str | Path, settings: Settings, configs: Files, allow_imports: bool
 ) -> OpenedModel:
     test_settings = _test_settings(settings, configs)
     file = checkpoint_file(source)
     model, config, checkpoint = restore(file, allow_imports)
     if checkpoint.get("data"):
         config.data = from_dict(DataOptions, checkpoint["data"])
-    run = RunFolder(file.absolute().parent.parent if source.is_file() else source)
     return OpenedModel(
         model,
         config,
         test_settings,
         checkpoint=checkpoint,
         file=file,
-        run=run if run.exists() else None,
+        run=RunFolder.around(file),
+        record=run_record(checkpoint, file),
     )
 
 

@@ -14,6 +14,7 @@ from mvba.training.folder import read_evaluation_meta
 
 def log_evaluation(run: WandbRun, folder: Path) -> None:
     meta = read_evaluation_meta(folder)
+    split = meta["split"]
     summary = pd.read_csv(folder / "floors.csv")
     scores = pd.read_csv(folder / "per_image.csv", index_col="index")
     scores = scores.filter(["paper_mse", "feature_mse", "fg_ari", "miou"])
@@ -24,18 +25,18 @@ def log_evaluation(run: WandbRun, folder: Path) -> None:
         with np.load(folder / "examples.npz") as arrays:
             for index in dict.fromkeys(shown["worst_masks"] + shown["worst"]):
                 row = arrays["index"].tolist().index(index)
-                about = {"caption": f"test scene {index}", "masks": overlays(arrays, row)}
+                about = {"caption": f"{split} scene {index}", "masks": overlays(arrays, row)}
                 image = wandb.Image(picture(arrays["image"][row]), **about)
                 table.add_data(index, image, *scores.loc[index].tolist())
         return table
 
-    run.log_table("test/scores", summary, meta["step"])
-    run.log_made("test/worst_scenes", worst, meta["step"])
-    run.log_page("test/report", folder / "report.html", meta["step"])
+    run.log_table(f"{split}/scores", summary, meta["step"])
+    run.log_made(f"{split}/worst_scenes", worst, meta["step"])
+    run.log_page(f"{split}/report", folder / "report.html", meta["step"])
     means = read_json(folder / "summary.json")
-    run.summarise({f"test/{name}": mean for name, mean in means.items()})
+    run.summarise({f"{split}/{name}": mean for name, mean in means.items()})
     if (folder / "shifts.csv").exists():
-        run.log_table("test/shifts", pd.read_csv(folder / "shifts.csv"), meta["step"])
+        run.log_table(f"{split}/shifts", pd.read_csv(folder / "shifts.csv"), meta["step"])
 
 
 def log_comparison(run: WandbRun, folder: Path, step: int) -> None:

@@ -6,6 +6,7 @@ section `experimental` held the `recipe` that chose among its layers.
 
 import itertools
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,6 +62,10 @@ _LACKING = {  # the stages that each variant lacks
     "feature": ["where"],
     "full": [],
 }
+_VARIANTS = (
+    *("baseline", "spatial_fixed", "feature_fixed", "full_fixed"),
+    *("spatial", "feature", "full"),
+)
 _POSTPROCESSING = ("retries", "colour_noise", "smoothing", "smoothing_size")
 
 
@@ -113,14 +118,30 @@ def as_stored(settings: Settings) -> Settings:
     return settings
 
 
+def stored_study(settings: Settings, info: Mapping[str, Any]) -> Settings:
+    """The config of a stored study, whose arms keep their names. `info` is its study.json."""
+    settings = as_stored(settings)
+    architecture = settings[_ARCHITECTURE]
+    name = re.split(r"[.:]", architecture)[-1]
+    has_default_arms = settings["study.arms"] == list(_VARIANTS)
+    if info["format_version"] < 3 and has_default_arms and name != architecture:
+        settings["study.arms"] = {name: {}}  # a user's model was named by its class alone
+    return settings
+
+
 def kept_settings(stored: Settings, info: Mapping[str, Any]) -> Settings:
     """What a run or a study began with, for the keys whose defaults have changed since.
 
     `info` is its run.json or study.json.
     """
-    if first_version(info) != 1:
-        return {}
-    keys = "trainer.val_loss", "optimizer.name", "postprocess."
+    version = first_version(info)
+    keys: tuple[str, ...] = ()
+    if version == 1:
+        keys += ("trainer.val_loss", "optimizer.name")
+    if version in (1, 2):
+        keys += ("postprocess.",)
+        class_name = re.split(r"[.:]", stored[_ARCHITECTURE])[-1]
+        keys += ("study.arms",) * (stored.get("study.arms") == {class_name: {}})
     return {key: value for key, value in stored.items() if key.startswith(keys)}
 
 

@@ -18,7 +18,13 @@ from datamodules.options import OF_FILES, DataOptions
 from datamodules.readers.base import Reader
 from datamodules.readers.coco import Coco
 from datamodules.readers.kinship import with_frame_numbers, with_kinship
-from datamodules.readers.opening import list_layout, open_records, source_at, unlabelled_records
+from datamodules.readers.opening import (
+    list_layout,
+    open_records,
+    open_stored,
+    source_at,
+    unlabelled_records,
+)
 from datamodules.readers.splits import Assignment, GroupNames, Splitter
 from datamodules.readers.stored import StoredData, fingerprint_of
 from datamodules.sample import SPLITS
@@ -32,6 +38,10 @@ def data_as_it_was(
     options: DataOptions, fingerprint: str, damaged: Mapping[str, object] | None
 ) -> StoredData | None:
     """Returns None if no way gives the fingerprint, as when the files have changed."""
+    with suppress(InputError):  # a lone checkpoint of mvba 0.4, whose files are listed as today
+        if (data := open_stored(options)).fingerprint(damaged) == fingerprint:
+            return data
+
     root = Path(str(options.root))
     for layout in dict.fromkeys([options.layout, "folder"]):  # some layouts have readers only now
         with suppress(InputError):

@@ -23,6 +23,8 @@ _FILES_OF_RESULTS = {  # each list is enough to know a folder by
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
     """Changes it in place. Its config is upgraded where that is read."""
     (checkpoint.get("data") or {}).pop("rules", None)
+    if "data_fingerprint" in checkpoint:  # up to version 2, all that it kept of its run.json
+        checkpoint["run"] = {"data_fingerprint": checkpoint.pop("data_fingerprint")}
     if checkpoint.get("format_version") != 1:
         return
 

@@ -11,9 +11,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
+from datamodules.readers.images import to_rgb
 from datamodules.readers.signatures import Signatures
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.plugins import ComponentSpec
@@ -156,10 +159,11 @@ class SlotModel(nn.Module):
         assert out.features is not None
         return out.features
 
-    def decompose(self, images: Tensor, slots: int | None = None) -> Decomposition:
-        """Splits float images, B x 3 x H x W in [0, 1], into `slots` slots or the model's own.
+    def decompose(self, images: Tensor | Image.Image, slots: int | None = None) -> Decomposition:
+        """Splits images into `slots` slots, or the model's own number.
 
-        Any size and any number will do. Results are at the images' size and on their device.
+        It takes floats in [0, 1] as B x 3 x H x W, or one Pillow image. Any size and any number
+        will do. Results are at the images' size and on their device.
         """
         images = checked_images(images)
         model = self if slots is None else self.with_slots(slots)
@@ -273,7 +277,10 @@ def _is_unedited(before: Decomposition, decoded: Decomposition) -> Tensor:
 
 
 def checked_images(images: Any) -> Tensor:
-    """Refuses what is not a batch of images in [0, 1]."""
+    """Returns a batch of images in [0, 1], and refuses what is not one."""
+    if isinstance(images, Image.Image):
+        pixels = torch.tensor(np.asarray(to_rgb(images)))  # H x W x 3
+        return pixels.permute(2, 0, 1)[None] / 255
     batch = torch.as_tensor(images)
     require(
         batch.ndim == 4 and batch.shape[1] == 3 and batch.numel(),

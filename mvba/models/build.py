@@ -11,6 +11,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Protocol
 
 from jsonargparse import ArgumentError, ArgumentParser
@@ -19,7 +20,7 @@ from datamodules.options import DataOptions
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.plugins import ComponentSpec, class_name
 from mvba.models.options import COMMON_KEYS, ArchitectureOptions, ClassOptions, ModelOptions
-from mvba.postprocess.options import COLOUR_NOISE, SMOOTHING_ROUNDS, PostprocessOptions
+from mvba.postprocess.options import PostprocessOptions
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,22 +41,16 @@ class Architecture:
     Args:
         class_path: Its class, below `mvba.models`.
         baseline: For a method that needs no training, its name in reports.
-        postprocess: What `mvba train` applies to it unless it is told otherwise. A study does not.
     """
 
     class_path: str
     baseline: str | None = None
-    postprocess: Mapping[str, Any] = field(default_factory=dict)
 
 
 ARCHITECTURES = {
-    "fast": Architecture(
-        "fast:Fast", postprocess={"restarts": 1, "colour_noise": COLOUR_NOISE, "relink": True}
-    ),
+    "fast": Architecture("fast:Fast"),
     "paper": Architecture("mvba:MVBA"),
-    "photos": Architecture(
-        "photos:Photos", postprocess={"smoothing": SMOOTHING_ROUNDS, "relink": True}
-    ),
+    "photos": Architecture("photos:Photos"),
     "slot_attention": Architecture("slot_attention:SlotAttention"),
     "dinosaur": Architecture("dinosaur:Dinosaur"),
     "synchrony": Architecture("synchrony:ComplexAutoEncoder"),
@@ -107,8 +102,17 @@ def check_architecture(options: ModelOptions) -> None:
 
 
 def model_name(options: ModelOptions) -> str:
-    """A short name for folders and reports: the variant, or else the architecture."""
-    return options.variant or class_name(options.architecture.class_path)
+    """A short name for folders and reports: the variant, or else the architecture.
+
+    A user's class is named with its file, as in mine.Net, since many classes are called Net.
+    """
+    class_path = options.architecture.class_path
+    if options.variant or is_ours(options):
+        return options.variant or class_path
+    name = class_name(class_path)
+    source = class_path.removesuffix(name)[:-1].partition(":")[0]
+    file = PurePath(source).stem if source.endswith(".py") else source.rpartition(".")[2]
+    return name if file == "__main__" else f"{file}.{name}"
 
 
 def custom_classes(options: ModelOptions) -> list[str]:
@@ -205,17 +209,6 @@ def _arguments(architecture: ArchitectureOptions) -> dict[str, Any]:
             lowest = 1 if key.endswith(("width", "_size")) else 0
             require(lowest <= value <= 10**6, f"experimental.{key} must be from {lowest} to 10^6")
     return dict(arguments)
-
-
-def usual_postprocess(options: ModelOptions) -> dict[str, Any]:
-    """The `postprocess` keys that a single run of this model has, unless others are given."""
-    row = ARCHITECTURES.get(options.architecture.class_path)
-    usual = dict(row.postprocess) if row else {}
-    if options.backbone:  # patches have no colours
-        usual.pop("colour_noise", None)
-    if options.attention.class_path not in (None, "local"):  # no other attention has places
-        usual.pop("restarts", None)
-    return {f"postprocess.{key}": value for key, value in usual.items()}
 
 
 # Building.

@@ -95,7 +95,7 @@ def resize(images: Tensor, size: Sequence[int]) -> Tensor:
     """Scales images or soft masks, B x C x H x W, bilinearly."""
     if images.shape[2:] == tuple(size):
         return images
-    return F.interpolate(images, tuple(size), mode="bilinear", antialias=not images.is_mps)
+    return F.interpolate(images, tuple(size), mode="bilinear", antialias=True)
 
 
 def resize_labels(labels: Tensor, size: Sequence[int]) -> Tensor:

@@ -8,8 +8,8 @@ from datamodules.utils.errors import require
 
 NAMES = ("none", "colours", "edges")
 ABOUT_NAMES = (
-    "none, colours or edges, for any model. Unless it is given, a single run has what its model "
-    "usually has, and a study has none."
+    "Refines any model's masks before they are scored: none, colours or edges. A new run has none, "
+    "and a trained model keeps what it was stored with."
 )
 
 RELINKING = "relinking"

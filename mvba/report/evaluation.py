@@ -24,6 +24,10 @@ _CURVES = {
     "tracking (validation)": ["val/video_fg_ari", "val/frame_fg_ari", "val/video_mbo"],
     "slots in use, gradient norm": ["train/slots_used", "train/grad_norm"],
 }
+_COLOUR_SUFFICES = (
+    " Colour alone nearly suffices to tell the objects of these scenes apart, so that baseline is "
+    "hard to beat. It does not suffice under `--config textured`."
+)
 _MEDIAN = "_median"  # ends the key of a value that the model gives for each slot
 
 
@@ -40,8 +44,18 @@ def against_baselines(
         sentence = f"On {metric}, the model {verdict}."
         if raw_summary is not None and not raw_summary.loc[metric].equals(row):
             sentence += f" Without post-processing it {_verdict(raw_summary.loc[metric])[0]}."
+        is_said = any(_COLOUR_SUFFICES in earlier for earlier, _ in verdicts)
+        if loses and _colour_suffices(row) and not is_said:
+            sentence += _COLOUR_SUFFICES
         verdicts.append((sentence, loses))
     return verdicts
+
+
+def _colour_suffices(row: pd.Series) -> bool:
+    """Whether the best baseline groups pixels by colour alone, and finds nearly every object."""
+    baselines = row.drop("model").dropna()
+    is_by_colour = baselines.idxmax().startswith("colour")
+    return row.name not in LOWER_IS_BETTER and is_by_colour and baselines.max() >= 0.9
 
 
 def _verdict(row: pd.Series) -> tuple[str, bool]:

@@ -13,7 +13,7 @@ from mvba.study import statistics
 from mvba.study.ablation import paper_group
 from mvba.study.evaluations import baselines_of, best_baselines
 from mvba.study.limits import limits
-from mvba.study.options import Plan
+from mvba.study.options import PRIMARY_METRICS, Plan
 from mvba.study.scores import RunScores
 from mvba.study.statistics import Row
 from mvba.study.terms import Terms
@@ -22,7 +22,6 @@ from probing.measures.holm import holm
 _COLUMNS = ["unit", "metric", "a", "b", "n", "t", "p", "p_holm", "cohen_d", "improvement_percent"]
 _COLUMNS += ["ci_low", "ci_high", "mean_a", "mean_b", "mean_diff", "planned", "note"]
 _POINTS = {"improvement_points": "gain", "points_low": "gain_low", "points_high": "gain_high"}
-_PRIMARY = ("video_fg_ari", "paper_mse", "feature_mse", "mse", "fg_ari")
 
 
 @dataclass
@@ -39,6 +38,7 @@ class Analysis:
     notes: list[str] = field(default_factory=list)
     table: list[str] | None = None  # the metrics of the table for a paper
     shifts: pd.DataFrame | None = None
+    search: pd.DataFrame | None = None  # a row for each arm and candidate
 
 
 def analyse(inputs: Sequence[RunScores], plan: Plan, terms: Terms) -> Analysis:
@@ -49,7 +49,7 @@ def analyse(inputs: Sequence[RunScores], plan: Plan, terms: Terms) -> Analysis:
     arms = {arm: runs for arm, runs in arms.items() if runs}
     metrics = list(dict.fromkeys(name for scores in inputs for name in scores.table))
     shared = [name for name in metrics if all(name in scores.table for scores in inputs)] or metrics
-    metric = plan.metric or next(name for name in (*_PRIMARY, *shared) if name in shared)
+    metric = plan.metric or next(name for name in (*PRIMARY_METRICS, *shared) if name in shared)
     for option, name in [("metric", metric), *(("table", name) for name in plan.table or [])]:
         require(name in metrics, f"{option}: no scores of {name}; there are {', '.join(metrics)}")
     seeds = pd.DataFrame(

@@ -1,25 +1,57 @@
 """Finds what would make a study compare nothing, or fail in every cell, before any cell runs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from datamodules.utils.errors import require
 from mvba.config.effects import experiment_changes, with_arguments
-from mvba.config.options import Settings
+from mvba.config.options import Config, Settings
 from mvba.config.reading import checked
 from mvba.config.resolving import refuse_unused, unused_in
 from mvba.models.build import build_model, custom_classes
 from mvba.study.design import Cell, arm_overrides, naming_arm
 from mvba.study.options import Plan, StudyConfig
 
+_KEYS_OF_TRAINING_DATA = ("data.batch_size", "data.train_scenes", "data.augment", "data.unlabelled")
+
 
 def refuse_overridden(config: StudyConfig, given: Settings) -> None:
-    """Refuses an option that an axis, or every arm, sets anew."""
-    first_point = {key: values[0] for key, values in config.study.axes.items()}
-    on_axes = with_arguments(checked(first_point))
+    """Refuses an option that an axis, the search, or every arm, sets anew."""
+    on_axes = _keys_of(config.study.axes) | _keys_of(config.study.search)
     arms = [with_arguments(overrides) for overrides in arm_overrides(config).values()]
     for key in with_arguments(given):
         is_void = key in on_axes or all(key in arm for arm in arms)
         require(not is_void, f"--{key} would have no effect: every arm sets it (see --study.arms)")
+
+
+def _keys_of(grid: Mapping[str, Any]) -> set[str]:
+    return set(with_arguments(checked({key: values[0] for key, values in grid.items()})))
+
+
+def check_search(config: StudyConfig, cells: Sequence[Cell]) -> None:
+    """Refuses a search whose candidates could not be ranked fairly, or would all be alike."""
+    searched = _keys_of(config.study.search)
+    for key in sorted(searched):
+        require(
+            not key.startswith("data.") or key in _KEYS_OF_TRAINING_DATA,
+            f"study.search: {key} would change the validation images; make it one of study.axes",
+        )
+        require(key not in _keys_of(config.study.axes), f"study.search: {key} is an axis too")
+        for arm, overrides in arm_overrides(config, with_files=False).items():
+            require(
+                key not in with_arguments(overrides),
+                f"study.search: the arm {arm} sets {key} too, but all arms get the same candidates",
+            )
+
+    first_configs: dict[str, Config] = {}
+    acting: set[str] = set()
+    for cell in cells:
+        acting |= experiment_changes(
+            first_configs.setdefault(cell.arm, cell.config), cell.config
+        ).keys()
+    for key, values in config.study.search.items():
+        has_effect = len(values) == 1 or _keys_of({key: values}) & acting
+        require(has_effect, f"study.search: {key} would have no effect in any arm")
 
 
 def check_arms(
@@ -56,7 +88,7 @@ def _same_experiment(a: Cell, b: Cell) -> str | None:
 
 def try_models(cells: Sequence[Cell]) -> None:
     """Builds each arm's model that may be refused: a user's, or one that is to be restarted."""
-    for arm, config in {cell.arm: cell.config for cell in cells}.items():
+    for arm, config in {cell.title: cell.config for cell in cells}.items():
         callbacks = config.trainer.callbacks
         if not (custom_classes(config.model) or callbacks or config.postprocess.restarts):
             continue

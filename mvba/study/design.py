@@ -27,13 +27,20 @@ class Cell:
     arm: str
     config: Config
     overrides: Settings = field(default_factory=dict)  # what its arm and the axes set
+    candidate: dict[str, Any] = field(default_factory=dict)  # its values of `study.search`
     number: int = -1
+
+    @property
+    def title(self) -> str:
+        """Its arm, with its candidate if the study has a search."""
+        return self.arm + _suffix(self.candidate, self.config)
 
     @property
     def name(self) -> str:
         """The name of its folder, in a form that is safe on every file system."""
-        safe = re.sub(r"[^a-z0-9_.,=+-]+|^[.-]", "_", self.arm.lower())[:80]
-        suffix = "" if safe == self.arm else f"-{stable_hash(self.arm) % 16**6:06x}"
+        title = self.title
+        safe = re.sub(r"[^a-z0-9_.,=+-]+|^[.-]", "_", title.lower())[:80]
+        suffix = "" if safe == title else f"-{stable_hash(title) % 16**6:06x}"
         return f"{safe}{suffix}-seed{self.config.seed}"
 
 
@@ -74,16 +81,14 @@ def _refuse_own_terms(settings: Settings, where: str) -> None:
     )
 
 
-def _axis_points(axes: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each combination of the axes' values."""
-    for key, values in axes.items():
-        require(isinstance(values, list) and values, f"study.axes: {key} needs a list of values")
-        require(key != "seed", "study.axes: use study.seeds for seeds")
-        _refuse_own_terms(checked({key: values[0]}, "study.axes: "), "study.axes: ")
-    require(
-        math.prod(map(len, axes.values())) <= MAX_CELLS, f"study.axes: over {MAX_CELLS:,} cells"
-    )
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+def _combinations(grid: Mapping[str, Any], option: str) -> list[dict[str, Any]]:
+    """Each combination of the values of `study.axes` or `study.search`."""
+    for key, values in grid.items():
+        require(isinstance(values, list) and values, f"{option}: {key} needs a list of values")
+        require(key != "seed", f"{option}: use study.seeds for seeds")
+        _refuse_own_terms(checked({key: values[0]}, f"{option}: "), f"{option}: ")
+    require(math.prod(map(len, grid.values())) <= MAX_CELLS, f"{option}: over {MAX_CELLS:,} cells")
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
 def _suffix(point: Mapping[str, Any], config: Config) -> str:
@@ -116,6 +121,12 @@ def _cell_config(config: StudyConfig, *layers: Settings) -> Config:
     scores = cell_config.data.extra_scores
     if {study.metric, *(study.table or ())} & set(PROPERTY_KEYS) and "properties" not in scores:
         cell_config.data.extra_scores = [*scores, "properties"]
+    require(
+        cell_config.trainer.evaluate_on == "test",
+        "trainer.evaluate_on: a study compares test scores; choose on validation with study.search",
+    )
+    if study.search:
+        cell_config.trainer.evaluate_on = "val"
     shifted(study.shifts, cell_config.data, "study.shifts")
     return cell_config
 
@@ -124,30 +135,33 @@ def expand(config: StudyConfig) -> tuple[list[Cell], Plan]:
     """Lists the cells seed by seed, so that a study cut short has whole seeds."""
     study = config.study
     arms = arm_overrides(config)
-    points = _axis_points(study.axes)
-    count = len(arms) * len(points) * study.seeds
+    points = _combinations(study.axes, "study.axes")
+    candidates = _combinations(study.search, "study.search")
+    count = len(arms) * len(points) * len(candidates) * study.seeds
     require(count <= MAX_CELLS, f"study: {count:,} cells are over the limit of {MAX_CELLS:,}")
 
     first_cells = {}
     suffixes = []
-    for point in points:
+    for point, candidate in itertools.product(points, candidates):
         on_axes = checked(point, "study.axes: ")
+        searched = checked(candidate, "study.search: ")
         configs = {}
         for arm, overrides in arms.items():
-            with naming_arm(arm + "".join(f",{key}={x}" for key, x in point.items())):
-                configs[arm] = _cell_config(config, overrides, on_axes)
+            with naming_arm(arm + "".join(f",{k}={x}" for k, x in (point | candidate).items())):
+                configs[arm] = _cell_config(config, overrides, on_axes, searched)
 
         suffix = _suffix(point, next(iter(configs.values())))
         suffixes.append(suffix)
         for arm, overrides in arms.items():
-            first_cells[arm + suffix] = Cell(arm + suffix, configs[arm], merged(overrides, on_axes))
+            cell = Cell(arm + suffix, configs[arm], merged(overrides, on_axes), candidate)
+            first_cells[cell.title] = cell
 
     seeds = range(config.seed, config.seed + study.seeds)
     cells = [
         replace(cell, config=replace(cell.config, seed=seed))
         for seed, cell in itertools.product(seeds, first_cells.values())
     ]
-    names = list(first_cells)
+    names = list(dict.fromkeys(cell.arm for cell in cells))
     try:
         between_arms = planned_pairs(study.contrasts, list(arms))
     except InputError:  # they may be by full name; if not, the same error follows below

@@ -1,6 +1,7 @@
 """The study folder: its config, the numbers of its cells, and how far each has come."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,13 @@ from mvba.config.files import read_configs
 from mvba.config.options import Settings, settings_of
 from mvba.config.reading import build, to_yaml
 from mvba.loggers.wandb_run import random_id
-from mvba.migrate.configs import as_stored, first_version, kept_settings
+from mvba.migrate.configs import first_version, kept_settings, stored_study
 from mvba.study.design import Cell
 from mvba.study.options import Plan, StudyConfig
 from mvba.training.code import edited_code
 from mvba.training.folder import RunFolder, is_locked, lock_holder
 
-STUDY_VERSION = 2
+STUDY_VERSION = 3
 BAD_ENDINGS = ("failed", "diverged")
 
 
@@ -52,7 +53,8 @@ class StudyFolder:
         return info
 
     def config(self) -> StudyConfig:
-        files = read_configs(self.config_file, StudyConfig, upgrade=as_stored)
+        upgrade = partial(stored_study, info=self.info())
+        files = read_configs(self.config_file, StudyConfig, upgrade)
         config: StudyConfig = build(*(file.settings for file in files), kind=StudyConfig)
         return config
 
@@ -73,7 +75,7 @@ class StudyFolder:
         info = self.info()
         analysis = [plan.metric, [list(pair) for pair in plan.contrasts], plan.margin]
         if info["analysis"] not in (None, analysis):
-            info["replanned"] |= any(self.run(cell).finished() for cell in cells)
+            info["replanned"] |= any(self.run(cell).finished("test") for cell in cells)
         info["first_format_version"] = first_version(info) or STUDY_VERSION
         info |= {"format_version": STUDY_VERSION, "cells": self.number(cells), "analysis": analysis}
         write_json(self.path / "study.json", info)
@@ -85,9 +87,10 @@ class StudyFolder:
         try:
             if run.exists() and (changes := training_changes(run.config(), cell.config)):
                 return "changed", "; ".join(changes.values())
-            if run.finished() and (edited := edited_code(run.info())):
+            is_finished = run.finished(cell.config.trainer.evaluate_on)
+            if is_finished and (edited := edited_code(run.info())):
                 return "changed", f"the code of {', '.join(edited)} has changed since it finished"
-            if run.finished():
+            if is_finished:
                 return "finished", ""
         except InputError as error:
             return "failed", str(error)
@@ -119,5 +122,5 @@ class StudyFolder:
             if has_moved and (key := (repr(data), run.info()["data_fingerprint"])) not in checked:
                 from mvba.training.run_data import require_kept_data  # rarely needed
 
-                require_kept_data(run, data)
+                require_kept_data(run, data, run.path)
                 checked.add(key)

@@ -32,17 +32,16 @@ class _Running(NamedTuple):
 
 
 def run_cells(
-    folder: StudyFolder, cells: list[Cell], jobs: int | None, minutes: float = math.inf
+    folder: StudyFolder, cells: list[Cell], jobs: int | None, deadline: float = math.inf
 ) -> None:
     """Runs the cells that are not finished, and waits for any that another process holds.
 
-    A signal makes all cells save and stop, and so does the end of the `minutes`.
+    A signal makes all cells save and stop, and so does the `deadline`, by `time.monotonic`.
     """
     waiting = [cell for cell in cells if folder.status(cell)[0] != "finished"]
     may_use_gpu = any(cell.config.trainer.accelerator in ("auto", "cuda") for cell in waiting)
     gpus = _gpus() if may_use_gpu and jobs != 1 and len(waiting) > 1 else {}
     jobs = jobs or side_by_side([cell.config for cell in waiting], list(gpus.values()))
-    deadline = time.monotonic() + 60 * minutes
     running: dict[int, _Running] = {}  # by the number of the job, which decides the GPU
     announced: set[int] = set()
     signals: list[int] = []
@@ -140,7 +139,7 @@ def _start(folder: StudyFolder, cell: Cell, jobs: int, job: int, gpus: list[str]
         own = [gpus[number % len(gpus)] for number in range(first, first + trainer.devices)]
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(own))
     group = wandb_group(folder, config.wandb.group)
-    wandb = replace(config.wandb, group=group, name=cell.name, arm=cell.arm)
+    wandb = replace(config.wandb, group=group, name=cell.name, arm=cell.title)
     write_file(folder.log(cell, "yaml"), to_yaml(replace(config, trainer=trainer, wandb=wandb)))
     for ending in BAD_ENDINGS:
         folder.log(cell, ending).unlink(missing_ok=True)

@@ -10,6 +10,7 @@ from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER, RAW, is_of_further_m
 from mvba.study.ablation import VARIANTS, usual_contrasts
 
 MAX_CELLS = 10_000
+PRIMARY_METRICS = ("video_fg_ari", "paper_mse", "feature_mse", "mse", "fg_ari")
 
 
 @dataclass
@@ -19,6 +20,8 @@ class StudyOptions:
     Args:
         arms: Names of variants, or a mapping from any name to that arm's overrides.
         axes: A mapping from config keys to lists of values; each arm runs at each combination.
+        search: A mapping from config keys to lists of values. Each arm tries every combination, and
+            only its best one on the validation set is scored on the test set.
         seeds: How many seeds, counted up from `seed`.
         metric: The primary metric; null for the first of video_fg_ari, paper_mse, feature_mse and
             fg_ari that all arms have.
@@ -31,6 +34,7 @@ class StudyOptions:
 
     arms: list[str] | dict[str, Any] = field(default_factory=lambda: list(VARIANTS))
     axes: dict[str, Any] = field(default_factory=dict)
+    search: dict[str, Any] = field(default_factory=dict)
     seeds: int = 5
     metric: str | None = None
     contrasts: list[str] | None = None

@@ -51,6 +51,7 @@ def _write_comparison(
     charts["published_loss"] = beside.curves if beside else None
     tables = {"comparisons": rows, "summary": analysis.summary, "seeds": analysis.seeds}
     tables |= {"cost": _cost(runs), "cells": cells, "shifts": analysis.shifts}
+    tables["search"] = analysis.search
     if len(analysis.baselines):
         tables["baselines"] = analysis.baselines.rename_axis("method").reset_index()
 

@@ -13,7 +13,8 @@ from datamodules.utils.errors import InputError, require
 from datamodules.utils.tables import Table, read_table
 from mvba.metrics import is_of_further_masks
 from mvba.migrate.results import is_video_evaluation, scores_of_clips, with_training
-from mvba.training.folder import RunFolder, read_evaluation_meta
+from mvba.report.console import note
+from mvba.training.folder import RunFolder, read_evaluation_meta, runs_below
 
 # The columns that may say which image a row is of, in order of preference.
 _KEY_COLUMNS = (
@@ -41,6 +42,20 @@ class RunScores:
     @property
     def test_set(self) -> str | None:
         return self.meta.get("test_set_hash")
+
+
+def with_runs_below(paths: Sequence[Path]) -> list[Path]:
+    """Puts the runs below a folder in its place, as far as they have test scores."""
+    found = []
+    for path in paths:
+        is_scored = (path / "meta.json").exists() or RunFolder(path).exists()
+        runs = [] if is_scored else runs_below(path)
+        finished = [run.path for run in runs if run.finished("test")]
+        require(finished or not runs, f"{path}: none of its {len(runs)} runs has test scores yet")
+        if unfinished := [run.path for run in runs if run.path not in finished]:
+            note(f"left out {len(unfinished)} runs without test scores, such as {unfinished[0]}")
+        found += finished or [path]
+    return found
 
 
 def read_inputs(paths: Sequence[Path], metrics: Collection[str]) -> list[RunScores]:
@@ -86,7 +101,11 @@ def _evaluation_folder(path: Path) -> Path | None:
         return path
     run = RunFolder(path)
     run.info()
-    require(run.finished(), f"{path}: not finished; go on with `mvba train --resume {path}`")
+    if not run.finished("test"):
+        advice = f"go on with `mvba train --resume {path}`"
+        if run.finished():
+            advice = f"it has only validation scores, so run `mvba evaluate {path}`"
+        raise InputError(f"{path}: not finished; {advice}")
     return run.evaluation
 
 

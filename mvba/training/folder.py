@@ -1,8 +1,12 @@
 """The run folder: what is in it, and who may write to it."""
 
+import csv
+import itertools
+import os
 import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +20,10 @@ from mvba.config.options import Config, Settings, settings_of
 from mvba.config.reading import build, to_yaml
 from mvba.loggers.wandb_run import random_id
 from mvba.migrate.configs import as_stored, first_version, kept_settings
+from mvba.models.build import model_name
 
-RUN_VERSION = 2
-EVALUATION_VERSION = 2
+RUN_VERSION = 3
+EVALUATION_VERSION = 3
 
 
 class FolderBusy(InputError):
@@ -29,7 +34,11 @@ class FolderBusy(InputError):
 
 @contextmanager
 def locked(folder: Path, patience: float = 0.5) -> Iterator[None]:
-    """Makes this process the only writer of `folder`. The lock ends with the process."""
+    """Makes this process the only writer of `folder`. The lock ends with the process.
+
+    If the work fails before it has written anything, the folders that were made for it go again.
+    """
+    made = [place for place in (folder, *folder.parents) if not place.exists()]
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -40,6 +49,13 @@ def locked(folder: Path, patience: float = 0.5) -> Iterator[None]:
         raise InputError(f"{folder}: cannot write there ({first_line(error)})") from error
     try:
         yield
+    except BaseException:
+        if made and [path.name for path in folder.iterdir()] == [".lock"]:
+            with suppress(OSError):  # another process may have written there meanwhile
+                (folder / ".lock").unlink()
+                for place in made:
+                    place.rmdir()
+        raise
     finally:
         lock.release()
 
@@ -69,7 +85,7 @@ def is_locked(folder: Path) -> bool:
 def read_evaluation_meta(folder: Path) -> dict[str, Any]:
     meta = read_json(folder / "meta.json")
     require_known_version(meta.get("format_version"), EVALUATION_VERSION, folder / "meta.json")
-    return meta
+    return {"split": "test"} | meta
 
 
 @dataclass(frozen=True)
@@ -92,6 +108,12 @@ class RunFolder:
                 if not path.exists():
                     raise InputError(f"{path}: cannot create it ({first_line(error)})") from error
 
+    @classmethod
+    def around(cls, checkpoint: Path) -> "RunFolder | None":
+        """The run in whose `checkpoints` folder this file lies, if there is one."""
+        folder = Path(os.path.normpath(checkpoint / os.pardir / os.pardir))
+        return cls(folder) if cls(folder).exists() else None
+
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.csv"
@@ -103,6 +125,10 @@ class RunFolder:
     @property
     def evaluation(self) -> Path:
         return self.path / "evaluation"
+
+    def evaluation_on(self, split: str) -> Path:
+        """The folder of the last checkpoint's scores on the test or the validation split."""
+        return self.evaluation if split == "test" else self.path / f"evaluation-{split}"
 
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.ckpt"
@@ -152,11 +178,51 @@ class RunFolder:
     def record(self, facts: dict[str, Any]) -> None:
         write_json(self.path / "run.json", self.info() | facts)
 
-    def fork(self) -> None:
-        """Gives this folder a W&B run of its own, to which its history so far will go."""
+    def logged_rows(self) -> list[dict[str, float]]:
+        """The rows of metrics.csv, without their empty cells."""
+        if not self.metrics.exists():
+            return []
+        text = self.metrics.read_text(encoding="utf-8")
+        whole_lines = text[: text.rfind("\n") + 1].splitlines()  # a kill may have cut the last
+        rows = csv.DictReader(whole_lines)
+        try:
+            return [{key: float(cell) for key, cell in row.items() if cell} for row in rows]
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{self.metrics}: cannot read it ({first_line(error)})") from error
+
+    def fork(self, home: Path | None = None) -> None:
+        """Gives this folder a W&B run of its own, to which its history so far will go.
+
+        `home` is where the folder is about to be moved.
+        """
         info = self.info()
-        about = {"forked_from": info["wandb_id"], "folder": str(self.path.resolve())}
-        self.record(about | {"wandb_id": random_id(), "wandb_sent": 0})
+        about = {"forked_from": info["wandb_id"], "folder": str((home or self.path).resolve())}
+        self.record(about | {"wandb_id": random_id(), "wandb_sent": 0, "wandb_open": True})
+
+    def take_over(self, source: "RunFolder | None", is_fork: bool) -> None:
+        """Copies the run of `source` here, and forks it if asked. The folder must be locked."""
+        if source is None:
+            if is_fork:
+                self.fork()
+            return
+
+        draft = RunFolder(self.path / ".incoming.partial")
+        try:
+            shutil.rmtree(draft.path, ignore_errors=True)
+            left_behind = shutil.ignore_patterns(".lock", "wandb", ".*.partial")
+            shutil.copytree(source.path, draft.path, ignore=left_behind)
+            if is_fork:
+                draft.fork(self.path)
+            files = [path for path in draft.path.rglob("*") if path.is_file()]
+            # It is a run folder once it has a config.yaml, so that comes last.
+            for file in sorted(files, key=lambda path: path == draft.path / "config.yaml"):
+                target = self.path / file.relative_to(draft.path)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                os.replace(file, target)
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot write there ({first_line(error)})") from error
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
 
     def original(self) -> Path | None:
         """The folder that this is a copy of, if that still is the same W&B run."""
@@ -165,13 +231,35 @@ class RunFolder:
         is_other = other.exists() and not other.path.samefile(self.path)
         return other.path if is_other and other.info()["wandb_id"] == info["wandb_id"] else None
 
-    def finished(self) -> bool:
-        """A run is finished once the evaluation of its last step is written."""
-        if not (self.exists() and (self.evaluation / "meta.json").is_file()):
+    def finished(self, split: str | None = None) -> bool:
+        """Whether the last step has been scored on this split, or on the one that the run names."""
+        if not self.exists():
             return False
-        meta = read_evaluation_meta(self.evaluation)
+        trainer = self.config().trainer
+        return self._scored_length(split or trainer.evaluate_on) == trainer.max_steps
+
+    def _scored_length(self, split: str) -> int | None:
+        """The `trainer.max_steps` of the run when it ended with the evaluation on this split."""
+        folder = self.evaluation_on(split)
+        if not (folder / "meta.json").is_file():
+            return None
+        meta = read_evaluation_meta(folder)
         end = meta["config"]["trainer"]["max_steps"] if meta.get("stopped_early") else meta["step"]
-        return bool(end == self.config().trainer.max_steps)
+        return int(end)
+
+    def keep_results_before(self, max_steps: int) -> None:
+        """Moves aside each evaluation that a longer run would replace, and keeps its checkpoint."""
+        for split in ("test", "val"):
+            length = self._scored_length(split)
+            if length is None or length >= max_steps:
+                continue
+            folder = self.evaluation_on(split)
+            step = read_evaluation_meta(folder)["step"]
+            kept = self.checkpoint(f"step-{step}")
+            is_last = length == self.config().trainer.max_steps and self.checkpoint("last").exists()
+            if is_last and not kept.exists():
+                write_file(kept, self.checkpoint("last").read_bytes())
+            folder.rename(unused_path(self.path / f"{folder.name}-step-{length}"))
 
     def remove_partial_files(self) -> None:
         """Removes what a kill left half written."""
@@ -179,3 +267,25 @@ class RunFolder:
             for path in folder.glob(".*.partial"):
                 if re.fullmatch(r"\..+\.\d+\.partial", path.name):
                     path.unlink(missing_ok=True)
+
+
+def run_name(config: Config) -> str:
+    """The name of a run's folder, unless one is given."""
+    return f"{model_name(config.model)}-seed{config.seed}"
+
+
+def unused_path(path: Path) -> Path:
+    """The path itself, or else the first of PATH-2, PATH-3 and so on that does not exist."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(place for place in itertools.chain([path], numbered) if not place.exists())
+
+
+def runs_below(folder: Path) -> list[RunFolder]:
+    """Every run folder at or below this one, in the order of their paths."""
+    runs = []
+    for place, children, _ in os.walk(folder):
+        run = RunFolder(Path(place))
+        children[:] = [] if run.exists() else sorted(x for x in children if not x.startswith("."))
+        if run.exists():
+            runs.append(run)
+    return runs

@@ -78,6 +78,11 @@ class GraphedModule(MVBAModule):
         except NotReplayable as reason:
             warn(f"training without the CUDA graph, which is slower: {reason}")
 
+    def teardown(self, stage: str) -> None:
+        """Frees the graph now. If it were collected during a later capture, that would break."""
+        self.replay = None
+        super().teardown(stage)
+
     def _trials(self, batch: Batch) -> list[Tensors]:
         """Each has other scenes, noise, step and rates. A frozen one would show."""
         options = self.config.optimizer

@@ -3,9 +3,11 @@
 import ctypes
 import logging
 import platform
+import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,15 +19,17 @@ from lightning.pytorch.plugins.environments import (
 )
 from lightning.pytorch.profilers import PassThroughProfiler
 
+from datamodules.options import DataOptions
 from datamodules.utils.cores import usable_cores
 from datamodules.utils.errors import require
 from mvba.config.options import TrainerOptions
 from mvba.training.launcher import launch
-from probing.device import pick_device
+from probing.device import float32_precision, pick_device
 
 # The names of two settings of glibc's allocator.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
+_SHARED_MEMORY = Path("/dev/shm")
 
 
 def has_fast_bf16(device: str) -> bool:
@@ -67,11 +71,21 @@ class NoProfiler(PassThroughProfiler):
         return self._nothing
 
 
-def loader_workers(options: TrainerOptions) -> int:
-    """How many loader processes each GPU gets. A study sets a cell's share as `threads`."""
+def loader_workers(options: TrainerOptions, data: DataOptions) -> int:
+    """How many loader processes each GPU gets. A study sets a cell's share as `threads`.
+
+    Workers hand their batches over in shared memory, of which Docker gives only 64 MB.
+    """
     has_own_cores = launch().by == "srun"  # which binds each task
     cores = options.threads or usable_cores() // (1 if has_own_cores else options.devices)
-    return max(0, min(8, cores - 1))
+    workers = max(0, min(8, cores - 1))
+    if not _SHARED_MEMORY.is_dir():
+        return workers
+
+    batch_bytes = 4 * data.batch_size * data.image_size**2 / options.num_nodes  # colours and mask
+    batches_in_flight = 4  # two are prefetched, by the training and the validation loader
+    room = shutil.disk_usage(_SHARED_MEMORY).free // (batches_in_flight * batch_bytes)
+    return min(workers, int(room))
 
 
 def cluster(options: TrainerOptions) -> ClusterEnvironment:
@@ -87,7 +101,7 @@ def cluster(options: TrainerOptions) -> ClusterEnvironment:
 
 
 @contextmanager
-def tuned_process(threads: int | None = None) -> Iterator[None]:
+def tuned_process(threads: int | None = None, tf32: bool = False) -> Iterator[None]:
     """Sets torch up for speed, and quietens Lightning.
 
     Lightning's tips are about options that our config does not expose. A program that calls
@@ -104,6 +118,10 @@ def tuned_process(threads: int | None = None) -> Iterator[None]:
         if threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
+        if tf32:
+            stack.enter_context(float32_precision("tf32"))
+        cudnn = torch.backends.cudnn
+        stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)  # a Trainer sets it
         torch.set_flush_denormal(True)  # empty slots give denormals, which are slow on many CPUs
         stack.callback(torch.set_flush_denormal, False)
         if platform.libc_ver()[0] == "glibc":

@@ -31,7 +31,8 @@ def has_work(folder: RunFolder, config: Config, may_extend: bool) -> bool:
         return True
     stored = folder.config()
     require_same_experiment(stored, config, folder.path, may_extend)
-    if config.trainer.max_steps > stored.trainer.max_steps or not folder.finished():
+    is_extended = config.trainer.max_steps > stored.trainer.max_steps
+    if is_extended or not folder.finished(config.trainer.evaluate_on):
         return True
     if edited := edited_code(folder.info()):
         raise InputError(

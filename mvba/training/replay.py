@@ -1,7 +1,9 @@
 """Records a training step as a CUDA graph, and checks the recording before it is trusted."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +31,7 @@ def record(step: Step, example: Tensors) -> Step:
     inputs = {name: value.clone() for name, value in example.items()}
     stream = torch.cuda.Stream()
     graph = torch.cuda.CUDAGraph()
+    gc.collect()  # freeing an earlier run's graph during the capture would break it
     torch.cuda.synchronize()
     try:
         with torch.cuda.stream(stream):
@@ -107,36 +110,59 @@ def checked_replay(
     """
     start = Snapshot(model, optimizer)
     try:
-        replay = record(step, trials[0])
-        start.restore()
+        # The ordinary steps come first, since the graph keeps a step's memory for itself.
+        expectations = []
         for seed, arguments in enumerate(trials):
-            _compare(step, replay, arguments, seed, Snapshot(model, optimizer))
+            expectations.append(_expect(step, arguments, seed, Snapshot(model, optimizer)))
             with torch.no_grad():
                 for weight in model.parameters():
                     weight.mul_(_WEIGHT_FACTOR)
+        start.restore()
+        replay = record(step, trials[0])
+        for expectation in expectations:
+            _compare(replay, expectation)
     except NotReplayable:
         raise
     except Exception as error:  # CUDA reports a failed capture in many ways
-        raise NotReplayable(f"it could not be recorded ({first_line(error)})") from error
+        cause = error.__context__ or error  # ending a broken capture raises an error of its own
+        raise NotReplayable(f"it could not be recorded ({first_line(cause)})") from error
     finally:
         start.restore()
     return replay
 
 
-def _compare(step: Step, replay: Step, arguments: Tensors, seed: int, before: Snapshot) -> None:
-    def outcome(function: Step) -> Tensors:
-        before.restore()
-        torch.manual_seed(seed)
-        losses = {name: loss.float() for name, loss in function(arguments).items()}
-        return losses | before.changes()
+class _Expectation(NamedTuple):
+    """What an ordinary step gave, and how far a replay of it may differ."""
 
-    replayed = outcome(replay)
-    ordinary = outcome(step)
-    repeated = outcome(step)
-    for name, due in ordinary.items():
-        size = float(due.norm())
-        noise = float((repeated[name] - due).norm())
-        gap = float((replayed[name] - due).norm())
-        limit = min(max(_TIGHTEST_LIMIT * size, 4 * noise), _LOOSEST_LIMIT * size)
-        if not gap <= limit + 1e-12:  # NaN fails too
+    arguments: Tensors
+    seed: int
+    before: Snapshot
+    outcome: Tensors
+    limits: dict[str, float]
+
+
+def _outcome(step: Step, arguments: Tensors, seed: int, before: Snapshot) -> Tensors:
+    """The losses of one step, and the changes that it made."""
+    before.restore()
+    torch.manual_seed(seed)
+    results = step(arguments) | before.changes()
+    return {name: value.float().cpu() for name, value in results.items()}
+
+
+def _expect(step: Step, arguments: Tensors, seed: int, before: Snapshot) -> _Expectation:
+    ordinary = _outcome(step, arguments, seed, before)
+    repeated = _outcome(step, arguments, seed, before)
+    limits = {}
+    for name, value in ordinary.items():
+        size = float(value.norm())
+        noise = float((repeated[name] - value).norm())
+        limits[name] = min(max(_TIGHTEST_LIMIT * size, 4 * noise), _LOOSEST_LIMIT * size)
+    return _Expectation(arguments, seed, before, ordinary, limits)
+
+
+def _compare(replay: Step, expected: _Expectation) -> None:
+    replayed = _outcome(replay, expected.arguments, expected.seed, expected.before)
+    for name, value in expected.outcome.items():
+        gap = float((replayed[name] - value).norm())
+        if not gap <= expected.limits[name] + 1e-12:  # NaN fails too
             raise NotReplayable(f"a replayed step differs from an ordinary one in the {name}")

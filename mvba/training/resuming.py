@@ -10,8 +10,9 @@ from datamodules.utils.errors import InputError
 from mvba.callbacks.steps import StepCallback
 from mvba.loggers.run_logger import RunLogger
 from mvba.report.console import warn
-from mvba.training.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from mvba.training.checkpoint import Checkpoint, DamagedCheckpoint, packed_record, read_checkpoint
 from mvba.training.folder import RunFolder
+from mvba.training.run_data import RunRecord
 
 
 def newest_checkpoint(folder: RunFolder, quiet: bool = False) -> tuple[Path, Checkpoint] | None:
@@ -32,16 +33,16 @@ def newest_checkpoint(folder: RunFolder, quiet: bool = False) -> tuple[Path, Che
 
 
 class RunHistory(StepCallback):
-    """Carries the rows of metrics.csv and the time spent in each checkpoint.
+    """Carries the rows of metrics.csv, the time spent and the run's record in each checkpoint.
 
     It also ends the run with a logged row and a validation, whatever the number of the last step.
     """
 
     state_key = "History"
 
-    def __init__(self, logger: RunLogger, data_fingerprint: str | None) -> None:
+    def __init__(self, logger: RunLogger, record: RunRecord) -> None:
         self.logger = logger
-        self.data_fingerprint = data_fingerprint
+        self.record = packed_record(record)
         self._earlier_seconds = 0.0
         self._started = time.monotonic()
 
@@ -65,6 +66,6 @@ class RunHistory(StepCallback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         del checkpoint["loops"]  # `checkpoint.loop_progress` makes them anew from the step
-        checkpoint["data_fingerprint"] = self.data_fingerprint
+        checkpoint |= self.record
         is_early = trainer.global_step < trainer.max_steps
         checkpoint["stopped_early"] = trainer.should_stop and is_early

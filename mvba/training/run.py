@@ -11,7 +11,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch import callbacks as stock
 
 from datamodules.readers.stored import StoredData
-from datamodules.sample import SPLITS
+from datamodules.sample import SPLIT_NAMES, SPLITS
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import InputError, UnreadableScene, require
 from datamodules.utils.files import write_json
@@ -21,7 +21,7 @@ from mvba.callbacks.health import Health
 from mvba.callbacks.panels import ScenePanels
 from mvba.callbacks.progress import ProgressReport
 from mvba.callbacks.steps import RateMonitor, StopOnDivergence
-from mvba.config.options import Config, OptimizerOptions, config_from
+from mvba.config.options import OptimizerOptions, config_from
 from mvba.evaluation.scoring import Evaluation
 from mvba.evaluation.wandb_media import log_evaluation
 from mvba.loggers.run_logger import RunLogger
@@ -33,57 +33,67 @@ from mvba.report.console import note, say, warn
 from mvba.training import checkpoint as checkpoints
 from mvba.training import hardware
 from mvba.training.code import describe_sources
-from mvba.training.folder import FolderBusy, RunFolder, locked
+from mvba.training.folder import FolderBusy, RunFolder, locked, run_name
 from mvba.training.graphed import module_for
 from mvba.training.plan import has_work, provenance, require_same_experiment
+from mvba.training.request import Request
 from mvba.training.resuming import RunHistory, newest_checkpoint
-from mvba.training.run_data import keep_data, require_kept_data
+from mvba.training.run_data import RunRecord, keep_data, record_of, require_kept_data
 from mvba.training.signals import handling_stops, stop_now
 from mvba.training.wandb_sync import WandbSync
+from probing.device import why_gpu_is_unused
 
 
 class TrainingRun:
-    """Every rank reads the folder. Only the leader, which is rank 0, locks it and writes."""
+    """Every rank reads the folder. Only rank 0 locks it and writes."""
 
-    def __init__(self, config: Config, folder: RunFolder | None, is_leader: bool) -> None:
-        self.config = config
-        self.folder = folder
-        self.is_leader = is_leader
+    def __init__(self, request: Request, is_rank_zero: bool) -> None:
+        self.config = config = request.config
+        self.resume = request.resume
+        self.may_extend = request.may_extend
+        self.folder = request.resume.folder
+        self.is_rank_zero = is_rank_zero
         has_custom_class = bool(custom_classes(config.model))
         self.hardware = hardware.trainer_arguments(config.trainer, has_custom_class)
+        is_cuda = self.hardware["accelerator"] == "cuda"
+        self.uses_tf32 = is_cuda and config.trainer.precision == "tf32"
         self.cluster = hardware.cluster(config.trainer)
         self.checkpoint: checkpoints.Checkpoint = {}
         self.checkpoint_path: Path | None = None
+        self.started_from: dict[str, Any] | None = None
         self.has_stopped_early = False
+        self.wandb: WandbSync | None = None
 
-    def run(self, may_extend: bool) -> None:
-        """Whatever can be refused is refused before the folder is touched."""
+    def run(self) -> None:
+        """Trains and scores the model. Every refusal comes before anything is written."""
         with ExitStack() as stack:
-            stack.enter_context(hardware.tuned_process(self.config.trainer.threads))
-            existing = self.folder if self.folder and self.folder.exists() else None
-            if existing and self.is_leader:
-                stack.enter_context(locked(existing.path))
-            self._open_data(existing)
-            self._open_model(existing)
+            stack.enter_context(hardware.tuned_process(self.config.trainer.threads, self.uses_tf32))
+            is_begun = self.folder is not None and self.folder.exists()
+            if self.folder and is_begun and self.is_rank_zero:
+                stack.enter_context(locked(self.folder.path))
+            self._open_data(self.resume.stored)
+            self._open_model(self.resume.stored)
             self._leave_out_leaks()
             logger = RunLogger(None, None)
-            if self.is_leader:
-                name = f"{model_name(self.config.model)}-seed{self.config.seed}"
-                self.folder = folder = self.folder or RunFolder.fresh(name)
-                if not existing:
+            if self.is_rank_zero:
+                self.folder = folder = self.folder or RunFolder.fresh(run_name(self.config))
+                if not is_begun:
                     stack.enter_context(locked(folder.path))
                     if folder.exists():
                         raise FolderBusy(f"{folder.path}: another process started a run")
-                if not has_work(folder, self.config, may_extend):
+                if self.resume.source:
+                    self._keep_results(folder)
+                folder.take_over(self.resume.source, self.resume.is_fork)
+                if not has_work(folder, self.config, self.may_extend):
                     return  # another process finished it while we waited for the lock
                 self._write_start(folder)
-                sync = WandbSync(folder, self.config, self._logged_rows())
-                stack.push(lambda _kind, failure, _trace: sync.close(failure))
-                if sync.wandb_run.url:
-                    say(f"W&B: {sync.wandb_run.url}")
-                logger = RunLogger(folder.metrics, sync.wandb_run)
+                self.wandb = wandb = WandbSync(folder, self.config, self._logged_rows())
+                stack.push(lambda _kind, failure, _trace: wandb.close(failure))
+                self._announce(folder)
+                wandb.announce()
+                logger = RunLogger(folder.metrics, wandb.wandb_run)
             try:
-                self._fit_and_test(logger)
+                self._fit_and_evaluate(logger)
             except UnreadableScene as error:
                 self._report_damage(error)
                 raise
@@ -97,18 +107,21 @@ class TrainingRun:
             raise InputError(f"{error}; repair it, and go on with: {advice}") from error
 
     def _logged_rows(self) -> list[dict[str, float]]:
-        return list(self.checkpoint.get("callbacks", {}).get("History", {}).get("rows", []))
+        return checkpoints.logged_rows(self.checkpoint)
 
     def _open_data(self, existing: RunFolder | None) -> None:
         options = self.config.data
-        kept = require_kept_data(existing, options) if existing else None
-        self.data = SceneDataModule(options, self.config.seed, kept)
+        kept = None
+        if existing:
+            kept = require_kept_data(existing, options, self.resume.foreign_name or existing.path)
+        test_on = self.config.trainer.evaluate_on
+        self.data = SceneDataModule(options, self.config.seed, kept, test_on=test_on)
         self.data.one_epoch = True
         self.data.prepare_data_per_node = False
         stays_on_device = self.data.fits("train") and not self.config.model.backbone
         on_gpu = self.hardware["accelerator"] == "cuda"
         if options.workers is None and on_gpu and not stays_on_device:
-            self.data.workers = hardware.loader_workers(self.config.trainer)
+            self.data.workers = hardware.loader_workers(self.config.trainer, options)
 
         if existing:
             self.fingerprint = existing.info()["data_fingerprint"]
@@ -121,14 +134,14 @@ class TrainingRun:
                 f"{options.origin} leaves no {split} images; training needs three splits",
             )
         self.data.scenes("train")[0]  # options that nothing can be drawn from fail here
-        if self.is_leader:
+        if self.is_rank_zero:
             self.data.inspect(is_whole=not existing)
 
     def _leave_out_leaks(self) -> None:
         """It is done now, so that a test split of which nothing is left stops the run at once."""
         if self.data.leak_finder and "training_images" in self.checkpoint:
             self.data.leak_finder.training_images = self.model.training_images
-        if self.is_leader:
+        if self.is_rank_zero:
             self.data.leave_out_leaks(self.model.training_images)
 
     def _open_model(self, existing: RunFolder | None) -> None:
@@ -147,8 +160,10 @@ class TrainingRun:
             checkpoints.check_origin(self.origin, self.checkpoint, quiet=True)
             checkpoints.load_weights(self.model, self.checkpoint, self.checkpoint_path)
         elif config.trainer.init_from:
-            untouched = checkpoints.seed_weights(self.model, config.trainer.init_from)
-            exceptions = f", except {', '.join(untouched)}" if untouched else ""
+            first_weights = checkpoints.seed_weights(self.model, config.trainer.init_from)
+            self.started_from = first_weights.origin
+            lacking = first_weights.lacking
+            exceptions = f", except {', '.join(lacking)}" if lacking else ""
             self._say(f"Weights from {config.trainer.init_from}{exceptions}")
 
     def _check_optimizer(self) -> None:
@@ -166,30 +181,37 @@ class TrainingRun:
         self.own_optimizer = type(own.optimizer).__name__
         clipping = f"clipped at {options.clip:g}" if options.clip else "not clipped"
         self._say(f"Optimiser: the model's own {self.own_optimizer}, with gradients {clipping}")
-        if replace(options, clip=OptimizerOptions.clip) != OptimizerOptions() and self.is_leader:
+        if replace(options, clip=OptimizerOptions.clip) != OptimizerOptions() and self.is_rank_zero:
             warn(
                 "of the `optimizer` keys only `clip` is used; set optimizer.name to use the others"
             )
 
     def _open_checkpoint(self, folder: RunFolder) -> None:
-        newest = newest_checkpoint(folder, quiet=not self.is_leader)
+        newest = newest_checkpoint(folder, quiet=not self.is_rank_zero)
         if newest is None:
             return
         self.checkpoint_path, self.checkpoint = newest
         trained = config_from(self.checkpoint["config"])
         require_same_experiment(trained, self.config, self.checkpoint_path, may_extend=True)
-        if self.is_leader and trained.trainer.callbacks != self.config.trainer.callbacks:
+        if self.is_rank_zero and trained.trainer.callbacks != self.config.trainer.callbacks:
             warn("trainer.callbacks are not those that this run was saved with")
         is_extended = self.config.trainer.max_steps > trained.trainer.max_steps
         self.has_stopped_early = self.checkpoint.get("stopped_early", False) and not is_extended
 
+    def _keep_results(self, folder: RunFolder) -> None:
+        if folder.exists():
+            folder.keep_results_before(self.config.trainer.max_steps)
+
     def _write_start(self, folder: RunFolder) -> None:
         """Writes config.yaml, and adds this start to run.json."""
+        self._keep_results(folder)
         if folder.exists() and (original := folder.original()):
             note(f"{folder.path} is a copy of {original}, so it goes on as a W&B run of its own")
             folder.fork()
         info: dict[str, Any] = folder.info() if folder.exists() else {"wandb_id": new_run_id()}
         device = {key: self.hardware[key] for key in ("accelerator", "devices", "precision")}
+        if self.uses_tf32:
+            device["precision"] = "tf32"
         now = {**provenance(), "device": device}
         if code := self.origin.get("code", {}) | self.custom.digests:
             now["code"] = code
@@ -212,17 +234,26 @@ class TrainingRun:
         info["parameters"] = sum(weight.numel() for weight in self.model.parameters())
         info["slots"] = self.model.slot_count
         info["own_optimizer"] = self.own_optimizer
+        if self.started_from:
+            info["started_from"] = self.started_from
         info["folder"] = str(folder.path.resolve())
         folder.write(self.config, info)
         folder.remove_partial_files()
         if self.checkpoint and self.checkpoint_path != folder.checkpoint("last"):
-            # Or the damaged file would be rotated over the one that saved the run.
-            checkpoints.write_checkpoint(folder.checkpoint("last"), self.checkpoint)
+            # Or a damaged last.ckpt would be rotated over the file that saved the run.
+            self.checkpoint_path = folder.checkpoint("last")
+            checkpoints.write_checkpoint(self.checkpoint_path, self.checkpoint)
+
+    def _announce(self, folder: RunFolder) -> None:
+        info = folder.info()
+        device = info["device"]
         say(
             f"{'Resuming' if self.first_step else 'Training'} {model_name(self.config.model)} "
             f"({info['parameters']:,} parameters) from step {self.first_step} in {folder.path}, on "
             f"{device['devices']} x {device['accelerator']}, {device['precision']}"
         )
+        if self.config.trainer.accelerator == "auto" and (reason := why_gpu_is_unused()):
+            warn(f"training without a GPU: {reason}")
 
     def _keep_manifest(self, folder: RunFolder, stored: StoredData, info: dict[str, Any]) -> None:
         """A run of an older release gets one too, unless a file of that name is in the way."""
@@ -233,10 +264,10 @@ class TrainingRun:
             write_json(folder.path / "run.json", {"wandb_id": info["wandb_id"]})
         info["manifest"] = keep_data(folder, stored, info.get("damaged"))
 
-    def _fit_and_test(self, logger: RunLogger) -> None:
+    def _fit_and_evaluate(self, logger: RunLogger) -> None:
         built = Built(self.config, self.model)
         device = self.hardware["accelerator"]
-        module = module_for(built, device, self.custom.callbacks, quiet=not self.is_leader)
+        module = module_for(built, device, self.custom.callbacks, quiet=not self.is_rank_zero)
         module.logs_each_step = bool(self.custom.callbacks)
         evaluation = Evaluation(module, self.data)
         trainer = self._trainer(logger, evaluation.callbacks)
@@ -248,24 +279,25 @@ class TrainingRun:
 
         self.folder = folder = trainer.strategy.broadcast(self.folder)
         assert folder
-        self._say("Evaluating on the test set")
+        split = self.config.trainer.evaluate_on
+        self._say(f"Evaluating on the {SPLIT_NAMES[split]} set")
+        if split == "val":
+            logger.wandb_run = None  # Lightning would log these scores as test/NAME
         # A callback may have changed the weights since, or saved others, such as their average.
         last = folder.checkpoint("last")
-        checkpoint = checkpoints.read_checkpoint(last) if self.is_leader else {}
+        checkpoint = checkpoints.read_checkpoint(last) if self.is_rank_zero else {}
         checkpoint = trainer.strategy.broadcast(checkpoint)
         checkpoints.load_weights(self.model, checkpoint, last)
         with handling_stops(stop_now):
             evaluation.test(trainer, last)
-        if logger.wandb_run:
-            evaluation.write(checkpoint, last, folder.evaluation)
-            log_evaluation(logger.wandb_run, folder.evaluation)
-            if self.config.wandb.artifacts:
-                files = map(folder.checkpoint, ("last", "best"))
-                logger.wandb_run.log_checkpoints(filter(Path.exists, files))
+        if self.wandb:
+            evaluation.write(checkpoint, last, folder.evaluation_on(split))
+            log_evaluation(self.wandb.wandb_run, folder.evaluation_on(split))
 
     def _trainer(self, logger: RunLogger, scoring: list[Callback]) -> Trainer:
         options = self.config.trainer
-        callbacks = [RunHistory(logger, self.fingerprint), StopOnDivergence(), RateMonitor()]
+        record = record_of(self.folder) if self.folder and self.wandb else RunRecord({}, None)
+        callbacks = [RunHistory(logger, record), StopOnDivergence(), RateMonitor()]
         callbacks += [Health(), ProgressReport()]
         watchers: list[Callback] = [*scoring, ScenePanels()]
         if options.probe_every:
@@ -280,6 +312,7 @@ class TrainingRun:
             options.checkpoint_minutes,
             best_loss=min(losses, default=math.inf),
             flush=logger.write,
+            on_saved=self.wandb.on_checkpoint if self.wandb else lambda: None,
         )
         return Trainer(
             **self.hardware,
@@ -301,5 +334,5 @@ class TrainingRun:
         )
 
     def _say(self, message: str) -> None:
-        if self.is_leader:
+        if self.is_rank_zero:
             say(message)

@@ -1,20 +1,43 @@
 """The records that a run keeps in its manifest.csv, so that no later listing can change them."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from datamodules.manifest import Record, as_prefix, read_manifest, relative_to, with_paths
+from datamodules.manifest import (
+    Record,
+    as_prefix,
+    file_and_part,
+    read_manifest,
+    relative_to,
+    with_paths,
+)
 from datamodules.options import DataOptions
 from datamodules.readers.opening import folder_of_data, open_records, open_stored
 from datamodules.readers.stored import StoredData
-from datamodules.utils.errors import require
+from datamodules.utils.errors import InputError, require
 from mvba.migrate.manifests import data_as_it_was
 from mvba.training.folder import RunFolder
+
+
+class RunRecord(NamedTuple):
+    """What a run folder says of itself, and each of its checkpoints too."""
+
+    info: dict[str, Any]  # as in run.json
+    manifest: bytes | None  # as in manifest.csv; None for data that has no files
 
 
 class KeptData(NamedTuple):
     stored: StoredData | None  # None for drawn scenes, and if the run's records cannot be found
     is_unchanged: bool  # whether it is what the run began with, but for files that it found damaged
+
+
+def record_of(run: RunFolder) -> RunRecord:
+    info = run.info()
+    if "manifest" not in info:
+        return RunRecord(info, None)
+    require(run.manifest.is_file(), f"{run.manifest}: the run's list of its images is missing")
+    return RunRecord(info, run.manifest.read_bytes())
 
 
 def keep_data(run: RunFolder, stored: StoredData, damaged: Any = None) -> dict[str, Any]:
@@ -29,9 +52,9 @@ def keep_data(run: RunFolder, stored: StoredData, damaged: Any = None) -> dict[s
     }
 
 
-def kept_data(run: RunFolder, options: DataOptions) -> KeptData:
+def kept_data(run: RunRecord, options: DataOptions) -> KeptData:
     """Opens a run's own data, at the places that `options` name. It may have moved there."""
-    info = run.info()
+    info = run.info
     fingerprint = info["data_fingerprint"]
     damaged = info.get("damaged")
     if options.is_drawn or fingerprint is None:
@@ -44,21 +67,45 @@ def kept_data(run: RunFolder, options: DataOptions) -> KeptData:
     root = Path(options.root)
     folder = Path(about["folder"]) if about and about["data_root"] == options.root else None
     require((folder or root).exists(), f"data.root: {folder or root} does not exist")
-    if about is None:
+    if about is None or run.manifest is None:
         migrated = data_as_it_was(options, fingerprint, damaged)
         return KeptData(_with_findings(migrated, info), migrated is not None)
 
-    records = relative_to(about["folder"], read_manifest(run.manifest, is_checked=False))
+    records = relative_to(about["folder"], _records_in(run.manifest))
     for old, new in zip(about["unlabelled"], options.unlabelled or [], strict=False):
         records = _moved(records, as_prefix(old), as_prefix(new))
     stored = open_records(folder or folder_of_data(root), options, records, about["description"])
     return KeptData(_with_findings(stored, info), _has_fingerprint(stored, about, damaged))
 
 
-def require_kept_data(run: RunFolder, options: DataOptions) -> StoredData | None:
-    stored, is_unchanged = kept_data(run, options)
-    require(is_unchanged, f"{options.origin} does not hold the scenes that {run.path} began with")
+def require_kept_data(run: RunFolder, options: DataOptions, name: object) -> StoredData | None:
+    """Returns the run's own data, or raises if that has changed. `name` is the run's."""
+    stored, is_unchanged = kept_data(record_of(run), options)
+    if not is_unchanged:
+        problem = f"{options.origin} does not hold the scenes that {name} began with"
+        raise InputError(f"{problem}: {_what_changed(stored)}")
     return stored
+
+
+def _what_changed(stored: StoredData | None) -> str:
+    if stored is None:
+        return "a file was added, removed or replaced"
+    if stored.options.root is None:
+        return "the Dataset gives other items, or another number of them"
+    images = (file_and_part(record.image)[0] for record in stored.records)
+    missing = [
+        name for name in [*images, *stored.mask_files()] if not (stored.root / name).exists()
+    ]
+    if missing:
+        return f"{len(missing):,} files are missing, such as {missing[0]}"
+    return "an image or a mask was replaced"
+
+
+def _records_in(manifest: bytes) -> list[Record]:
+    with TemporaryDirectory() as folder:
+        file = Path(folder) / "manifest.csv"
+        file.write_bytes(manifest)
+        return read_manifest(file, is_checked=False)
 
 
 def _has_fingerprint(stored: StoredData, about: dict[str, Any], damaged: Any) -> bool:

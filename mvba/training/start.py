@@ -1,24 +1,22 @@
 """`mvba train` as a function. Free of torch until there is work, so that mistakes show at once."""
 
 import shlex
-import shutil
 import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from datamodules.utils.errors import InputError, require
 from mvba.config.files import Files
-from mvba.config.options import Config, Settings
 from mvba.config.reading import checked
-from mvba.config.resolving import resolve
 from mvba.report.console import say
-from mvba.training.folder import RunFolder, is_locked, locked
+from mvba.training.folder import RunFolder, is_locked, locked, run_name, unused_path
 from mvba.training.launcher import launch
+from mvba.training.notebook import is_interactive, train_in_new_process
 from mvba.training.plan import has_work
+from mvba.training.request import Request, requested
 from mvba.training.signals import Diverged, Stopped, handling_stops, stop_now
-from mvba.training.wandb_sync import WandbSync, stored_rows
+from mvba.training.wandb_sync import WandbSync
 
 
 def train(
@@ -28,65 +26,65 @@ def train(
     *,
     resume: str | Path | None = None,
     fork: bool = False,
+    allow_imports: bool = False,
 ) -> Path:
-    """Trains, evaluates and writes a run folder, as `mvba train` does. Returns the folder.
-
-        mvba.train({"trainer.max_steps": 300}, config="textured", out="runs/demo")
+    """Trains, evaluates and writes a run folder, as `mvba train` does.
 
     The same call again goes on from the last checkpoint. Bad input raises `InputError`. A signal
     saves the run, and then raises KeyboardInterrupt or SystemExit.
+
+    Args:
+        settings: Config keys, as in `{"trainer.max_steps": 300}`.
+        config: The shipped configs or YAML files that the settings are laid over.
+        out: The run folder. By default it is a new one below runs/.
+        resume: A run folder, a checkpoint or `wandb://ENTITY/PROJECT/RUN` to go on from.
+        fork: Go on as a new W&B run, in a copy at `out` if that is given.
+        allow_imports: Import the classes that a checkpoint names, which runs their files.
+
+    Returns:
+        The run folder.
     """
     out = None if out is None else Path(out).expanduser()
-    resume = None if resume is None else Path(resume).expanduser()
-    if fork:
-        resume = fork_run(resume, out)
-        out = None
     try:
-        resolved, folder = request(checked(settings or {}), config, out, resume)
-        return start(resolved, folder, may_extend=bool(resume))
+        with requested(
+            checked(settings or {}), config, out, resume, fork, allow_imports
+        ) as request:
+            if request.config.trainer.processes == 1 or not is_interactive():
+                return start(request)
+            folder = request.resume.folder
+            out = folder.path if folder else unused_path(Path("runs", run_name(request.config)))
+            options = [f"--out={out}", *[f"--resume={resume}"] * bool(resume), *["--fork"] * fork]
+            train_in_new_process(request.config, options)
+            return out
     except Stopped as stop:
         if stop.number == signal.SIGINT:
             raise KeyboardInterrupt from None
         raise SystemExit(128 + stop.number) from None
 
 
-def request(
-    given: Settings, files: Files, out: Path | None, resume: Path | None
-) -> tuple[Config, RunFolder | None]:
-    """Works out the config and the folder that a command asks for."""
-    require(
-        not (resume and out) or resume.resolve() == out.resolve(),
-        "--resume goes on in its own folder, so it takes no --out; --fork makes a copy to go on in",
-    )
-    place = resume or out
-    folder = RunFolder(place) if place else None
-    if folder and resume:
-        return resolve(given, files, start=folder.config()), folder
-    kept = folder.kept_settings() if folder and folder.exists() else {}
-    return resolve(given, files, kept=kept), folder
-
-
-def start(config: Config, folder: RunFolder | None, may_extend: bool) -> Path:
-    leader = config.trainer.processes == 1 or launch().is_first
-    if folder and not has_work(folder, config, may_extend):
-        if leader:
-            _send_missing_rows(folder, config)
-            say(f"{folder.path} is already finished. Report: {folder.evaluation / 'report.html'}")
+def start(request: Request) -> Path:
+    """Does what is left to do of a run, and returns its folder."""
+    is_rank_zero = request.config.trainer.processes == 1 or launch().is_first
+    folder = request.resume.folder
+    judged = request.resume.stored or folder
+    if folder and judged and not has_work(judged, request.config, request.may_extend):
+        if is_rank_zero:
+            _settle_finished_run(request, folder)
         return folder.path
     # Held back while torch loads: an exception thrown into an import can abort the process.
     early: list[int] = []
     with handling_stops(early.append):
         from mvba.training.run import TrainingRun
 
-        run = TrainingRun(config, folder, leader)
+        run = TrainingRun(request, is_rank_zero)
     try:
         with handling_stops(stop_now):
             if early:
                 stop_now(early[0])
-            run.run(may_extend)
+            run.run()
     except (Stopped, Diverged) as end:
-        if not leader:
-            sys.exit(0)  # Lightning kills the leader, still finishing, when another rank fails
+        if not is_rank_zero:
+            sys.exit(0)  # Lightning kills rank 0, still finishing, when another rank fails
         if isinstance(end, Stopped):
             advice = "Nothing was written."
             if run.folder and run.folder.exists():
@@ -102,29 +100,16 @@ def start(config: Config, folder: RunFolder | None, may_extend: bool) -> Path:
     return run.folder.path
 
 
-def _send_missing_rows(folder: RunFolder, config: Config) -> None:
-    """Sends the rows that W&B lacks, if a kill came between the evaluation and W&B's end."""
+def _settle_finished_run(request: Request, folder: RunFolder) -> None:
+    """Makes the fork that was asked for, and sends W&B what it lacks.
+
+    It lacks something if a kill came between the evaluation and W&B's end.
+    """
+    if request.resume.is_fork:
+        with locked(folder.path):
+            folder.take_over(request.resume.source, is_fork=True)
     if folder.info().get("wandb_open") and not is_locked(folder.path):
         with locked(folder.path):
-            WandbSync(folder, config, stored_rows(folder)).close()
-
-
-def fork_run(source: Path | None, out: Path | None) -> Path:
-    """Makes `source`, or a copy at `out`, a W&B run of its own. Forking twice does nothing."""
-    if source is None:
-        raise InputError("--fork needs --resume")
-    info = RunFolder(source).info()
-    folder = RunFolder(out or source)
-    if not launch().is_first:
-        return folder.path
-    if out and out.resolve() != source.resolve():
-        if folder.exists() and folder.info().get("forked_from") == info["wandb_id"]:
-            return out
-        require(not out.exists(), f"--out: {out} exists already")
-        with locked(source):
-            shutil.copytree(source, out, ignore=shutil.ignore_patterns(".lock", "wandb"))
-    elif "forked_from" in info and info["folder"] == str(source.resolve()):
-        return source
-    with locked(folder.path):
-        folder.fork()
-    return folder.path
+            WandbSync(folder, request.config, folder.logged_rows()).close()
+    report = folder.evaluation_on(request.config.trainer.evaluate_on) / "report.html"
+    say(f"{folder.path} is already finished. Report: {report}")

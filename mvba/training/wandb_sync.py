@@ -1,22 +1,24 @@
 """Keeps a run folder's W&B run whole across kills. run.json says up to which step W&B has it."""
 
-import csv
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from mvba.config.options import Config
+from mvba.loggers.wandb_artifacts import final_alias, parse_address
 from mvba.loggers.wandb_run import WandbRun, wandb_config
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from mvba.report.console import warn
+from mvba.report.console import say, warn
 from mvba.training.folder import RunFolder
 from mvba.training.signals import Stopped
 
 Rows = Iterable[Mapping[str, float]]
 
+_FACTS = ("parameters", "slots", "own_optimizer", "started_from")
+
 
 class WandbSync:
-    """`rows` are those that the run has so far. W&B gets any that it may lack."""
+    """Opens a run folder's W&B run, and sends it those of the `rows` so far that it may lack."""
 
     def __init__(self, folder: RunFolder, config: Config, rows: Rows) -> None:
         self.folder = folder
@@ -27,49 +29,71 @@ class WandbSync:
         info = self.folder.info()
         options = self.config.wandb
         home = {k: v for k, v in info.get("wandb_home", {}).items() if getattr(options, k) is None}
-        facts = {key: info.get(key) for key in ("parameters", "slots", "own_optimizer")}
-        about = wandb_config(self.config) | {"resolved": info["device"] | facts}
+        about = wandb_config(self.config)
+        about["resolved"] = info["device"] | {key: info.get(key) for key in _FACTS}
         if info.get("own_optimizer"):
             about["optimizer"] = {"clip": self.config.optimizer.clip}
-        run_id = str(info["wandb_id"])
         self.wandb_run = WandbRun(
-            replace(options, **home), self.folder.path, run_id, about, "train"
+            replace(options, **home), self.folder.path, str(info["wandb_id"]), about, "train"
         )
+        self._send_missing(list(rows), info.get("wandb_sent", 0))
+        if address := parse_address(info.get("started_from", {}).get("artifact")):
+            self.wandb_run.use_checkpoint(address)
 
-        rows = list(rows)
+        self._uploader = None
+        if options.artifacts:
+            files = [*map(self.folder.checkpoint, ("last", "best")), self.folder.manifest]
+            self._uploader = self.wandb_run.uploader(files, self.config.trainer.checkpoint_minutes)
+
+    def _send_missing(self, rows: list[Mapping[str, float]], sent: int) -> None:
+        """`sent` is the last step that W&B is known to have whole. A server is asked instead."""
+        if self.wandb_run.is_online:
+            on_server = self.wandb_run.last_step_on_server()
+            if on_server != sent:  # a kill may have come between two values of that step
+                sent = max(on_server - 1, 0)
         last_step = int(rows[-1]["step"]) if rows else 0
-        sent = min(info.get("wandb_sent", 0), last_step)  # steps past the checkpoint are run again
+        sent = min(sent, last_step)  # steps past the checkpoint are run again
         if home := self.wandb_run.home:
-            self.folder.record({"wandb_sent": sent, "wandb_home": home, "wandb_open": True})
+            state = {"wandb_id": self.wandb_run.id, "wandb_home": home, "wandb_open": True}
+            self.folder.record(state | {"wandb_sent": sent})
         for row in rows:
             if row["step"] > sent or not sent:  # binding is measured at step 0 too
                 values = {key: value for key, value in row.items() if key != "step"}
                 self.wandb_run.log(values, int(row["step"]))
 
+    def announce(self) -> None:
+        """Says where the run is logged."""
+        if self.wandb_run.url:
+            say(f"W&B: {self.wandb_run.url}")
+        elif self.wandb_run.home:
+            say("W&B: logging offline, for a later `wandb sync`")
+
+    def on_checkpoint(self) -> None:
+        """Takes note of a new last.ckpt, which is uploaded in the background."""
+        if self._uploader:
+            self._uploader.notify()
+
     def close(self, failure: BaseException | None = None) -> None:
-        rows = stored_rows(self.folder)
+        rows = self.folder.logged_rows()
+        last_step = int(rows[-1]["step"]) if rows else 0
         status = int(failure is not None)
         if isinstance(failure, Stopped):
             status = 128 + failure.number
+        aliases = [final_alias(last_step)] if failure is None else []
         for is_last_try in (False, True):
             self.wandb_run.summarise(best_values(rows))
-            is_whole = self.wandb_run.finish(status, is_preempted=status > 130)
-            if is_whole is not False:
+            has_checkpoint = True
+            if self._uploader:
+                has_checkpoint = self._uploader.close(self.wandb_run.finish_seconds, aliases)
+            has_rows = self.wandb_run.finish(status, is_preempted=status > 130)
+            if has_rows is not False:
                 break
             if is_last_try:
                 warn("W&B lacks some rows of metrics.csv; a resume sends them")
             else:  # its process has died, as when a whole job is signalled
                 self._open(rows)
-        if is_whole:
-            sent = int(rows[-1]["step"]) if rows else 0
-            self.folder.record({"wandb_sent": sent, "wandb_open": False})
-
-
-def stored_rows(folder: RunFolder) -> list[dict[str, float]]:
-    if not folder.metrics.exists():
-        return []
-    with folder.metrics.open(newline="", encoding="utf-8") as file:
-        return [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
+        if has_rows:
+            self.folder.record({"wandb_sent": last_step, "wandb_open": not has_checkpoint})
 
 
 def best_values(rows: Rows) -> dict[str, Any]:

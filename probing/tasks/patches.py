@@ -227,7 +227,8 @@ class PatchTask(FurtherTask):
 
     @staticmethod
     def logged(table: pd.DataFrame) -> Logged:
-        for row in table[::-1].itertuples():  # so the probe's row comes after its cosine's
+        # A layer's first row is the probe's, and a further one is its cosine's.
+        for row in table.drop_duplicates(["backbone", "layer"]).itertuples():
             for name in SCORES:
                 yield row.backbone, f"{row.layer}/patch_{name}", getattr(row, name)
 

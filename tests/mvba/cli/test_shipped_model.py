@@ -97,3 +97,13 @@ def test_it_keeps_a_large_object_whole_and_parts_smaller_ones(cli):
     flag = scene[100, 30]
     assert len({suit, helmet, flag}) == 3
     cli("evaluate", "mvba-photos", "--out=e").refused("--data.root")
+
+
+def test_a_pillow_image_is_decomposed_as_its_pixels_are():
+    pixels = np.full((48, 64, 3), 240, np.uint8)
+    pixels[8:24, 8:24] = 255, 0, 0
+    model = mvba.load("mvba-full")
+    expected = model.decompose(torch.tensor(pixels).permute(2, 0, 1)[None] / 255).masks
+    torch.testing.assert_close(
+        model.decompose(Image.fromarray(pixels).convert("RGBA")).masks, expected
+    )

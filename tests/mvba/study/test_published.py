@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from datamodules.options import DataOptions
 from mvba.config.options import TrainerOptions
 from mvba.config.resolving import resolve
 from mvba.nn.binding import VARIANTS
@@ -68,4 +69,8 @@ def test_cells_share_a_gpu_if_they_are_small(settings, gigabytes, jobs, monkeypa
 def test_workers_follow_the_jobs_cores(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
-    assert [loader_workers(TrainerOptions(devices=n)) for n in (1, 2, 8)] == [5, 2, 0]
+    assert [loader_workers(TrainerOptions(devices=n), DataOptions()) for n in (1, 2, 8)] == [
+        5,
+        2,
+        0,
+    ]

@@ -1,6 +1,5 @@
-"""The real wandb client: offline, and online against a mock on loopback."""
+"""The real wandb client, offline. test_online.py has it online."""
 
-import gzip
 import json
 import os
 import re
@@ -8,8 +7,6 @@ import shlex
 import shutil
 import signal
 import struct
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pandas as pd
@@ -149,75 +146,6 @@ def test_a_study_logs_its_cells_in_one_group_and_its_table(cli, offline, monkeyp
     assert {run.run_group for run in runs} == {"s"}
     assert len({run.run_id for run in runs}) == 3
     assert any("study/comparisons" in row for row in logged("s")[1])
-
-
-class Server(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        body = gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body
-        data = {
-            "viewer": {
-                "id": "1",
-                "entity": "lab",
-                "username": "lab",
-                "flags": "{}",
-                "teams": {"edges": []},
-            }
-        }
-        data |= {"serverInfo": {"features": []}, "model": {"bucket": None}}
-        data |= {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
-        if b"upsertBucket" in body:
-            name = json.loads(body)["variables"].get("name")
-            project = {"id": "1", "name": "mvba", "entity": {"id": "1", "name": "lab"}}
-            data = {"upsertBucket": {"bucket": {"id": "1", "name": name, "project": project}}}
-            self.server.names.append(name)
-        if "file_stream" in self.path and b"train/loss" in body:
-            self.server.has_metrics.set()
-        answer = json.dumps({"data": data}).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(answer)))
-        self.end_headers()
-        self.wfile.write(answer)
-
-    def log_message(self, *arguments):
-        pass
-
-
-def test_a_server_that_goes_away_stops_nothing(train):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Server)
-    server.names = []
-    server.has_metrics = threading.Event()
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    variables = {
-        "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}",
-        "WANDB_API_KEY": "0" * 40,
-    }
-    variables |= {"WANDB_FINISH_TIMEOUT": "2", "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.1"}
-    Path("idea.py").write_text(  # holds training at its fourth step until the server is gone
-        "import os, time, torch\nclass Wait(torch.nn.Module):\n    calls = 0\n"
-        "    def forward(self, x, alpha):\n        self.calls += self.training\n"
-        "        while self.calls > 3 and not os.path.exists('gone'):\n"
-        "            time.sleep(0.05)\n"
-        "        return x * alpha\n"
-    )
-    process = train(*TINY, "--model.enhancement=idea.py:Wait", "--out", "run", **variables)
-    try:
-        wait_for(server.has_metrics.is_set, process)
-    finally:
-        server.shutdown()
-        server.server_close()
-    Path("gone").touch()
-    finish(process)
-    assert read("run/run.json")["wandb_id"] in server.names
-    assert read("run/evaluation/meta.json")["step"] == 6
-    info = read("run/run.json")
-    assert info["wandb_open"] and info["wandb_sent"] == 0, "the upload did not complete"
-
-    error = finish(
-        train("--resume", "run", "--trainer.max_steps=8", **variables, WANDB_INIT_TIMEOUT="2")
-    )
-    assert "logging offline" in error
-    assert logged("run")[0][0].run_id == read("run/run.json")["wandb_id"]
 
 
 def test_the_sweep_files_command_is_one_that_train_takes(cli):

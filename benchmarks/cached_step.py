@@ -6,7 +6,7 @@ import time
 import mvba
 from datamodules.options import DataOptions
 from datamodules.scenes import SceneDataModule
-from mvba.models.feature_store import FeatureStore
+from mvba.storage.feature_store import FeatureStore
 
 BATCH = 16
 
@@ -20,9 +20,8 @@ def main() -> None:
     store = FeatureStore(model, data, "cpu")
     store.fill(["train"], 0, 1, lambda *_: None)
 
-    lookup = store.lookup()
+    lookup = store.lookup(store.files_of("train", 1))
     lookup.bytes_left = 0  # as for the part of a large set that is not kept in memory
-    lookup.training_files = store.files_of("train", 1)
     unread = SceneDataModule(options)
     count = min(400, len(data.scenes("train"))) // BATCH * BATCH
     ways = {
@@ -33,7 +32,7 @@ def main() -> None:
         began = time.process_time()
         for first in range(0, count, BATCH):
             batch = batch_of(next(unread.order.order.passes(first, BATCH)))
-            assert batch and batch.inputs
+            assert batch and batch.features
         print(f"{name}: {1000 * (time.process_time() - began) / count:.2f}")
 
 

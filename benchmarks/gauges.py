@@ -27,7 +27,7 @@ class Gauge(Callback):
         self.results = dict[str, Any]()
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module.logs_each_step = False  # as in a run without callbacks of the user's
+        pl_module.training_log.logs_each_step = False  # as in a run without callbacks of the user's
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self.out.write_text(json.dumps(self.results))
@@ -66,8 +66,6 @@ class HostClock(Clock):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         names = "loss error segment_cost blur_cost slots_used alpha_where alpha_what grad_norm"
         losses = dict.fromkeys(names.split(), torch.ones((), device=pl_module.device))
-        if not pl_module.model.backbone:  # a backbone's features come from the cache
-            pl_module.model.prepare = lambda images: images
         pl_module.compute_losses = lambda *_: losses
         pl_module.backward = pl_module.optimizer_zero_grad = lambda *_: None
         pl_module.optimizer_step = lambda *given: given[3]()
@@ -86,7 +84,7 @@ class HealthClock(Clock):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
         config = pl_module.config
         model = pl_module.model
-        masks = torch.rand(config.data.batch_size, model.slot_count, model.draws_per_image)
+        masks = torch.rand(config.data.batch_size, model.slot_count, model.sampled_pixels)
         self._timed(lambda: ((masks.amax(2) > 0.5).sum() / 16, clip_gradients(optimizer, 0)))()
 
     def _timed(self, function: Any) -> Any:

@@ -18,6 +18,11 @@ import torch
 from datamodules.utils.files import read_json, write_json
 
 _SAVING = 30  # seconds that a part gets to save in
+_HEADLINE_ARMS = {  # those of `table1` that test the paper's 71%
+    "sound_baseline": {"model.variant": "baseline", "model.weighted_mean": True},
+    "full": None,
+    "baseline": None,
+}
 
 
 def parts(given: argparse.Namespace) -> dict[str, list[str]]:
@@ -40,6 +45,7 @@ def parts(given: argparse.Namespace) -> dict[str, list[str]]:
         "graph_tests": [*tests, "graph or replay"],
         "other_tests": [*tests, "not (graph or replay or compiled)"],
         "steps": [*speed, "steps", *variants],
+        "headline_one_seed": [*table1, "--seeds=1", f"--study.arms={json.dumps(_HEADLINE_ARMS)}"],
         "table1_one_seed": [*table1, "--seeds=1"],
         "train": [*train, f"--out={out}/train"],
         "host": [*speed, "host", "evaluation"],

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from mvba.training.checkpoint import (
+from mvba.storage.checkpoint import (
     SHIPPED_MODELS,
     checkpoint_file,
     read_checkpoint,

@@ -17,7 +17,7 @@ import pandas as pd
 import torch
 
 from mvba.nn.binding import VARIANTS
-from mvba.training import hardware
+from mvba.runtime import hardware
 from probing.device import pick_device
 
 Row = dict[str, Any]

@@ -6,8 +6,8 @@ study:
   arms:
     full_fixed:
     full:
-    constant: {model.variant: full_fixed, experimental.alpha: 1.6}
-    below_one: {model.variant: full, experimental.alpha_min: 0.25}
-    gain: {model.variant: full, experimental.alpha_as: gain}
-    wide: {model.variant: baseline, model.slot_dim: 80, experimental.decoder_width: 80}
+    constant: {model.variant: full_fixed, model.alpha: 1.6}
+    below_one: {model.variant: full, model.alpha_min: 0.25}
+    gain: {model.variant: full, model.alpha_as: gain}
+    wide: {model.variant: baseline, model.slot_dim: 80, model.decoder_width: 80}
   contrasts: ["constant:full", "below_one:full", "gain:full", "wide:full"]

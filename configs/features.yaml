@@ -1,7 +1,8 @@
 # For photographs: slots rebuild a frozen backbone's patch features, as in DINOSAUR.
-model: {backbone: facebook/dinov2-small, slots: 6}
 data: {image_size: 224}
-experimental:
+model:
+  backbone: facebook/dinov2-small
+  slots: 6
   width: 64
   decoder_width: 128
   pixels: 64

@@ -11,6 +11,6 @@ study:
     spatial:
     feature:
     full:
-    sound_baseline: {model.variant: baseline, experimental.weighted_mean: true}
-    sound_full: {model.variant: full, experimental.weighted_mean: true}
+    sound_baseline: {model.variant: baseline, model.weighted_mean: true}
+    sound_full: {model.variant: full, model.weighted_mean: true}
   contrasts: ["baseline:full", "sound_baseline:full", "sound_baseline:sound_full", "full_fixed:full"]

@@ -4,5 +4,5 @@ study:
   seeds: 8
   metric: paper_mse
   arms:
-    full_fixed: {config: slot_attention}
-    full: {config: slot_attention}
+    full_fixed: {config: fast_without_priors}
+    full: {config: fast_without_priors}

@@ -52,16 +52,14 @@ class SceneDataModule(LightningDataModule):
 
     A Trainer's test leaves out the training images, their copies and the frames of their videos.
     With `test_on="val"`, the validation scenes take the place of the test scenes, as they are.
-    """
 
-    one_epoch = False
-    """Give all of `trainer.max_steps` as one epoch of full batches, as `mvba train` does."""
-    keeps_on_device = True
-    """Under a Trainer on a GPU, keep the pixels of each split that `fits` there."""
-    transform: Callable[[Batch], Any] | None = None
-    """Is applied to each batch of a Trainer's loaders, in their worker processes."""
-    in_place_of_reading: Callable[[Positions], Any] | None = None
-    """Makes a training batch from its positions alone, or gives None to have it read."""
+    Args:
+        one_epoch: Give all of `trainer.max_steps` as one epoch of full batches.
+        keeps_on_device: Under a Trainer on a GPU, keep the pixels of each split that `fits` there.
+        spare_workers: The loader processes for a training split that is not kept there, unless the
+            options give their number.
+        shares_files: Whether all nodes see the same files, so that only the first inspects them.
+    """
 
     def __init__(
         self,
@@ -70,12 +68,19 @@ class SceneDataModule(LightningDataModule):
         stored: StoredData | None = None,
         *,
         test_on: Split = "test",
+        one_epoch: bool = False,
+        keeps_on_device: bool = True,
+        spare_workers: int = 0,
+        shares_files: bool = False,
     ) -> None:
         super().__init__()
         self.options = options or DataOptions()
         self.seed = seed
         self.test_on = test_on
-        self.workers = self.options.workers or 0
+        self.one_epoch = one_epoch
+        self.keeps_on_device = keeps_on_device
+        self.prepare_data_per_node = not shares_files
+        self.read_through(None)
         self.stored = stored or (None if self.options.is_drawn else open_stored(self.options))
         self.leak_finder = LeakFinder(self.stored) if self.stored else None
         self.leaks: dict[str, str] = {}  # why each such test image was left out, by its name
@@ -83,8 +88,26 @@ class SceneDataModule(LightningDataModule):
         self._seen: Signatures | None = None  # what the test split was last checked against
         self._clips: dict[Split, list[Clip]] = {}
         self._splits = {split: self._open(split) for split in SPLITS}
+        self.workers = self.options.workers or 0
+        if self.options.workers is None and not (keeps_on_device and self.fits("train")):
+            self.workers = spare_workers
         if self.stored and len(self.scenes("test")):
             self.clips("test")  # masks that cannot score a video are refused before any training
+
+    def read_through(
+        self,
+        transform: Callable[[Batch], Any] | None,
+        in_place_of_reading: Callable[[Positions], Any] | None = None,
+    ) -> None:
+        """Sets what the Trainer's loaders do to each batch, in their worker processes.
+
+        Args:
+            transform: Is applied to each batch.
+            in_place_of_reading: Makes a training batch from its positions alone, or returns None
+                to have it read.
+        """
+        self.transform = transform
+        self.in_place_of_reading = in_place_of_reading
 
     def _source_of(self, split: Split) -> Split:
         return self.test_on if split == "test" else split

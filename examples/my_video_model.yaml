@@ -6,5 +6,5 @@ trainer: {max_steps: 1000}
 study:
   seeds: 3
   arms:
-    full: {experimental: {carry: true, contrast_cost: 0.02}}
+    full: {model: {carry: true, contrast_cost: 0.02}}
     mine: {model.architecture: "examples/my_video_model.py:Net"}

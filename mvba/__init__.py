@@ -17,16 +17,18 @@ if TYPE_CHECKING:
     from mvba.models.decomposition import Decomposition
     from mvba.module import MVBAModule
     from mvba.nn.binding import Enhancer
-    from mvba.training.checkpoint import load
+    from mvba.predictor import Predictor
+    from mvba.storage.checkpoint import load
     from mvba.training.contract import check_contract
     from mvba.training.start import train
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Decomposition",
     "Enhancer",
     "InputError",
     "MVBAModule",
+    "Predictor",
     "ReconstructionMetrics",
     "Rendering",
     "SegmentationMetrics",
@@ -42,7 +44,7 @@ __getattr__, __dir__, _ = lazy_loader.attach(
     __name__,
     submod_attrs={
         "callbacks.metrics": ["ReconstructionMetrics", "SegmentationMetrics"],
-        "training.checkpoint": ["load"],
+        "storage.checkpoint": ["load"],
         "config.options": ["InputError"],
         "training.contract": ["check_contract"],
         "evaluation.evaluator": ["evaluate"],
@@ -52,6 +54,7 @@ __getattr__, __dir__, _ = lazy_loader.attach(
         "metrics.segmentation": ["score_masks"],
         "models.decomposition": ["Decomposition"],
         "module": ["MVBAModule"],
+        "predictor": ["Predictor"],
         "nn.binding": ["Enhancer"],
         "training.start": ["train"],
     },

@@ -140,7 +140,7 @@ COMPARISON = Results(
     (
         *("comparisons.csv", "summary.csv", "seeds.csv", "cost.csv", "cells.csv", "shifts.csv"),
         *("baselines.csv", "results.md", "report.html", "latex/table1.tex", "latex/results.tex"),
-        *("latex/contrasts.tex", "latex/by_image_*.tex", "search.csv"),
+        *("latex/contrasts.tex", "latex/by_image_*.tex", "search.csv", "synergy.csv"),
     ),
 )
 PUBLISHED = Results("published", ("published.csv", "published_loss.csv"))

@@ -14,7 +14,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 TINY = ["--config", str(FIXTURES / "tiny.yaml")]
 TINY_RUN = ["--config", str(FIXTURES / "tiny_run.yaml")]  # without the arguments of `fast`
 # A short run whose course does not depend on its length, with every step logged.
-LEVEL = ["--optimizer.decay=0", "--optimizer.warmup_steps=50", "--experimental.cost_ramp=20"]
+LEVEL = ["--optimizer.decay=0", "--optimizer.warmup_steps=50", "--model.cost_ramp=20"]
 LEVEL += ["--trainer.log_every=1"]
 SMALL_PROBE = {"image_size": 32, "colours": ["red", "green", "blue", "cyan"], "single_images": 144}
 SMALL_PROBE |= {"bags": 9, "layouts": 4, "pair_steps": 10, "surrogates": 1, "mlp": False}
@@ -52,12 +52,6 @@ def assert_same_course(first, second, tolerance):
     a, b = (pd.read_csv(Path(run, "metrics.csv")) for run in (first, second))
     for key in ("step", "lr", "train/loss", "train/error"):
         np.testing.assert_allclose(a[key], b[key], rtol=tolerance, err_msg=key)
-
-
-def losses_of(model, image, draws=None):
-    """The training losses of a prepared image, with all costs at their full weight."""
-    draws = torch.empty(len(image), 0) if draws is None else draws
-    return model.loss({"image": image}, torch.tensor(10**6), draws)
 
 
 def planted(seed, noise, interaction, per_class=45, dim=32, classes=(4, 3), effect=1.0):

@@ -13,8 +13,8 @@ from PIL import Image
 
 from mvba.cli.probe import ProbeConfig
 from mvba.config.files import SHIPPED
+from mvba.config.model_options import STAGES
 from mvba.config.reading import documented_keys
-from mvba.models.options import STAGES
 from mvba.study.options import StudyConfig
 from tests.support import ROOT, SMALL_PROBE_FLAGS, TINY, TINY_RUN, read
 
@@ -80,7 +80,7 @@ def test_the_readmes_commands_run(cli, tiny_vit, cells_in_process):
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs_from_a_wheel_outside_the_checkout(tmp_path):
+def test_the_tutorial_runs_from_a_wheel_outside_the_checkout(tmp_path, server):
     """Its `mvba` is a script that makes each run small."""
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True)
@@ -100,16 +100,39 @@ def test_the_tutorial_runs_from_a_wheel_outside_the_checkout(tmp_path):
     Path("mine.yaml").write_text(*blocks("docs/tutorial.md", "yaml"))
 
     script = "".join(blocks("docs/tutorial.md", "bash")).replace("sleep 1", "sleep 0.02")
-    environment = os.environ | {"PYTHONPATH": "", "PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    script = "ENTITY=lab\n" + script.replace("max_steps 2200", "max_steps 8")
+    environment = os.environ | {
+        "PYTHONPATH": "",
+        "PATH": f"{tmp_path}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
     done = subprocess.run(
         ["bash", "-ec", script], env=environment, capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stderr
-    first, second = read("runs/first/run.json")["starts"]
-    assert first["step"] == 0 < second["step"]
+    steps = [start["step"] for start in read("runs/first/run.json")["starts"]]
+    assert steps[0] == 0 < steps[1] and steps[-1] == 6
+    assert read("runs/first/evaluation/meta.json")["step"] == 8
+    assert Path("runs/study/search.csv").exists()
     assert "textured" in Path("runs/first/evaluation/report.html").read_text()
     assert "| mine |" in done.stdout and Path("runs/study/latex/results.tex").exists()
     assert {"full.ckpt", "photos.ckpt"} < {x.name for x in Path("site/mvba/weights").iterdir()}
+
+
+@pytest.mark.slow
+def test_the_first_python_examples_run():
+    code = "".join(blocks("docs/python.md", "python"))
+    for large, small in {
+        "image_size=64": "image_size=16",
+        "DataOptions()": "DataOptions(image_size=16, train_scenes=16, val_scenes=4, test_scenes=4)",
+        "max_epochs=4": "max_epochs=1",
+        'max_steps": 300}, config="textured"': f'max_steps": 1}}, config="{TINY[1]}"',
+    }.items():
+        assert large in code
+        code = code.replace(large, small)
+    names = {}
+    exec(code, names)
+    assert "test/fg_ari" in names["trainer"].callback_metrics
+    assert names["edited"].masks.shape == (4, 8, 16, 16)
 
 
 def test_the_script_for_evaluating_works_from_a_checkout():

@@ -237,14 +237,3 @@ class Coco(Annotated):
             text = f"{path}: {boxes:,} annotations have no outline; their boxes count in no score"
             self.source.warn(f"boxes {listing}", text)
         return coco_entries(path, content, by_image)
-
-
-class CocoInOrder(Coco):
-    """Where outlines overlap, the later annotation lies on top. It is read only if it is named."""
-
-    @classmethod
-    def recognises(cls, source: Source) -> bool:
-        return False
-
-    def mask_of(self, record: Record, size: tuple[int, int]) -> tuple[Any, dict[int, Outline]]:
-        return lay_out(self.entry_of(record).content, size, self.source.options, by_size=False)

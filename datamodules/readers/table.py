@@ -5,9 +5,10 @@ from datamodules.readers.base import Reader
 from datamodules.readers.cityscapes import Cityscapes
 from datamodules.readers.clevr import Clevr
 from datamodules.readers.clevrtex import ClevrTex
-from datamodules.readers.coco import Coco, CocoInOrder
+from datamodules.readers.coco import Coco
 from datamodules.readers.folder import Folder
 from datamodules.readers.hdf5 import Hdf5
+from datamodules.readers.migrate import CocoInOrder
 from datamodules.readers.movi import Movi
 from datamodules.readers.object_folders import ObjectFolders
 from datamodules.readers.pair_lists import PairLists

@@ -54,7 +54,7 @@ class ComponentSpec:
 
     def build(self, expected: str = "", /, **arguments: Any) -> Any:
         """Calls the constructor. If that fails, the message ends with the `expected` form."""
-        init_args = self._typed_init_args()
+        init_args = self.typed_init_args()
         try:
             return self.kind(**arguments, **init_args)
         except InputError:
@@ -81,7 +81,7 @@ class ComponentSpec:
             raise InputError(f"{self.title} is not a subclass of {library}'s {self.base.__name__}")
         return kind
 
-    def _typed_init_args(self) -> dict[str, Any]:
+    def typed_init_args(self) -> dict[str, Any]:
         """Converts text that the constructor wants as something else, such as YAML's 1e-3."""
         parameters = inspect.signature(self.kind).parameters
         annotated = {name for name, p in parameters.items() if p.annotation is not p.empty}

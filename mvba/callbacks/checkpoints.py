@@ -11,12 +11,12 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from datamodules.utils.errors import UnreadableScene
 from datamodules.utils.files import write_file
+from mvba.building.own_optimizer import require_plain
 from mvba.callbacks.intervals import is_due
 from mvba.callbacks.ranks import gather, together
 from mvba.callbacks.steps import is_logged
-from mvba.models.own_optimizer import require_plain
-from mvba.training.checkpoint import Checkpoint, write_checkpoint
-from mvba.training.signals import Stopped, on_stop
+from mvba.runtime.signals import Stopped, on_stop
+from mvba.storage.checkpoint import Checkpoint, write_checkpoint
 
 _AGREE_EVERY = 10  # steps between the ranks' talks about signals and the clock
 

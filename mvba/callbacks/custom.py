@@ -6,7 +6,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from datamodules.utils.plugins import ComponentSpec
-from mvba.training.checkpoint import check_origin
+from mvba.storage.checkpoint import check_origin
 
 
 class CustomCallbacks(Callback):

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from lightning import Trainer
 from torch import Tensor
 
+from mvba.batch import as_batch
 from mvba.callbacks.steps import StepCallback, is_logged
-from mvba.report.console import warn
-from mvba.training.batch import as_batch
+from mvba.console import warn
 
 # A healthy default run is well past both limits by step 100.
 _FROM_STEP = 200
@@ -41,7 +41,7 @@ class Health(StepCallback):
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         if has_stepped and is_logged(trainer) and len(batch[0]) > 1:
             # The mean image's error is the inputs' variance. It is read a row later, when done.
-            inputs = pl_module.inputs_of(as_batch(batch))["image"]
+            inputs = pl_module.model.prepare(as_batch(batch).inputs)
             self._mean_image_error = inputs.var(0).mean().to("cpu", non_blocking=inputs.is_cuda)
 
     def on_step(self, trainer: Trainer, step: int) -> None:

@@ -14,14 +14,14 @@ from torch import Tensor
 from datamodules.sample import Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import require
+from mvba.batch import ImageBatch, as_batch, with_padding_marked
+from mvba.building.custom_outputs import as_decomposition
 from mvba.callbacks.loop_scores import LoopScores
 from mvba.metrics import RAW
 from mvba.metrics.conjunctions import conjunction_scores
 from mvba.metrics.reconstruction import reconstruction_scores, slot_mse
 from mvba.metrics.segmentation import protocol_scores, segmentation_scores, segments_at_size
-from mvba.models.custom_outputs import as_decomposition
 from mvba.models.decomposition import Decomposition, map_parts
-from mvba.training.batch import Batch, as_batch, with_padding_marked
 
 Scores = dict[str, Tensor]
 
@@ -31,11 +31,11 @@ class Step(NamedTuple):
 
     out: Decomposition
     raw: Decomposition | None = None  # without post-processing, if any was applied
-    inputs: Tensor | None = None  # what the model rebuilds
+    inputs: Tensor | None = None  # the patch features that the model reconstructs
     has_time: bool = False  # whether it had an axis of time, so that slots follow objects
 
 
-def read_step(outputs: Any, batch: Batch) -> Step:
+def read_step(outputs: Any, batch: ImageBatch) -> Step:
     parts = vars(outputs) if isinstance(outputs, Decomposition) else outputs
     require(
         isinstance(parts, Mapping) and {"reconstruction", "masks"} & parts.keys(),
@@ -63,7 +63,7 @@ class Scoring(Callback):
     def __init__(self) -> None:
         self.loop_scores = LoopScores(self.nan_skips)
 
-    def scores(self, step: Step, batch: Batch) -> Scores:
+    def scores(self, step: Step, batch: ImageBatch) -> Scores:
         raise NotImplementedError
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -122,7 +122,7 @@ def _with_raw_reconstruction(step: Step, score: Callable[[Decomposition, Any], S
 class ReconstructionMetrics(Scoring):
     """Logs mse, psnr, ssim and l1; their paper_* forms; and slot_mse or feature_mse."""
 
-    def scores(self, step: Step, batch: Batch) -> Scores:
+    def scores(self, step: Step, batch: ImageBatch) -> Scores:
         def score(out: Decomposition, rows: Any) -> Scores:
             images = batch.images[rows]
             scores: Scores = {}
@@ -148,7 +148,7 @@ class SegmentationMetrics(Scoring):
 
     nan_skips = True
 
-    def scores(self, step: Step, batch: Batch) -> Scores:
+    def scores(self, step: Step, batch: ImageBatch) -> Scores:
         if batch.masks is None:
             return {}
 

@@ -5,10 +5,10 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from PIL.Image import Image
 
+from mvba.batch import as_batch
 from mvba.callbacks.metrics import read_step
 from mvba.models.decomposition import map_parts
 from mvba.report.pictures import contact_sheet, overlays, picture_arrays, scene_rows
-from mvba.training.batch import as_batch
 
 _SHOWN = 6
 

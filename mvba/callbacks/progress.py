@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from lightning import LightningModule, Trainer
 
 from mvba.callbacks.steps import StepCallback, is_logged
-from mvba.report.console import progress
+from mvba.console import progress
 
 _SHOWN = ("train/loss", "val/fg_ari", "val/video_fg_ari")
 

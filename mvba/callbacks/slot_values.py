@@ -6,9 +6,9 @@ from lightning import LightningModule, Trainer
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mvba.batch import ImageBatch
 from mvba.callbacks.metrics import Scoring, Step
-from mvba.metrics import VISIBLE_AREA
-from mvba.training.batch import Batch
+from mvba.nn.layers import VISIBLE_AREA
 
 _QUANTILES = {"p10": 0.1, "median": 0.5, "p90": 0.9}
 
@@ -19,7 +19,7 @@ class SlotValues(Scoring):
     is_logged = False
     nan_skips = True
 
-    def scores(self, step: Step, batch: Batch) -> dict[str, Tensor]:
+    def scores(self, step: Step, batch: ImageBatch) -> dict[str, Tensor]:
         if not step.out.slot_values:
             return {}
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from mvba.callbacks.intervals import gets_row
 from mvba.callbacks.ranks import gather
 from mvba.optim import Optimizer
-from mvba.training.signals import Diverged
+from mvba.runtime.signals import Diverged
 
 
 def is_logged(trainer: Trainer) -> bool:
@@ -102,7 +102,8 @@ class RateMonitor(StepCallback):
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     def on_step(self, trainer: Trainer, step: int) -> None:
-        if not (is_logged(trainer) or trainer.lightning_module.logs_each_step):
+        module: Any = trainer.lightning_module
+        if not (is_logged(trainer) or module.training_log.logs_each_step):
             return
         optimizer = trainer.optimizers[0]
         names = ["lr", *(f"lr_group{n}" for n in range(2, len(optimizer.param_groups) + 1))]

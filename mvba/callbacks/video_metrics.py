@@ -17,19 +17,19 @@ from datamodules.readers.base import Item
 from datamodules.sample import IGNORE
 from datamodules.utils.errors import require
 from datamodules.utils.plugins import ComponentSpec, class_path_of
+from mvba.batch import ImageBatch, as_batch, with_padding_marked
+from mvba.building.custom import wrapped
 from mvba.callbacks.loop_scores import LoopScores
 from mvba.callbacks.metrics import Scoring, read_step
 from mvba.callbacks.ranks import gather
 from mvba.metrics import RAW, VIDEO_KEYS
 from mvba.metrics.segmentation import segments_at_size
 from mvba.metrics.video import ClipScores
-from mvba.models.base import SlotModel
-from mvba.models.custom import CustomModel
 from mvba.models.decomposition import concatenated
 from mvba.postprocess.linking import MemoryLinker
 from mvba.postprocess.tracked import CARRIED, Labels, Tracked, Way, methods_of, tracked_frames
+from mvba.predictor import Predictor
 from mvba.report.pictures import overlay
-from mvba.training.batch import Batch, as_batch, with_padding_marked
 
 Strip = dict[int, Image.Image]
 """Small pictures of a tracked clip, by the number of the frame."""
@@ -83,17 +83,18 @@ class VideoMetrics(Scoring):
         options = self.data.options
         return tracked_frames(self._model, clip, options, self._ways)
 
-    def _model_of(self, module: LightningModule) -> SlotModel | None:
+    def _model_of(self, module: LightningModule) -> Predictor | None:
         """What tracks the clips. It is None where the step's own result is scored."""
-        model = getattr(module, "model", None)
-        if isinstance(model, SlotModel):
+        model = getattr(module, "predictor", None)
+        if isinstance(model, Predictor):
             return model
         if not self.data:
             return None
 
         options = self.data.options
         spec = ComponentSpec("VideoMetrics", class_path_of(type(module)), nn.Module)
-        return CustomModel(module, spec, options.image_size, 2, options.frames).to(module.device)
+        model = wrapped(spec, options.image_size, 2, options.frames, module)
+        return Predictor(model, title=spec.title)
 
     def on_validation_batch_end(
         self,
@@ -156,7 +157,7 @@ class VideoMetrics(Scoring):
         worst = sorted(self.strips, key=lambda name: self.strips[name][0])[:_SHOWN_CLIPS]
         self.strips = {name: self.strips[name] for name in (*first, *worst)}
 
-    def _of_batch(self, outputs: Any, batch: Batch) -> list[dict[Way, dict[str, float]]]:
+    def _of_batch(self, outputs: Any, batch: ImageBatch) -> list[dict[Way, dict[str, float]]]:
         """Scores the clips that a loader of the user's gave."""
         require(
             batch.frames > 1 and batch.masks is not None,

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from datamodules.utils.errors import InputError, require
+from mvba.config.architectures import ARCHITECTURES
 from mvba.config.files import read_settings
-from mvba.config.options import ARCHITECTURE, Config, Settings, WandbOptions, merged
+from mvba.config.model_options import DEFAULT_ARCHITECTURE
+from mvba.config.options import ARCHITECTURE, Config, WandbOptions, merged
 from mvba.config.reading import (
     DocumentedKey,
     build,
@@ -20,8 +22,7 @@ from mvba.config.reading import (
     key_types,
     require_known,
 )
-from mvba.models.build import ARCHITECTURES, argument_parser
-from mvba.models.options import DEFAULT_ARCHITECTURE
+from mvba.dotted import Settings
 
 _ALL_HELP = (("--help", "all"), ("-h", "all"))
 _WIDTH = 100
@@ -132,7 +133,7 @@ class Parser(argparse.ArgumentParser):
     def print_all_help(self, architecture: str | None) -> NoReturn:
         lines = [super().format_help(), *_listing("config keys", self._documented_keys())]
         if architecture in ARCHITECTURES:
-            arguments = documented_arguments(argument_parser(architecture), "experimental.")
+            arguments = documented_arguments(architecture)
             lines += ["", *_listing(f"arguments of the model {architecture}", arguments)]
         print("\n".join(lines))
         self.exit()

@@ -5,14 +5,15 @@ from argparse import Namespace
 from datamodules.utils.errors import require
 from datamodules.utils.tables import column_key
 from mvba.cli.arguments import Parser, listed, path, wandb_options
-from mvba.config.options import Config, Settings
+from mvba.config.options import Config
+from mvba.dotted import Settings
 from mvba.loggers.wandb_run import WandbRun, new_run_id
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from mvba.out_folder import COMPARISON
 from mvba.postprocess.options import NAMES
+from mvba.storage.folder import locked
 from mvba.study.ablation import in_paper_order
 from mvba.study.options import Plan, planned_pairs
-from mvba.training.folder import locked
 
 
 def _keys(text: str) -> list[str]:

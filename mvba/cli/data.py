@@ -5,9 +5,9 @@ from mvba.cli.arguments import Parser, path
 from mvba.config.files import read_settings
 from mvba.config.options import Config
 from mvba.config.reading import build
+from mvba.console import say
 from mvba.out_folder import DATA
-from mvba.report.console import say
-from mvba.training.folder import locked
+from mvba.storage.folder import locked
 
 
 def main(argv: list[str]) -> None:

@@ -4,9 +4,9 @@ from datamodules.utils.errors import require
 from mvba.cli.arguments import Parser, listed, path, wandb_options
 from mvba.config.options import Config, config_from
 from mvba.config.shifts import SHIFTS
+from mvba.console import say
 from mvba.loggers.wandb_run import WandbRun, new_run_id, wandb_config
-from mvba.report.console import say
-from mvba.training.folder import read_evaluation_meta
+from mvba.storage.folder import read_evaluation_meta
 
 
 def main(argv: list[str]) -> None:
@@ -31,6 +31,7 @@ def main(argv: list[str]) -> None:
     require(given.model or not given.weights, "--predictions takes no --weights")
 
     import pandas as pd
+    import torch
 
     from mvba.evaluation.clips import as_clips
     from mvba.evaluation.evaluator import Evaluator
@@ -50,9 +51,10 @@ def main(argv: list[str]) -> None:
 
     arguments = {}
     if given.alpha is not None:
-        require(
-            getattr(opened.model, "has_alpha", False), f"--alpha: {opened.model.title} has no α"
-        )
+        size = opened.model.image_size
+        takes_alpha = "alpha" in opened.model.arguments
+        has_alpha = takes_alpha and opened.model.decompose(torch.rand(1, 3, size, size)).slot_values
+        require(has_alpha, f"--alpha: {opened.model.title} has no α")
         arguments["alpha"] = given.alpha
 
     evaluator = Evaluator(opened, given.device, given.slots, arguments, given.split)

@@ -6,8 +6,8 @@ from datamodules.options import DataOptions
 from mvba.cli.arguments import Parser, path
 from mvba.config.options import Config
 from mvba.config.resolving import resolve
+from mvba.console import say
 from mvba.out_folder import PREDICTION, require_writable
-from mvba.report.console import say
 
 
 def main(argv: list[str]) -> None:
@@ -40,7 +40,7 @@ def main(argv: list[str]) -> None:
     # A model that was trained on stored images gets these framed as they were. Others get it whole.
     trained_on = DataOptions() if opened.config.data.is_drawn else opened.config.data
     data = replace(trained_on, **{key.removeprefix("data."): x for key, x in framing.items()})
-    model.use_postprocess(resolve(opened.settings, start=opened.config).postprocess)
+    model = model.changed(postprocess=resolve(opened.settings, start=opened.config).postprocess)
     model.to(pick_device(given.device, "--device"))
     if given.video:
         predict_clips(model, clips, given.out, data)

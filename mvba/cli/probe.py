@@ -8,8 +8,8 @@ from mvba.cli.arguments import Parser, path
 from mvba.config.files import read_settings
 from mvba.config.options import WandbOptions
 from mvba.config.reading import build
-from mvba.report.console import progress, say
-from mvba.training.folder import RunFolder, locked
+from mvba.console import progress, say
+from mvba.storage.folder import RunFolder, locked
 from probing.options import Files, ProbeOptions
 
 
@@ -68,7 +68,7 @@ def main(argv: list[str]) -> None:
     from mvba.loggers.run_logger import RunLogger
     from mvba.loggers.wandb_run import WandbRun, new_run_id
     from mvba.report.probe import PROBE, save_probe
-    from mvba.training.hardware import tuned_process
+    from mvba.runtime.hardware import tuned_process
     from probing.activations import probe_activations
     from probing.monitor import curves_by_layer, log_tables, summary_values
     from probing.pipeline import probe_all
@@ -94,6 +94,6 @@ def main(argv: list[str]) -> None:
         wandb_run = WandbRun(config.wandb, out, new_run_id(), asdict(config) | sources, "probe")
         wandb_run.log_by_layer(curves_by_layer(result))
         wandb_run.summarise(summary_values(result))
-        log_tables(RunLogger(None, wandb_run), result, 0)
+        log_tables(RunLogger(None, wandb_run, lambda: 0), result, 0)
         wandb_run.finish()
     say(f"Report: {out / 'report.html'}")

@@ -7,11 +7,11 @@ from torch import nn
 
 from datamodules.utils.errors import require
 from datamodules.utils.plugins import ComponentSpec, is_class_path
+from mvba.building.build import build_predictor
 from mvba.config.effects import training_changes
-from mvba.models.base import SlotModel
-from mvba.models.build import build_model
 from mvba.nn.weights import seeded
-from mvba.training.checkpoint import Restored, checkpoint_file, locate, restore, seed_weights
+from mvba.predictor import Predictor
+from mvba.storage.checkpoint import Restored, checkpoint_file, locate, restore, seed_weights
 from probing.backbones import Backbone, open_backbone
 from probing.device import pick_device
 from probing.options import ProbeOptions
@@ -79,9 +79,9 @@ def _steps_of_one_run(sources: list[tuple[str, object]], is_asked: bool) -> dict
     return steps if is_one_run and len(set(steps.values())) == len(steps) else {}
 
 
-def _before_training(trained: Restored) -> SlotModel:
+def _before_training(trained: Restored) -> Predictor:
     """The first weights follow from the run's seed, or from the run that it started from."""
-    model = build_model(trained.config, trained.checkpoint.get("home"))
+    model = build_predictor(trained.config, trained.checkpoint.get("home"))
     if trained.config.trainer.init_from:
         seed_weights(model, trained.config.trainer.init_from)
     return model.eval()
@@ -98,7 +98,7 @@ def _as_backbone(
     model = source.model if isinstance(source, Restored) else source
     backbone = open_backbone(model, options.layers, weights, weights_key, to_answer)
     backbone.name = name
-    backbone.is_named |= isinstance(model, SlotModel) and not model.custom_components
+    backbone.is_named |= isinstance(model, Predictor) and not model.custom_classes
     if weights:
         backbone.name += f" + {weights.name}"
     if weights_key:

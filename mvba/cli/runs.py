@@ -7,9 +7,9 @@ import pandas as pd
 
 from datamodules.utils.errors import InputError, require
 from mvba.cli.arguments import Parser, path
-from mvba.models.build import model_name
-from mvba.report.console import say, warn
-from mvba.training.folder import RunFolder, is_locked, runs_below
+from mvba.config.architectures import model_name
+from mvba.console import say, warn
+from mvba.storage.folder import RunFolder, is_locked, runs_below
 
 _SCORES = ("loss", "mse", "feature_mse", "fg_ari", "mbo", "video_fg_ari")
 

@@ -17,10 +17,13 @@ from mvba.config.imports import require_trusted
 from mvba.config.options import settings_of
 from mvba.config.reading import build, with_absolute_paths
 from mvba.config.resolving import refuse_unused
+from mvba.console import say
 from mvba.loggers.wandb_run import WandbRun
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from mvba.out_folder import COMPARISON
-from mvba.report.console import say
+from mvba.runtime.signals import Stopped
+from mvba.storage.fine_tuning import inherited_settings, model_settings
+from mvba.storage.folder import locked
 from mvba.study.checks import check_arms, check_search, refuse_overridden, try_models
 from mvba.study.design import Cell, expand
 from mvba.study.folder import StudyFolder
@@ -31,9 +34,6 @@ from mvba.study.rescoring import evaluation_for, shifts_for
 from mvba.study.scores import read_scores, require_same_images
 from mvba.study.search import Search, choose
 from mvba.study.terms import as_scored
-from mvba.training.fine_tuning import inherited_settings, model_settings
-from mvba.training.folder import locked
-from mvba.training.signals import Stopped
 
 _PATIENCE = 600  # seconds; array jobs that start together take turns at the folder
 

@@ -7,9 +7,9 @@ from contextlib import ExitStack, redirect_stdout
 from mvba.cli.arguments import Parser, path
 from mvba.config.options import Config
 from mvba.config.reading import to_yaml
-from mvba.report.console import say
+from mvba.console import say
+from mvba.runtime.signals import Stopped
 from mvba.training.request import folder_of_wandb_id, requested
-from mvba.training.signals import Stopped
 from mvba.training.start import start
 
 _ONLY_IN_WANDB = ("--arm=", "--resolved=", "--_wandb=")  # keys of a run's config there

@@ -2,8 +2,10 @@
 
 from datamodules.options import OF_FILES, STORED_ONLY, DataOptions
 from datamodules.utils.plugins import class_name
-from mvba.config.options import ARCHITECTURE, ARGUMENTS, DATASET, Config, Settings, settings_of
-from mvba.models.build import is_ours
+from mvba.config.architectures import is_ours
+from mvba.config.model_options import is_model_argument
+from mvba.config.options import ARCHITECTURE, DATASET, INIT_ARGS, Config, settings_of
+from mvba.dotted import Settings
 
 _DRAWN_ONLY = (
     *("kind", "min_objects", "max_objects", "shapes", "colours", "any_colour", "same_colour"),
@@ -37,8 +39,14 @@ def acting_settings(config: Config) -> Settings:
     return {
         key: value
         for key, value in settings_of(config).items()
-        if key not in unused and not (key.startswith(("model.", DATASET)) and value in (None, {}))
+        if key not in unused and not _is_unset(key, value)
     }
+
+
+def _is_unset(key: str, value: object) -> bool:
+    return (
+        key.startswith(("model.", DATASET)) and value in (None, {}) and not is_model_argument(key)
+    )
 
 
 def _unused_in_data(data: DataOptions) -> dict[str, str]:
@@ -83,7 +91,9 @@ def experiment_changes(old: Config, new: Config) -> dict[str, str]:
     changed = [key for key in before | after if before.get(key) != after.get(key)]
     changed = [key for key in changed if _alters_experiment(key) and key not in ignored]
     if ARCHITECTURE in changed:  # then all its arguments differ too
-        changed = [key for key in changed if not key.startswith(ARGUMENTS)]
+        changed = [
+            key for key in changed if not (key.startswith(INIT_ARGS) or is_model_argument(key))
+        ]
     if (old.data.root is None) != (new.data.root is None):
         changed.append("data.root")
     return {key: f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed}
@@ -96,6 +106,6 @@ def training_changes(old: Config, new: Config) -> dict[str, str]:
 
 
 def with_arguments(settings: Settings) -> Settings:
-    """Gives each argument of the model a key of its own."""
-    others = {key: value for key, value in settings.items() if key != ARGUMENTS}
-    return others | {f"{ARGUMENTS}.{name}": x for name, x in settings.get(ARGUMENTS, {}).items()}
+    """Gives each argument of a user's model a key of its own."""
+    others = {key: value for key, value in settings.items() if key != INIT_ARGS}
+    return others | {f"{INIT_ARGS}.{name}": x for name, x in settings.get(INIT_ARGS, {}).items()}

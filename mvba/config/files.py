@@ -9,10 +9,13 @@ import yaml
 
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_text
-from mvba.config.options import ARCHITECTURE, ARGUMENTS, Config, Settings, flatten, merged
+from mvba.config.architectures import argument_names
+from mvba.config.model_options import is_model_argument
+from mvba.config.options import ARCHITECTURE, Config, merged
 from mvba.config.reading import checked, key_types
-from mvba.migrate.configs import with_current_keys
-from mvba.models.build import argument_names
+from mvba.dotted import Settings, flatten
+from mvba.migrate.configs import upgraded_if_whole
+from mvba.migrate.names import RENAMED_CONFIGS
 
 Files = str | Path | Sequence[str | Path]
 """Shipped configs by name, or YAML files. Later ones win."""
@@ -41,7 +44,7 @@ class ConfigFile(NamedTuple):
 
 
 def read_configs(
-    names: Files, kind: type = Config, upgrade: Callable[[Settings], Settings] = with_current_keys
+    names: Files, kind: type = Config, upgrade: Callable[[Settings], Settings] = upgraded_if_whole
 ) -> list[ConfigFile]:
     """Reads these configs, each after those that it extends.
 
@@ -103,9 +106,10 @@ def _drop_foreign_arguments(files: list[ConfigFile]) -> None:
     for path, settings, _ in files:
         architecture = settings.get(ARCHITECTURE, architecture)
         is_laid_over = architecture and ARCHITECTURE not in settings
-        if path.parent == SHIPPED and is_laid_over and ARGUMENTS in settings:
-            known = argument_names(str(architecture))
-            settings[ARGUMENTS] = {key: x for key, x in settings[ARGUMENTS].items() if key in known}
+        if path.parent == SHIPPED and is_laid_over:
+            for key in list(filter(is_model_argument, settings)):
+                if key.removeprefix("model.") not in argument_names(str(architecture)):
+                    del settings[key]
 
 
 def read_settings(names: Files, kind: type = Config) -> Settings:
@@ -122,7 +126,10 @@ def _find(name: str, child: Path | None = None) -> Path:
         return path
     shipped = sorted(file.stem for file in SHIPPED.glob("*.yaml"))
     option = "--config" if child is None else f"{child}: extends"
-    require(name in shipped, f"{option}: {name!r} is not a file, nor one of {', '.join(shipped)}")
+    others = f", nor one of {', '.join(shipped)}"
+    if name in RENAMED_CONFIGS:
+        others = f"; did you mean {RENAMED_CONFIGS[name]}?"
+    require(name in shipped, f"{option}: {name!r} is not a file{others}")
     return SHIPPED / f"{name}.yaml"
 
 

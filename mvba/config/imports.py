@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from datamodules.utils.errors import require
-from mvba.config.options import Config, Settings, merged
+from mvba.config.architectures import custom_classes
+from mvba.config.options import Config, merged
 from mvba.config.reading import build, with_absolute_paths
-from mvba.models.build import custom_classes
+from mvba.dotted import Settings
 
 
 def imported_classes(config: Config) -> list[str]:

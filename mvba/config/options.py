@@ -1,21 +1,19 @@
 """The config of a training run, section by section."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from datamodules.options import OF_FILES, DataOptions
 from datamodules.utils.errors import InputError, require
-from mvba.migrate.configs import as_stored
-from mvba.models.build import check_architecture
-from mvba.models.options import DEFAULT_ARCHITECTURE, ModelOptions
+from mvba.config.architectures import check_architecture
+from mvba.config.model_options import DEFAULT_ARCHITECTURE, ModelOptions, is_model_argument
+from mvba.dotted import Settings, flatten
 from mvba.postprocess.options import PostprocessOptions, named
 
 T = TypeVar("T")
-Settings = dict[str, Any]
-"""Dotted keys and checked values: one layer of a config."""
 ARCHITECTURE = "model.architecture.class_path"
-ARGUMENTS = "model.architecture.init_args"
+INIT_ARGS = "model.architecture.init_args"
 DATASET = "data.dataset.class_path"
 
 
@@ -179,20 +177,32 @@ class Config:
         check_architecture(self.model)
 
 
+def as_dict(options: Any) -> dict[str, Any]:
+    """Returns a config or a section as files hold it, with a key for each argument of the model."""
+    values = asdict(options)
+    model = values if isinstance(options, ModelOptions) else values.get("model")
+    if model:
+        model |= model.pop("arguments")
+    return values
+
+
 def from_dict(kind: type[T], values: Mapping[str, Any]) -> T:
-    """The inverse of `dataclasses.asdict`."""
+    """The inverse of `as_dict`."""
     hints = get_type_hints(kind)
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for key, value in values.items():
-        if key not in hints:
+        if kind is ModelOptions and is_model_argument(f"model.{key}"):
+            arguments.setdefault("arguments", {})[key] = value
+        elif key in hints:
+            arguments[key] = from_dict(hints[key], value) if is_dataclass(hints[key]) else value
+        else:
             raise InputError(f"unknown option {key!r}")
-        arguments[key] = from_dict(hints[key], value) if is_dataclass(hints[key]) else value
     return kind(**arguments)
 
 
 def config_from(stored: Mapping[str, Any]) -> Config:
-    """Reads the config that a checkpoint or an evaluation holds."""
-    return from_dict(Config, nested(as_stored(dict(flatten(stored)))))
+    """Returns the config that a checkpoint or an evaluation holds."""
+    return from_dict(Config, stored)
 
 
 def merged(*layers: Settings) -> Settings:
@@ -215,6 +225,8 @@ def merged(*layers: Settings) -> Settings:
             usual = DEFAULT_ARCHITECTURE if key == ARCHITECTURE else None
             if layer[key] != settings.get(key, usual):
                 settings.pop(key.replace(".class_path", ".init_args"), None)
+                if key == ARCHITECTURE:
+                    settings = {k: x for k, x in settings.items() if not is_model_argument(k)}
 
         for key, value in layer.items():
             if key.endswith(".init_args"):
@@ -224,30 +236,5 @@ def merged(*layers: Settings) -> Settings:
     return settings
 
 
-def nested(settings: Settings) -> dict[str, Any]:
-    """The inverse of `flatten`."""
-    root: dict[str, Any] = {}
-    for key, value in settings.items():
-        *sections, name = key.split(".")
-        node = root
-        for section in sections:
-            node = node.setdefault(section, {})
-        node[name] = value
-    return root
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields dotted keys and their values. A mapping whose keys are the user's stays one value."""
-    for name, value in values.items():
-        key = f"{prefix}{name}"
-        has_users_keys = key.lower().endswith(
-            ("init_args", "study.arms", "study.axes", "study.search")
-        )
-        if isinstance(value, Mapping) and not has_users_keys:
-            yield from flatten(value, f"{key}.")
-        else:
-            yield key, value
-
-
 def settings_of(config: Any) -> Settings:
-    return dict(flatten(asdict(config)))
+    return dict(flatten(as_dict(config)))

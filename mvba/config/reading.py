@@ -2,47 +2,35 @@
 
 import ast
 import difflib
+import inspect
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, is_dataclass, replace
+from dataclasses import is_dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import yaml
+from docstring_parser import parse
 from jsonargparse import ArgumentError, ArgumentParser
 
 from datamodules.options import DataOptions
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.plugins import class_path_of
-from mvba.config.options import (
-    ARCHITECTURE,
-    ARGUMENTS,
-    Config,
-    Settings,
-    flatten,
-    from_dict,
-    merged,
-    nested,
-    settings_of,
-)
-from mvba.models.build import table_name
+from mvba.config.architectures import argument_names, argument_types, class_of, table_name
+from mvba.config.model_options import is_model_argument
+from mvba.config.options import ARCHITECTURE, Config, as_dict, from_dict, merged, settings_of
+from mvba.dotted import Settings, flatten, nested
+from mvba.migrate.names import RENAMED_KEYS
 from mvba.postprocess.options import ABOUT_NAMES, NAMES
 
 DocumentedKey = tuple[str, str, str]  # a key, its default and its meaning
 
 _CALLBACKS = "trainer.callbacks"
 
-# Any other `experimental.NAME` is the argument NAME of the model's constructor.
-_EXPERIMENTAL_KEYS = {
-    "attention": "model.attention.class_path",
-    "retries": "postprocess.restarts",
-    "colour_noise": "postprocess.colour_noise",
-    "smoothing": "postprocess.smoothing",
-}
 _TYPE_NAMES: dict[Any, str] = {
     int: "a whole number",
     float: "a number",
@@ -56,20 +44,31 @@ _TYPE_NAMES: dict[Any, str] = {
 
 @cache
 def key_types(kind: type) -> dict[str, Any]:
-    """The type of each dotted key of a config class."""
+    """The type of each dotted key of a config class, but for those particular to one model."""
     types: dict[str, Any] = {}
     for name, hint in get_type_hints(kind).items():
         if isinstance(hint, type) and is_dataclass(hint):
             types |= {f"{name}.{key}": inner for key, inner in key_types(hint).items()}
-        else:
+        elif name != "arguments":
             types[name] = hint
     return types
 
 
+def _type_of(key: str, kind: type) -> Any:
+    """Returns None for an unknown key. Only a model's own keys make it import torch."""
+    types = key_types(kind)
+    if is_model_argument(key) and ARCHITECTURE in types:
+        return argument_types().get(key)
+    return types.get(key)
+
+
 @cache
-def _parser(kind: type) -> ArgumentParser:
+def _parser(kind: type, with_model_arguments: bool = False) -> ArgumentParser:
+    """The parser that converts every value, whether it comes from an option or from a file."""
     parser = ArgumentParser(exit_on_error=False, add_help=False)
     parser.add_class_arguments(kind)
+    for key, hint in argument_types().items() if with_model_arguments else ():
+        parser.add_argument(f"--{key}", type=hint)
     return parser
 
 
@@ -89,11 +88,18 @@ def documented_keys(kind: type) -> Iterator[DocumentedKey]:
         yield action.dest, json.dumps(defaults[action.dest]), text
 
 
-def documented_arguments(parser: ArgumentParser, prefix: str) -> list[DocumentedKey]:
-    """The same for the arguments of a constructor."""
+def documented_arguments(architecture: str) -> list[DocumentedKey]:
+    """The same for the keys that are particular to one of our models."""
+    model = class_of(architecture)
+    defaults = inspect.signature(model).parameters
+    about = {entry.arg_name: entry.description for entry in parse(model.__doc__).params}
     return [
-        (prefix + action.dest, json.dumps(action.default), " ".join(str(action.help).split()))
-        for action in parser._actions
+        (
+            f"model.{name}",
+            json.dumps(defaults[name].default),
+            " ".join((about.get(name) or "").split()),
+        )
+        for name in argument_names(architecture)
     ]
 
 
@@ -138,16 +144,21 @@ def _mapping_in(text: str, option: str) -> dict[str, Any]:
 
 
 def _is_section(key: str, types: Mapping[str, Any]) -> bool:
-    return key == "experimental" or any(known.startswith(f"{key}.") for known in types)
+    return any(known.startswith(f"{key}.") for known in types)
 
 
 def require_known(spelled: str, source: str = "", kind: type = Config) -> None:
     types = key_types(kind)
     key, _ = _split_key(spelled, types)
-    if key in types or (key == "postprocess" and _is_section(key, types)):
+    if _type_of(key, kind) or (key == "postprocess" and _is_section(key, types)):
         return
-    same_end = [name for name in types if name.split(".")[-1] == key.split(".")[-1]]
-    close = same_end or difflib.get_close_matches(key, list(types), 1)
+    names = [name.removesuffix(".class_path") for name in types]
+    if ARCHITECTURE in types and key.startswith(("model.", "experimental.")):
+        names = [*argument_types(), *names]
+    same_end = [name for name in names if name.split(".")[-1] == key.split(".")[-1]]
+    close = same_end or difflib.get_close_matches(key, names, 1)
+    if key in RENAMED_KEYS:
+        close = [RENAMED_KEYS[key]]
     advice = f"; did you mean {close[0]}?" if close else ""
     raise InputError(f"{source}unknown option {key!r}{advice}")
 
@@ -161,9 +172,6 @@ def _split_key(spelled: str, types: Mapping[str, Any]) -> tuple[str, str | None]
     owner, has_arguments, argument = spelled.partition(".init_args")
     owner = owner.strip().lower().replace("-", "_")
     argument = argument.removeprefix(".")
-    section, _, name = owner.partition(".")
-    if section == "experimental" and name and ARGUMENTS in types:
-        return (_EXPERIMENTAL_KEYS[name], None) if name in _EXPERIMENTAL_KEYS else (ARGUMENTS, name)
     if owner.rstrip("+").removesuffix(".class_path") == _CALLBACKS:
         return _CALLBACKS, argument if has_arguments else None
     if has_arguments:
@@ -214,7 +222,7 @@ def _as_plain(value: Any) -> Any:
 
 
 def _converted(kind: type, key: str, given: Any, source: str) -> Any:
-    hint = key_types(kind)[key]
+    hint = _type_of(key, kind)
     allowed = get_args(hint) if get_origin(hint) in (Literal, UnionType) else (hint,)
     try:
         value = _from_shorthand(hint, _as_plain(given))
@@ -224,7 +232,11 @@ def _converted(kind: type, key: str, given: Any, source: str) -> Any:
         # And it would try to import each `class_path` inside a mapping.
         if isinstance(value, dict) and any(get_origin(x) is dict for x in allowed):
             return json.loads(json.dumps(value))
-        parsed = _parser(kind).parse_object({key: value}, defaults=False).get(key)
+        parsed = (
+            _parser(kind, is_model_argument(key))
+            .parse_object({key: value}, defaults=False)
+            .get(key)
+        )
         if parsed is None:
             raise TypeError
         return json.loads(json.dumps(parsed))  # checkpoints hold plain values
@@ -243,7 +255,11 @@ def _from_shorthand(hint: Any, value: Any) -> Any:
     is_text = isinstance(value, str)
     if is_text and type(None) in allowed and value in ("None", "null"):
         return None
-    if lists := [option for option in (hint, *allowed) if get_origin(option) is list]:
+    is_one_number = (
+        float in allowed and not (is_text and "," in value) and not isinstance(value, list)
+    )
+    lists = [option for option in (hint, *allowed) if get_origin(option) is list]
+    if lists and not is_one_number:
         if is_text and not value.startswith(("[", "{")):
             value = [part.strip() for part in value.split(",")]
         elif type(value) is int:
@@ -296,4 +312,4 @@ def with_whole_paths(data: DataOptions) -> DataOptions:
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(as_dict(config), sort_keys=False, allow_unicode=True)

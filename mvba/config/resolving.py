@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import TypeVar
 
 from datamodules.utils.errors import InputError
+from mvba.config.architectures import completed, is_ours, model_name, refuse_second_spelling
 from mvba.config.effects import unused_keys
 from mvba.config.files import SHIPPED, ConfigFile, Files, read_configs
-from mvba.config.options import Config, Settings, merged, settings_of
+from mvba.config.model_options import STAGES, is_model_argument
+from mvba.config.options import Config, merged, settings_of
 from mvba.config.reading import build, with_absolute_paths
-from mvba.models.build import completed, is_ours, model_name
-from mvba.report.console import note
+from mvba.console import note
+from mvba.dotted import Settings
 
 C = TypeVar("C", bound=Config)
 
@@ -62,6 +64,12 @@ def refuse_unused(
     demanded = {key: value for key, value in in_files.items() if key.endswith(".class_path")}
     demanded |= {key: value for key, value in given.items() if value != before.get(key)}
 
+    for stage in STAGES:
+        for argument in (in_files | demanded).get(f"model.{stage}.init_args", {}):
+            for config in configs:
+                if argument in getattr(config.model, stage).init_args:
+                    refuse_second_spelling(config.model, stage, argument)
+
     unused_in_each = [unused_in(config) for config in configs]
     for key, value in (in_files | demanded).items():
         if value is None or not all(key in unused for unused in unused_in_each):
@@ -78,4 +86,5 @@ def unused_in(config: Config) -> dict[str, str]:
     """A key of the model is unused if its constructor lacks it, so that `complete` cleared it."""
     reason = f"the model {model_name(config.model)} does not take it"
     cleared = [key for key, value in settings_of(config.model).items() if value in (None, {})]
-    return {f"model.{key}": reason for key in cleared} | unused_keys(config)
+    keys = [f"model.{key}" for key in cleared]
+    return {key: reason for key in keys if not is_model_argument(key)} | unused_keys(config)

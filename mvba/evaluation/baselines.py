@@ -17,16 +17,16 @@ from datamodules.sample import Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import InputError
 from datamodules.utils.files import cache_folder, read_json, write_json
+from mvba.building.build import build_baselines
 from mvba.metrics import RAW
 from mvba.metrics.conjunctions import conjunction_scores
 from mvba.metrics.reconstruction import reconstruction_scores
 from mvba.metrics.segmentation import protocol_scores, segmentation_scores, segments_at_size
 from mvba.models.base import SlotModel
 from mvba.models.baselines import Baseline
-from mvba.models.build import build_baselines
-from mvba.models.feature_store import FeatureStore
 from mvba.postprocess.options import PostprocessOptions
 from mvba.postprocess.refinement import fit_masks
+from mvba.storage.feature_store import FeatureStore
 from probing.backbones.digests import source_digest
 
 _MEAN_IMAGE_SCENES = 8000
@@ -160,7 +160,7 @@ class BaselineScorer:
             return method.prepare(batch.images)
 
         self._features = self._features or FeatureStore(method, self.data, self.device)
-        return self._features.inputs_for(batch.pixels)[method.reads]
+        return self._features.features_for(batch.pixels)[method.reads]
 
     @cached_property
     def _mean_image(self) -> Tensor:

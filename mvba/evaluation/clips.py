@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from datamodules.utils.errors import require
-from mvba.config.options import Settings
 from mvba.config.resolving import resolve
+from mvba.dotted import Settings
 from mvba.evaluation.scored_data import scored_data
 from mvba.evaluation.sources import OpenedModel
 

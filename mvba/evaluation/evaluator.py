@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,12 @@ from datamodules.utils.files import read_json
 from datamodules.utils.tables import write_table
 from mvba.config.effects import experiment_changes
 from mvba.config.files import Files
-from mvba.config.options import Config, Settings
+from mvba.config.options import Config
 from mvba.config.reading import checked
 from mvba.config.resolving import resolve
 from mvba.config.shifts import shifted
+from mvba.console import say
+from mvba.dotted import Settings
 from mvba.evaluation.baselines import BaselineScorer, scenes_hash
 from mvba.evaluation.clips import as_clips
 from mvba.evaluation.label_maps import Predictions, evaluation_of_predictions, open_predictions
@@ -30,16 +32,16 @@ from mvba.evaluation.scored_data import leave_out_training_images, scored_data
 from mvba.evaluation.scoring import Evaluation
 from mvba.evaluation.shifts import COLUMNS, drop_rows
 from mvba.evaluation.sources import ModelSource, OpenedModel, open_model
-from mvba.models.base import SlotModel
 from mvba.models.baselines import Baseline
-from mvba.module import Built, MVBAModule
+from mvba.module import MVBAModule
+from mvba.module_arguments import Built
 from mvba.out_folder import EVALUATION
 from mvba.postprocess.options import PostprocessOptions
-from mvba.report.console import say
-from mvba.training.checkpoint import origin_of
-from mvba.training.code import edited_code
-from mvba.training.folder import RunFolder, locked, read_evaluation_meta, unused_path
-from mvba.training.hardware import tuned_process
+from mvba.predictor import Predictor
+from mvba.runtime.hardware import tuned_process
+from mvba.storage.checkpoint import origin_of
+from mvba.storage.code import edited_code
+from mvba.storage.folder import RunFolder, locked, read_evaluation_meta, unused_path
 from probing.device import evaluating, pick_device
 
 
@@ -107,7 +109,7 @@ class Evaluator:
 
     def evaluate(self, out: Path | None, shifts: Sequence[str] = ()) -> Path:
         """Returns the folder that it wrote."""
-        is_predicted = isinstance(self.opened.model, Predictions)
+        is_predicted = isinstance(self.opened.model.model, Predictions)
         require(not (shifts and is_predicted), "--shifts needs a model, and not its predictions")
         self._shifts(shifts)  # a shift that does not apply is refused before any work
         out = self._evaluate(self.opened.settings, self.slots, out)
@@ -153,20 +155,18 @@ class Evaluator:
             f"{opened.file} does not say where its data is, so name that with --data.root",
         )
         config = self._config(settings)
-        model = self._changed_model(config, slots)
         stored, is_own_data = scored_data(opened, config.data)
         data = SceneDataModule(config.data, stored=stored, test_on=self.split)
         say(f"Data: {data.describe()}")
         data.inspect([self.split], is_whole=False)
         leave_out_training_images(opened, data, is_own_data)
-        model.training_images = opened.model.training_images
+        config, model = self._changed_model(config, slots)
         out, to_lock = self._destination(out, config, data, is_own_data)
         EVALUATION.check(out)
         with locked(to_lock), tuned_process(), _left_as_it_was(opened.model):
-            model.use_postprocess(config.postprocess)
-            if isinstance(model, Baseline) and not config.model.architecture.init_args:
-                model = self._tuned(model, data)
-            evaluation = self._evaluation(Built(config, model), data)
+            if isinstance(model.model, Baseline) and not config.model.arguments:
+                model = model.changed(model=self._tuned(model.model, data))
+            evaluation = self._evaluation(Built(config, model, logs_test_loss=False), data)
             trainer = Trainer(
                 accelerator=self.device,
                 devices=1,
@@ -181,25 +181,21 @@ class Evaluator:
         return out
 
     def _evaluation(self, built: Built, data: SceneDataModule) -> Evaluation:
-        if isinstance(built.model, Predictions):
+        if isinstance(built.predictor.model, Predictions):
             return evaluation_of_predictions(built, data)
         return Evaluation(MVBAModule(built), data)
 
-    def _changed_model(self, config: Config, slots: int | None) -> SlotModel:
-        """The model with the slots and the arguments that were asked for. It updates `config`."""
-        model = self.opened.model
+    def _changed_model(self, config: Config, slots: int | None) -> tuple[Config, Predictor]:
+        """The config and the model, with the slots, arguments and post-processing asked for."""
+        model = self.opened.model.changed(postprocess=config.postprocess)
+        options = config.model
         if slots not in (None, model.slot_count):
             model = model.with_slots(slots)
-            config.model.slots = slots
-
+            options = replace(options, slots=slots)
         if self.arguments:
-            architecture = config.model.architecture
-            architecture.init_args = architecture.init_args | self.arguments
-            changed = model.blueprint.changed(architecture=architecture).build()
-            changed.load_state_dict(model.state_dict())
-            changed.masks_from = model.masks_from
-            model = changed
-        return model
+            model = model.with_arguments(**self.arguments)
+            options = replace(options, arguments=options.arguments | self.arguments)
+        return replace(config, model=options), model
 
     def _tuned(self, method: Baseline, data: SceneDataModule) -> Baseline:
         """A baseline gets the setting that it has beside a model, in any report."""
@@ -269,13 +265,11 @@ class Evaluator:
 
 
 @contextmanager
-def _left_as_it_was(model: SlotModel) -> Iterator[None]:
+def _left_as_it_was(model: Predictor) -> Iterator[None]:
     """The model may hold a module of the caller's, which must come back as it was."""
-    device = model.mean.device
-    postprocess = model.postprocess
+    device = model.device
     try:
-        with evaluating(model):
+        with evaluating(model.model):
             yield
     finally:
         model.to(device)
-        model.postprocess = postprocess

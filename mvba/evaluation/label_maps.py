@@ -3,28 +3,32 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from lightning import Callback
 
 from datamodules.clips import Clip
 from datamodules.readers.base import Item
 from datamodules.readers.label_files import LabelFiles
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import require
+from mvba.batch import ImageBatch, on_device
 from mvba.callbacks.video_metrics import VideoMetrics
 from mvba.config.files import Files, read_settings
-from mvba.config.options import ARCHITECTURE, ARGUMENTS, Settings, merged
+from mvba.config.options import ARCHITECTURE, INIT_ARGS, merged
 from mvba.config.resolving import resolve
+from mvba.dotted import Settings
 from mvba.evaluation.scoring import Evaluation
 from mvba.evaluation.sources import OpenedModel
 from mvba.models.base import SlotModel
 from mvba.models.decomposition import MAX_SLOTS, from_labels, resized
-from mvba.module import Built, MVBAModule
+from mvba.module import MVBAModule
+from mvba.module_arguments import Built
 from mvba.nn.frozen import FrozenBackbone
-from mvba.postprocess.refined import BeforeAndAfter, Refined
 from mvba.postprocess.tracked import CARRIED, Labels, Way
-from mvba.training.batch import Batch
+from mvba.predictor import BeforeAndAfter, Predictor
 
 
 class Predictions(SlotModel):
@@ -33,16 +37,17 @@ class Predictions(SlotModel):
     With 0 `slots`, the baselines get as many as the label maps have segments at most.
     """
 
-    title = "the predictions"
-    has_attention = False
-    has_loss = False
-    takes_clips = True  # a label stands for one object in all frames of a video
-
     def __init__(
         self, folder: Path, image_size: int, slots: int, backbone: FrozenBackbone | None
     ) -> None:
         super().__init__(image_size, slots, backbone)
+        self.arguments = {}
         self.folder = folder
+        self._counts_slots = not slots
+
+    def notice_segments(self, count: int) -> None:
+        if self._counts_slots:
+            self.slot_count = min(max(self.slot_count, count), MAX_SLOTS)
 
 
 def open_predictions(
@@ -53,22 +58,25 @@ def open_predictions(
     settings = dict(settings)
     backbone_name = settings.pop("model.backbone", asked.get("model.backbone"))
     settings[ARCHITECTURE] = f"{__name__}:{Predictions.__name__}"
-    config = resolve(settings | {ARGUMENTS: {"folder": str(folder.absolute())}}, configs)
+    config = resolve(settings | {INIT_ARGS: {"folder": str(folder.absolute())}}, configs)
 
     size = config.data.image_size
     backbone = FrozenBackbone(backbone_name, size) if backbone_name else None
     model = Predictions(folder, size, slots or config.model.slots or 0, backbone)
-    return OpenedModel(model.eval(), config, asked=asked, allows_imports=True)
+    config.model.masks = "decoder"
+    return OpenedModel(
+        Predictor(model.eval(), title="the predictions"), config, asked=asked, allows_imports=True
+    )
 
 
 def evaluation_of_predictions(built: Built, data: SceneDataModule) -> Evaluation:
-    model = built.model
+    model = built.predictor.model
     assert isinstance(model, Predictions)
     is_video = data.options.frames > 1
     require(data.batch("test", [0]).masks is not None, "--predictions: the data has no true masks")
     require(not (is_video and data.options.is_drawn), "--predictions: videos must be stored ones")
     require(
-        not (is_video and model.postprocess.steps(is_video)),
+        not (is_video and built.predictor.postprocess.steps(is_video)),
         "--predictions: those of videos are scored as they are, without --postprocess",
     )
     files = LabelFiles(model.folder, data.stored, len(data.scenes("test")), data.options)
@@ -83,27 +91,27 @@ class _PredictionModule(MVBAModule):
         self.files = files
         scenes = data.scenes("test")
         self.rows = getattr(scenes, "rows", range(len(scenes)))  # of each position in the split
-        self.counts_slots = not built.model.slot_count
 
-    def setup(self, stage: str) -> None:
-        """No features are needed."""
+    def configure_callbacks(self) -> list[Callback]:
+        """It has no features to cache, and was trained on no image that is known."""
+        return []
 
-    def inputs_of(self, batch: Batch) -> dict[str, torch.Tensor]:
-        return {"image": batch.images}
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> ImageBatch:
+        return on_device(batch, device)
 
-    def before_and_after(self, batch: Batch, with_raw: bool = True) -> BeforeAndAfter:
+    def before_and_after(self, batch: ImageBatch, with_raw: bool = True) -> BeforeAndAfter:
         rows = [self.rows[position] for position in batch.position.tolist()]
         labels = torch.from_numpy(np.stack(list(map(self.files.as_scored, rows))))
         found = from_labels(labels.to(batch.images.device))
-        if self.counts_slots:
-            most = max(self.model.slot_count, found.masks.shape[1])
-            self.model.slot_count = min(most, MAX_SLOTS)
+        self.model.notice_segments(found.masks.shape[1])
 
         # The labels stay at the size of the true masks, which may be finer than the images.
         raw = replace(resized(found, batch.images.shape[2:]), labels=found.labels)
-        if not self.model.postprocess.fits_masks:
+        if not self.predictor.postprocess.fits_masks:
             return BeforeAndAfter(raw, raw)
-        refined = Refined(self.model, self.model.postprocess).at_size(batch.images, found, found)
+        refined = self.predictor.refine(batch.images, found, found)
         return BeforeAndAfter(raw, refined.refined)
 
 

@@ -20,15 +20,15 @@ from datamodules.readers.images import NEARLY_BLACK, crop_box, fit_image, read_f
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import write_file
 from datamodules.utils.tables import write_table
-from mvba.models.base import SlotModel
+from mvba.console import note, warn
 from mvba.models.decomposition import Decomposition
 from mvba.out_folder import PREDICTION
 from mvba.postprocess.enlarging import segments_in
 from mvba.postprocess.options import in_words
-from mvba.report.console import note, warn
+from mvba.predictor import Predictor
 from mvba.report.evaluation import write_prediction_report
 from mvba.report.pictures import Arrays, overlay, picture_arrays, png, segment_image
-from mvba.training.folder import locked
+from mvba.storage.folder import locked
 from probing.device import exact_float32
 
 _IN_REPORT = 24
@@ -60,7 +60,7 @@ def find_images(sources: list[Path], out: Path) -> dict[Path, str]:
     return images
 
 
-def predict(model: SlotModel, images: dict[Path, str], out: Path, framing: DataOptions) -> None:
+def predict(model: Predictor, images: dict[Path, str], out: Path, framing: DataOptions) -> None:
     """Writes each image's segments, overlay and reconstruction at its own size, and its slots.
 
     The model gets the pixels that `framing` would give it in training. Results that `out`
@@ -74,7 +74,7 @@ def predict(model: SlotModel, images: dict[Path, str], out: Path, framing: DataO
 
 
 def _write_results(
-    model: SlotModel,
+    model: Predictor,
     frames: Iterator[tuple[str, Path, Image.Image]],
     listed: dict[str, str],
     out: Path,

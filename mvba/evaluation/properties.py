@@ -3,13 +3,13 @@
 import pandas as pd
 
 from datamodules.scenes import SceneDataModule
+from mvba.console import progress
 from mvba.metrics import PROPERTY_KEYS
-from mvba.models.base import SlotModel
-from mvba.report.console import progress
+from mvba.predictor import Predictor
 from probing.options import ProbeOptions
 
 
-def property_accuracies(model: SlotModel, data: SceneDataModule) -> pd.DataFrame:
+def property_accuracies(model: Predictor, data: SceneDataModule) -> pd.DataFrame:
     """For each test image, the share of objects whose class a linear head reads from their slot."""
     from probing.tasks.base import Subject  # slow to import, and rarely needed
     from probing.tasks.properties import property_rows

@@ -12,9 +12,9 @@ from datamodules.readers.stored import StoredData
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import InputError, require
 from mvba.config.options import DATASET
+from mvba.console import warn
 from mvba.evaluation.sources import OpenedModel
-from mvba.report.console import warn
-from mvba.training.run_data import KeptData, kept_data
+from mvba.storage.run_data import KeptData, kept_data
 
 _OF_THE_RECORDS = (*(name for name in OF_FILES if name != "unlabelled"), "val_scenes")
 
@@ -72,7 +72,7 @@ def leave_out_training_images(opened: OpenedModel, data: SceneDataModule, is_own
     if known is not None and is_own:
         data.leak_finder.training_images = known
     if known is None and opened.checkpoint.get("data") and not is_own:
-        opened.model.training_images = _read_training_images(opened, data.stored)
+        opened.model.add_training_images(_read_training_images(opened, data.stored))
     data.leave_out_leaks(opened.model.training_images)
 
 

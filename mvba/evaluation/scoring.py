@@ -1,7 +1,6 @@
 """Tests a model, and writes the evaluation folder."""
 
 import io
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +13,24 @@ from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import require
 from datamodules.utils.files import write_file, write_json
 from datamodules.utils.tables import write_table
+from mvba.batch import ImageBatch
 from mvba.callbacks.metrics import ReconstructionMetrics, Scoring, SegmentationMetrics, Step
 from mvba.callbacks.slot_values import SlotValues
 from mvba.callbacks.video_metrics import VideoMetrics
+from mvba.config.architectures import model_name
+from mvba.config.options import as_dict
+from mvba.console import say
 from mvba.evaluation.baselines import BaselineScorer
 from mvba.evaluation.properties import property_accuracies
 from mvba.metrics import LINKED_BY, RAW
-from mvba.models.build import model_name
 from mvba.module import MVBAModule
 from mvba.out_folder import EVALUATION
 from mvba.postprocess.options import in_words
-from mvba.report.console import say
+from mvba.postprocess.tracked import CARRIED
 from mvba.report.evaluation import against_baselines, with_raw, write_evaluation_report
 from mvba.report.pictures import ALL_VALUES, picture_arrays
-from mvba.training.batch import Batch
-from mvba.training.checkpoint import Checkpoint, logged_rows, origin_of, run_record
-from mvba.training.folder import EVALUATION_VERSION
+from mvba.storage.checkpoint import Checkpoint, logged_rows, origin_of, run_record
+from mvba.storage.folder import EVALUATION_VERSION
 
 _SHOWN = 3  # scenes in each group of the report
 _LAST_COLUMNS = ("slot_mse", "feature_mse")
@@ -40,7 +41,7 @@ class _Finiteness(Scoring):
 
     is_logged = False
 
-    def scores(self, step: Step, batch: Batch) -> dict[str, Tensor]:
+    def scores(self, step: Step, batch: ImageBatch) -> dict[str, Tensor]:
         parts = [step.out.masks, step.out.reconstruction, step.out.features]
         return {"sum": sum(part.flatten(1).sum(1) for part in parts if part is not None)}  # type: ignore[dict-item]
 
@@ -54,7 +55,6 @@ class Evaluation:
         self.module = module
         self.data = data
         self.is_video = data.options.frames > 1
-        module.logs_test_loss = False
         self._video = video or VideoMetrics()
         self._metrics = [ReconstructionMetrics(), SegmentationMetrics()]
         if self.is_video:
@@ -75,12 +75,12 @@ class Evaluation:
 
     def write(self, checkpoint: Checkpoint, source: Path | None, out: Path) -> None:
         """`checkpoint` is empty for a model that did not come from one of ours."""
-        model = self.module.model
+        model = self.module.predictor
         if "properties" in self.data.options.extra_scores:
             self.table = self.table.join(property_accuracies(model, self.data))
 
         scorer = BaselineScorer(self.data, self.module.device, model.postprocess)
-        baselines, baseline_settings = scorer.score_all(model)
+        baselines, baseline_settings = scorer.score_all(model.model)
         summary, raw_summary = self._summaries(baselines)
         examples = _choose_examples(self.table)
         meta: dict[str, Any] = self._meta(checkpoint, source) | {
@@ -149,15 +149,15 @@ class Evaluation:
         return table
 
     def _meta(self, checkpoint: Checkpoint, source: Path | None) -> dict[str, Any]:
-        model = self.module.model
-        config = asdict(self.module.config)
+        model = self.module.predictor
+        config = as_dict(self.module.config)
         findings = self.data.stored and self.data.stored.found
         warnings = list(findings.warnings.values()) if findings else []
         if self.data.leaks:
             warnings.append(f"Left out {self.data.in_words(self.data.leaks)}")
         skipped = self.table.isna().sum()
         is_tracked = len(self._video.loop_scores.table) > 0
-        follows_objects = is_tracked and (model.carries_slots or model.takes_clips)
+        follows_objects = is_tracked and self._video.method == CARRIED
         return {
             "format_version": EVALUATION_VERSION,
             "model": model_name(self.module.config.model),

@@ -1,7 +1,7 @@
 """Opens the model that a user names, for `evaluate` and `predict`."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch import nn
@@ -9,17 +9,21 @@ from torch import nn
 from datamodules.options import DataOptions
 from datamodules.utils.errors import require
 from datamodules.utils.plugins import class_path_of, is_class_path
+from mvba.building.build import build_predictor, wrap
+from mvba.building.describe import described
+from mvba.config.architectures import table_name
 from mvba.config.files import Files, read_settings
-from mvba.config.options import Config, Settings, from_dict, merged
+from mvba.config.options import Config, from_dict, merged
 from mvba.config.reading import checked
 from mvba.config.resolving import resolve
+from mvba.console import note
+from mvba.dotted import Settings
 from mvba.models.base import SlotModel
-from mvba.models.build import build_model, table_name, wrap
 from mvba.module import MVBAModule
-from mvba.report.console import note
-from mvba.training.checkpoint import Checkpoint, checkpoint_file, locate, restore, run_record
-from mvba.training.folder import RunFolder
-from mvba.training.run_data import RunRecord
+from mvba.predictor import Predictor
+from mvba.storage.checkpoint import Checkpoint, checkpoint_file, locate, restore, run_record
+from mvba.storage.folder import RunFolder
+from mvba.storage.run_data import RunRecord
 from probing.backbones.weights import Weights, load_strictly
 
 ModelSource = str | Path | nn.Module
@@ -28,7 +32,7 @@ ModelSource = str | Path | nn.Module
 
 @dataclass
 class OpenedModel:
-    model: SlotModel
+    model: Predictor
     config: Config  # as it was trained, or as the user's options describe it
     settings: Settings = field(
         default_factory=dict
@@ -80,7 +84,7 @@ def _open(
         return _from_checkpoint(source, settings, configs, allow_imports)
 
     config = resolve(checked({"model.architecture": str(source)}) | settings, configs)
-    model = build_model(config).eval()
+    model = build_predictor(config).eval()
     if weights is None and list(model.parameters()):
         note(f"{source} has no --weights, so it has those that its constructor gives it")
     return OpenedModel(model, config)
@@ -92,16 +96,16 @@ def names_a_class(source: str) -> bool:
 
 
 def _from_module(module: nn.Module, settings: Settings, configs: Files) -> OpenedModel:
-    model = module.model if isinstance(module, MVBAModule) else module
-    if not isinstance(model, SlotModel):
-        architecture = {"model.architecture.class_path": class_path_of(type(model))}
-        config = resolve(settings | architecture, configs)
-        return OpenedModel(wrap(model, config), config)
     if isinstance(module, MVBAModule):
-        config = module.config
-    else:
-        config = from_dict(Config, model.blueprint.sections())
-    return OpenedModel(model, config, _test_settings(settings, configs))
+        return OpenedModel(
+            module.predictor, replace(module.config), _test_settings(settings, configs)
+        )
+    if isinstance(module, Predictor | SlotModel):
+        config, predictor = described(module, {"seed": getattr(module, "seed", 0)})
+        return OpenedModel(predictor, config, _test_settings(settings, configs))
+    architecture = {"model.architecture.class_path": class_path_of(type(module))}
+    config = resolve(settings | architecture, configs)
+    return OpenedModel(wrap(module, config), config)
 
 
 def _from_checkpoint(

@@ -16,13 +16,15 @@ from datamodules.options import IMAGE_SIZES, DataOptions
 from datamodules.readers.base import Item
 from datamodules.utils.errors import require
 from datamodules.utils.files import write_file
+from mvba.console import say
 from mvba.evaluation.sources import ModelSource, open_model
-from mvba.models.base import SlotModel, checked_images
+from mvba.images import checked_images
+from mvba.models.base import SlotModel
 from mvba.models.decomposition import Decomposition, concatenated
 from mvba.module import MVBAModule
 from mvba.postprocess.tracked import Labels, Tracked, Way, methods_of, tracked_frames
+from mvba.predictor import Predictor
 from mvba.report.animation import write_gif
-from mvba.report.console import say
 from mvba.report.pictures import overlay, png, segment_image
 
 _ANIMATION_SIDE = 640
@@ -38,7 +40,9 @@ def track(model: ModelSource, frames: Any, method: str | None = None) -> Decompo
     frames = checked_images(frames)
     # A module of the user's does not say what size it takes, so it gets that of the frames,
     # within the limits of `data.image_size`.
-    is_custom = isinstance(model, nn.Module) and not isinstance(model, SlotModel | MVBAModule)
+    is_custom = isinstance(model, nn.Module) and not isinstance(
+        model, SlotModel | Predictor | MVBAModule
+    )
     side = int(np.clip(max(frames.shape[2:]), *IMAGE_SIZES))
     settings = {"data.image_size": side} if is_custom else {}
     opened = open_model(model, settings).model
@@ -50,7 +54,7 @@ def track(model: ModelSource, frames: Any, method: str | None = None) -> Decompo
     return concatenated(Tracked(opened, [way])(frames)[way])
 
 
-def predict_clips(model: SlotModel, clips: list[Clip], out: Path, framing: DataOptions) -> None:
+def predict_clips(model: Predictor, clips: list[Clip], out: Path, framing: DataOptions) -> None:
     """Writes each clip's label maps and animation into a folder that no other result has.
 
     The folder gets its name only when the clip has been tracked to its end.

@@ -9,7 +9,7 @@ import pandas as pd
 from datamodules.utils.files import read_json
 from mvba.loggers.wandb_run import WandbRun
 from mvba.report.pictures import overlays, picture
-from mvba.training.folder import read_evaluation_meta
+from mvba.storage.folder import read_evaluation_meta
 
 
 def log_evaluation(run: WandbRun, folder: Path) -> None:

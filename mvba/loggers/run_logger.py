@@ -19,25 +19,38 @@ class RunLogger(Logger):
 
     The rows travel in every checkpoint, and a resume writes the file anew from them. So steps that
     are run twice are listed once. `log_image` and `log_table` are as on a WandbLogger.
-    On ranks other than 0, `path` and `wandb_run` are None.
+    On ranks other than 0, `path` and `wandb_run` are None. `clock` gives the step, since the one
+    that Lightning passes lags by one.
     """
 
     name = "callbacks"  # the folder below the run's into which a user's ModelCheckpoint writes
     version = ""
 
-    def __init__(self, path: Path | None, wandb_run: WandbRun | None) -> None:
+    def __init__(
+        self, path: Path | None, wandb_run: WandbRun | None, clock: Callable[[], int]
+    ) -> None:
         self.path = path
         self.wandb_run = wandb_run
         self.rows: list[dict[str, float]] = []
         self._columns = {"step": None}
         self._written = 0
-        self.clock: Callable[[], int] | None = None  # Lightning's own count lags the step by one
+        self.clock = clock
+
+    def restore(self, rows: list[dict[str, float]]) -> None:
+        """Takes the rows of the checkpoint that a run goes on from."""
+        self.rows = rows
+
+    def end_training(self, sends_test_scores: bool) -> None:
+        """Completes metrics.csv. What is logged later goes to W&B alone, if anywhere."""
+        self.write()
+        self.path = None
+        self.wandb_run = self.wandb_run if sends_test_scores else None
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """They are in config.yaml, and W&B was started with them."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        step = self.clock() if self.clock else step or 0
+        step = self.clock()
         values = {key: float(value) for key, value in metrics.items() if key != "epoch"}
         if not values:
             return

@@ -14,8 +14,8 @@ from filelock import FileLock
 
 from datamodules.utils.errors import InputError, first_line, require
 from datamodules.utils.files import cache_folder
+from mvba.console import warn
 from mvba.loggers.wandb_client import import_wandb, is_logged_in, open_api
-from mvba.report.console import warn
 
 _NAME = r"(\w[\w .@+-]*)"
 # A `Path` makes one slash of the two.

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.utils.errors import first_line
+from mvba.config.architectures import model_name
 from mvba.config.effects import acting_settings
-from mvba.config.options import Config, WandbOptions, nested
+from mvba.config.options import Config, WandbOptions
+from mvba.console import say, warn
+from mvba.dotted import nested
 from mvba.loggers.wandb_artifacts import Address, Uploader
 from mvba.loggers.wandb_client import CONNECT_SECONDS, import_wandb, is_logged_in, open_api
 from mvba.loggers.wandb_page import is_hidden
-from mvba.models.build import model_name
-from mvba.report.console import say, warn
 
 _STEP = "trainer/global_step"
 _LAYER = "layer"

@@ -39,8 +39,3 @@ def segment_cost(masks: Tensor, weights: Tensor) -> Tensor:
 def blur_cost(masks: Tensor, weights: Tensor) -> Tensor:
     """The mean of 1 - Σ_k mask_k², which is 0 where one slot has the whole pixel."""
     return ((1 - masks.square().sum(1)) * weights).mean()
-
-
-def slots_used(masks: Tensor) -> Tensor:
-    """The mean number of slots that have more than half of some pixel. Masks are B x K x P."""
-    return (masks.detach().amax(2) > 0.5).sum() / len(masks)

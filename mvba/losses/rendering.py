@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mvba.nn.decoders import Decoded
 
@@ -38,3 +38,14 @@ class Rendering:
     def reconstruction(self) -> Tensor:
         """B x C x H x W, in the units of `inputs`."""
         return self._all_pixels.mixture.unflatten(2, self.inputs.shape[2:])
+
+
+def with_own_term(
+    losses: dict[str, Tensor], loss_term: nn.Module, rendering: Rendering
+) -> dict[str, Tensor]:
+    """Adds a user's term to the loss, and logs it under the name of its class."""
+    term = loss_term(rendering)
+    return losses | {
+        "loss": losses["loss"] + term,
+        f"loss_{type(loss_term).__name__}": term.float(),
+    }

@@ -1,8 +1,5 @@
 """Scores for each image. docs/metrics.md defines them."""
 
-VISIBLE_AREA = 0.0025
-"""The share of an image from which a segment or an object is counted."""
-
 RAW = "raw_"
 """Before a score's name, it stands for that score without any post-processing."""
 

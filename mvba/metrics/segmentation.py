@@ -15,8 +15,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from datamodules.utils.errors import require
-from mvba.metrics import SEGMENTATION_KEYS, VISIBLE_AREA
-from mvba.nn.layers import resize_labels
+from mvba.metrics import SEGMENTATION_KEYS
+from mvba.nn.layers import VISIBLE_AREA, resize_labels
 
 
 class Scores(NamedTuple):

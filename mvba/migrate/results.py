@@ -1,9 +1,11 @@
 """Checkpoints, runs and evaluations of older releases. This file is free of torch."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+from mvba.dotted import nested
+from mvba.migrate.configs import upgraded_config
 
 _FIRST_WINDOW_COLUMNS = ("loss", "error", "alpha_where", "alpha_what")
 _FILES_OF_RESULTS = {  # each list is enough to know a folder by
@@ -21,11 +23,18 @@ _FILES_OF_RESULTS = {  # each list is enough to know a folder by
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
-    """Changes it in place. Its config is upgraded where that is read."""
+    """Brings a checkpoint to version 3, in place."""
+    version = checkpoint.get("format_version")
+    if version not in (1, 2):
+        return
+    checkpoint["format_version"] = 3
+    if "config" in checkpoint:
+        checkpoint["config"] = upgraded_config(checkpoint["config"])
+    checkpoint.get("hyper_parameters", {}).pop("settings", None)  # its config says the same
     (checkpoint.get("data") or {}).pop("rules", None)
-    if "data_fingerprint" in checkpoint:  # up to version 2, all that it kept of its run.json
+    if "data_fingerprint" in checkpoint:  # all that it kept of its run.json
         checkpoint["run"] = {"data_fingerprint": checkpoint.pop("data_fingerprint")}
-    if checkpoint.get("format_version") != 1:
+    if version == 2:
         return
 
     weights = checkpoint.get("state_dict", {})
@@ -49,17 +58,29 @@ def _running_means(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return {"first_step": checkpoint["global_step"] - len(window), "sums": sums, "counts": counts}
 
 
-def with_training(meta: dict[str, Any], run_around: Any) -> dict[str, Any]:
-    """An evaluation of mvba 0.1 does not say how its model was trained, but its run folder does."""
-    if "trained" in meta:
+def upgraded_meta(meta: dict[str, Any], run_around: Any) -> dict[str, Any]:
+    """Upgrades an evaluation's meta.json. `run_around` is the run folder that it may lie in."""
+    if meta["format_version"] >= 3:
         return meta
 
-    config = meta["config"]
-    fingerprint = config["data"]["root"]
-    if run_around.exists():
-        config = asdict(run_around.config())
+    config = upgraded_config(meta["config"])
+    trained = meta.get("trained")
+    if trained:
+        trained = trained | {"config": upgraded_config(trained["config"])}
+    elif run_around.exists():  # mvba 0.1 did not say how its model was trained
         fingerprint = run_around.info()["data_fingerprint"]
-    return meta | {"trained": {"config": config, "data_fingerprint": fingerprint}}
+        trained = {"config": nested(run_around.settings()), "data_fingerprint": fingerprint}
+    else:
+        trained = {"config": config, "data_fingerprint": config["data"]["root"]}
+    return meta | {"split": "test", "config": config, "trained": trained}
+
+
+def upgraded_info(info: dict[str, Any]) -> dict[str, Any]:
+    """Upgrades a run.json or a study.json. It keeps the version in which the folder was begun."""
+    info = {"first_format_version": info["format_version"]} | info
+    if "code" in info and "sources" not in info:
+        info["sources"] = _sources_of(info["code"])
+    return info
 
 
 def is_video_evaluation(file_names: list[str]) -> bool:
@@ -73,13 +94,10 @@ def scores_of_clips(per_clip: Any) -> Any:
     return own.drop(columns=["clip", "linked_by"]).reset_index(drop=True).rename_axis("index")
 
 
-def sources_of(info: Mapping[str, Any]) -> list[dict[str, str]]:
-    """The user's classes, from a run.json. Up to mvba 0.3 it had only a digest of each file."""
-    if "sources" in info:
-        return list(info["sources"])
-
+def _sources_of(code: Mapping[str, str]) -> list[dict[str, str]]:
+    """Up to mvba 0.3, a run.json had only a digest of the file of each class of the user's."""
     sources = []
-    for title, digest in info.get("code", {}).items():
+    for title, digest in code.items():
         file, _, name = title.partition(": ")[2].rpartition(":")
         if digest and file.endswith(".py"):
             sources.append({"title": title, "file": file, "name": name, "digest": digest})

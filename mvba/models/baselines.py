@@ -11,19 +11,17 @@ from torch import Tensor
 
 from datamodules.utils.errors import require
 from mvba.losses.teacher import WARD_POWER
-from mvba.models.base import Inputs, SlotModel
+from mvba.models.base import Features, Inputs, SlotModel, keeps_arguments
 from mvba.models.decomposition import Decomposition, from_labels
 from mvba.nn import clustering
-from mvba.nn.frozen import FrozenBackbone
+from mvba.nn.frozen import DEFAULT_BACKBONE, FrozenBackbone
 from mvba.nn.layers import coordinates, tokens
 
 
 class Baseline(SlotModel):
     """A subclass writes `segment`, and lists in `candidates` the settings that are worth a try."""
 
-    has_attention = False
-    has_loss = False
-    reads = "image"  # which of its inputs
+    reads = "patches"  # which of its backbone's features, if it has a backbone
     follows_pixels = False  # whether its segments fit the pixels without post-processing
 
     def segment(self, values: Tensor) -> Tensor:
@@ -39,8 +37,8 @@ class Baseline(SlotModel):
         vars(other).update(settings)
         return other
 
-    def forward(self, inputs: Inputs, state: Any = None) -> Decomposition:
-        values = inputs[self.reads]
+    def forward(self, images: Inputs) -> Decomposition:
+        values = self.features_of(images)[self.reads] if self.backbone else self.prepare(images)
         segments = self.segment(values.cpu()).to(values.device)
         return from_labels(segments) if segments.ndim == 3 else Decomposition(masks=segments)
 
@@ -51,7 +49,8 @@ class ColourComponents(Baseline):
     follows_pixels = True
     tolerance = 0
 
-    def __init__(self, image_size: int) -> None:
+    @keeps_arguments
+    def __init__(self, image_size: int = 64) -> None:
         super().__init__(image_size, slots=1)
 
     def segment(self, values: Tensor) -> Tensor:
@@ -70,7 +69,8 @@ class ColourComponents(Baseline):
 class ColourRegions(ColourComponents):
     """Connected regions whose neighbouring pixels differ by at most `tolerance` in each channel."""
 
-    def __init__(self, image_size: int, tolerance: int = 32) -> None:
+    @keeps_arguments
+    def __init__(self, image_size: int = 64, tolerance: int = 32) -> None:
         super().__init__(image_size)
         self.tolerance = tolerance
 
@@ -81,7 +81,8 @@ class ColourRegions(ColourComponents):
 class ColourKMeans(Baseline):
     """K-means on each pixel's colour, and its coordinates times `place_weight`."""
 
-    def __init__(self, image_size: int, slots: int = 5, place_weight: float = 0.2) -> None:
+    @keeps_arguments
+    def __init__(self, image_size: int = 64, slots: int = 5, place_weight: float = 0.2) -> None:
         super().__init__(image_size, slots)
         self.place_weight = place_weight
 
@@ -104,10 +105,18 @@ class PatchClustering(Baseline):
 
     centre: Tensor | float = 0.0  # is taken from every patch first
 
-    def __init__(self, image_size: int, backbone: FrozenBackbone, slots: int = 5) -> None:
+    @keeps_arguments
+    def __init__(
+        self,
+        image_size: int = 224,
+        backbone: str | FrozenBackbone = DEFAULT_BACKBONE,
+        slots: int = 5,
+    ) -> None:
+        backbone = FrozenBackbone.of(backbone, image_size)
         super().__init__(image_size, slots, backbone)
+        self.grid_size = backbone.grid_size
         require(
-            backbone.has_attention or self.reads == "image",
+            backbone.has_attention or self.reads == "patches",
             f"model.backbone: {backbone.name} has no attention among all its patches to cluster",
         )
 
@@ -124,24 +133,24 @@ class PatchClustering(Baseline):
             candidates["centred"] = self.changed(centre=mean)
         return candidates
 
-    def inputs_from(self, images: Tensor) -> Inputs:
+    def embed(self, images: Tensor) -> Features:
         """All these baselines ask for the same, so that the backbone runs once for them."""
         assert self.backbone is not None
         if not self.backbone.has_attention:
-            return super().inputs_from(images)
+            return super().embed(images)
 
-        patches, attention = self.backbone.with_attention(self.at_image_size(images))
-        return {"image": patches, "attention": attention}
+        patches, attention = self.backbone.with_attention(images)
+        return {"patches": patches, "attention": attention}
 
     def segment(self, values: Tensor) -> Tensor:
         points = values  # the rows of the attention have unit length already
-        if self.reads == "image":
+        if self.reads == "patches":
             patches = F.normalize(F.normalize(values, dim=1) - self.centre, dim=1)
             points = tokens(patches).contiguous()
 
         count = min(self.slot_count, points.shape[1])
         logits = clustering.cluster_logits(points, self.cluster(points, count), count)
-        return logits.softmax(1).unflatten(2, (self.input_size, self.input_size))
+        return logits.softmax(1).unflatten(2, (self.grid_size, self.grid_size))
 
 
 class FeatureKMeans(PatchClustering):
@@ -159,7 +168,7 @@ class FeatureLinkage(PatchClustering):
     def candidates(self, sample: Tensor | None) -> dict[str, Self]:
         """On a fine grid, it is also offered the lower weight of place that `photos_fine` has."""
         candidates = super().candidates(sample)
-        if self.input_size >= 32:
+        if self.grid_size >= 32:
             for phrase, method in list(candidates.items()):
                 lighter = ", ".join(filter(None, [phrase, "a third of the weight on place"]))
                 candidates[lighter] = method.changed(place_weight=self.place_weight / 3)
@@ -167,7 +176,7 @@ class FeatureLinkage(PatchClustering):
 
     def cluster(self, points: Tensor, count: int) -> Tensor:
         return clustering.average_linkage(
-            points, self.input_size, count, place_weight=self.place_weight
+            points, self.grid_size, count, place_weight=self.place_weight
         )
 
 
@@ -184,7 +193,7 @@ class FeatureWard(PatchClustering):
         }
 
     def cluster(self, points: Tensor, count: int) -> Tensor:
-        labels = [clustering.ward(x, self.input_size, [count], self.power) for x in points.numpy()]
+        labels = [clustering.ward(x, self.grid_size, [count], self.power) for x in points.numpy()]
         return torch.tensor(labels)[:, 0]
 
 

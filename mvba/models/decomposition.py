@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mvba.metrics import VISIBLE_AREA
-from mvba.nn.layers import resize, resize_labels
+from mvba.nn.layers import VISIBLE_AREA, resize, resize_labels
 
 MAX_SLOTS = 128
 

@@ -6,32 +6,41 @@ few sampled pixels can train. None of this knows the palette, the background or 
 
 import inspect
 from dataclasses import replace
-from typing import Any, Literal
+from functools import partial
+from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from datamodules.utils.errors import require
 from mvba.losses import reconstruction
 from mvba.losses.contrast import contrast_cost
-from mvba.models.base import Inputs
-from mvba.models.binding_model import BindingModel, FixedAlpha, alphas_of
+from mvba.losses.rendering import Rendering, with_own_term
+from mvba.models.base import Inputs, SlotModel, keeps_arguments
 from mvba.models.decomposition import Decomposition, combined
-from mvba.models.stages import Stages
-from mvba.nn.decoders import Decoded, RelativeDecoder
+from mvba.nn import binding
+from mvba.nn.decoders import Decoded, RelativeDecoder, decode_pixels
 from mvba.nn.encoders import PatchEncoder, StridedEncoder
 from mvba.nn.frozen import FrozenBackbone
-from mvba.nn.layers import full_precision
+from mvba.nn.layers import Grouping, full_precision, slots_used
 from mvba.nn.local_attention import LocalSlotAttention
-from mvba.nn.pixel_units import PIXEL_UNITS
-from mvba.nn.slot_attention import Grouping
-from mvba.postprocess.restarts import better_places
+from mvba.nn.pixel_units import PixelUnits
+from mvba.nn.restarts import better_places
+from mvba.nn.stages import Stage, StageBuilder
+
+# The paper's streams replace Slot Attention's map and slot. These correct them.
+CorrectingWhere = partial(binding.Where, kernels=(), build_on_slots=True)
+CorrectingWhat = partial(binding.What, build_on_slots=True)
 
 
-class Fast(BindingModel):
-    """It rebuilds pixels, or with a `backbone` that backbone's patch features.
+class Fast(SlotModel):
+    """MVBA with priors. It reconstructs pixels, or with a `backbone` that one's patch features.
+
+    It takes the variants, the stages and the `seed` of `MVBA`. Its default encoder is a strided
+    one for pixels, and an MLP for patches.
 
     Args:
+        frames: Frames of a training clip, for `carry`.
         width: Channels of the encoder.
         binding_width: Hidden size of the MLPs in WHAT.
         decoder_width: Hidden size of the decoder.
@@ -52,15 +61,15 @@ class Fast(BindingModel):
         alpha_as: Use α as the exponent, or as a plain gain on the normalised signal.
     """
 
-    usual_attention: type = LocalSlotAttention
+    stage_names = staticmethod(binding.stage_names)
 
+    @keeps_arguments
     def __init__(
         self,
-        image_size: int,
-        stages: Stages,
-        frames: int = 1,
-        backbone: FrozenBackbone | None = None,
         variant: str = "full",
+        image_size: int = 64,
+        frames: int = 1,
+        backbone: str | FrozenBackbone | None = None,
         slots: int = 5,
         slot_dim: int = 64,
         iterations: int = 3,
@@ -78,54 +87,86 @@ class Fast(BindingModel):
         cost_ramp: int = 300,
         carry: bool = False,
         contrast_cost: float = 0.0,
-        alpha: FixedAlpha = None,
+        alpha: binding.FixedAlpha = None,
         alpha_min: float = 1.0,
         alpha_as: Literal["power", "gain"] = "power",
-        **for_layers: Any,
+        encoder: Stage | None = None,
+        attention: Stage = LocalSlotAttention,
+        exponent: Stage = binding.Alpha,
+        enhancement: Stage = binding.PowerLaw,
+        where: Stage = CorrectingWhere,
+        what: Stage = CorrectingWhat,
+        decoder: Stage = RelativeDecoder,
+        loss: Stage | None = None,
+        seed: int | None = None,
     ) -> None:
-        """`for_layers` is how a subclass gives further arguments to its encoder and attention."""
-        super().__init__(image_size, slots, backbone, *PIXEL_UNITS[standardise])
-        require(edge_share < 1, "experimental.edge_share must be below 1")
-        require(cost_ramp >= 1, "experimental.cost_ramp must be at least 1")
+        require(edge_share < 1, "model.edge_share must be below 1")
+        require(cost_ramp >= 1, "model.cost_ramp must be at least 1")
+        frozen = FrozenBackbone.of(backbone, image_size) if backbone else None
+        super().__init__(image_size, slots, frozen)
         self.slot_dim = slot_dim
-        self.draws_per_image = pixels
+        self.units = PixelUnits(standardise)
+        self.side = side = frozen.grid_size if frozen else image_size
+        self.sampled_pixels = pixels
         self.edge_share = edge_share
         self.segment_cost = segment_cost
         self.blur_cost = blur_cost
         self.cost_ramp = cost_ramp
         self.contrast_cost = contrast_cost
+        channels = frozen.channels if frozen else 3
+        has = binding.variant_named(variant)
 
-        encoder = PatchEncoder if backbone else StridedEncoder
-        feature_dim = self.add_encoder(stages, encoder, width=width, **for_layers)
-
-        sizes = {"feature_dim": feature_dim, "slot_dim": slot_dim}
-        self.slot_attention = stages.build(
-            "attention",
-            self.usual_attention,
-            slots=slots,
-            iterations=iterations,
-            seeding=seeding,
-            locality=locality,
-            rivalry=rivalry,
-            **sizes,
-            **for_layers,
+        # A stage also gets the arguments above that its constructor names, such as `width`.
+        build = StageBuilder(
+            self.arguments | {"standardise": None if frozen else standardise}, seed
         )
-        self.can_restart = type(self.slot_attention) is LocalSlotAttention
+        encoder = encoder or self.default_encoder(bool(frozen))
+        self.encoder = build("encoder", encoder, channels=channels, side=side)
+        sizes = {
+            "feature_dim": build.feature_dim(self.encoder, channels, side),
+            "slot_dim": slot_dim,
+        }
+        self.slot_attention = build("slot_attention", attention, slots=slots, **sizes)
+        self.alphas = binding.Exponents(
+            has,
+            lambda stream: build(f"{stream} alpha", exponent, slot_dim=slot_dim),
+            alpha,
+            alpha_min,
+            alpha_as,
+        )
+        self.enhancements = nn.ModuleDict(
+            {stream: build(f"{stream} enhancement", enhancement) for stream in has.streams}
+        )
+        self.where = build("where", where, **sizes) if has.where else None
+        self.what = build("what", what, **sizes) if has.what else None
+        needs_readout = has.where and not has.what
+        self.readout = build("readout", binding.WhereReadout, **sizes) if needs_readout else None
+        self.decoder = build("decoder", decoder, slot_dim=slot_dim, channels=channels, side=side)
+        self.loss_term = build("loss_term", loss) if loss else None
+
         self.carries_slots = carry and self.attention_takes("previous")
         self.clip_frames = frames if self.carries_slots else 1
+        if type(self.slot_attention) is not LocalSlotAttention:  # no other starts from places
+            self.restart = None  # type: ignore[assignment]
 
-        self.add_streams(stages, variant, alpha, alpha_min, alpha_as, width=binding_width, **sizes)
-        colour_units = None if backbone else standardise
-        self.add_decoder(
-            stages, RelativeDecoder, decoder_width=decoder_width, standardise=colour_units
-        )
-        self.add_custom_parts(stages)
+    @staticmethod
+    def default_encoder(has_backbone: bool) -> Stage:
+        return PatchEncoder if has_backbone else StridedEncoder
+
+    def forward(self, images: Inputs, state: Grouping | None = None) -> Decomposition:
+        """Splits images, B x 3 x H x W in [0, 1]. `state` is that of the frame before."""
+        return self.render(self.bind(images, state))
+
+    def prepare(self, images: Inputs) -> Tensor:
+        inputs = super().prepare(images)
+        return inputs if self.backbone else self.units.standardise(inputs)
 
     def attention_takes(self, argument: str) -> bool:
         return argument in inspect.signature(self.slot_attention.forward).parameters
 
-    def bind(self, inputs: Inputs, state: Grouping | None = None) -> Decomposition:
-        features = self.encoder(inputs["image"]).float()  # B x C x h x w
+    def bind(self, images: Inputs, state: Grouping | None = None) -> Decomposition:
+        """Runs all stages before the decoder."""
+        features = self.encoder(self.prepare(images)).float()  # B x C x h x w
         return self.correct(self.group(features, previous=state))
 
     def group(self, features: Tensor, **hints: Grouping | Tensor | None) -> Grouping:
@@ -150,7 +191,7 @@ class Fast(BindingModel):
     def correct(self, grouping: Grouping) -> Decomposition:
         """WHERE corrects Slot Attention's maps, and WHAT its slots."""
         features, slots, maps = grouping
-        power_laws = self.power_laws(slots)
+        power_laws = self.alphas.power_laws(slots, self.enhancements)
         if self.where is not None:
             maps = self.where(features, slots, maps, power_laws["where"]).float()
         elif not getattr(self.what, "build_on_slots", True):  # the paper's WHAT, which gets no map
@@ -165,18 +206,47 @@ class Fast(BindingModel):
             slots=slots,
             attention=grouping.maps,
             where=None if self.where is None else maps,
-            slot_values=alphas_of(power_laws),
+            slot_values={f"alpha_{stream}": law.alpha for stream, law in power_laws.items()},
             state=grouping,
         )
 
-    def loss(self, inputs: Inputs, step: Tensor, draws: Tensor) -> dict[str, Tensor]:
-        """loss = error + ramp · (segment, blur and contrast costs)."""
-        image = inputs["image"]
+    def decode_at(self, out: Decomposition, pixels: Tensor | None = None) -> Decoded:
+        """Runs the decoder at the pixels numbered B x P, or at all of them, and mixes the slots."""
+        assert out.slots is not None and out.maps is not None
+        return decode_pixels(self.decoder, out.slots, out.maps, pixels)
+
+    def render(self, out: Decomposition) -> Decomposition:
+        """Decodes the slots of `out`, and adds the result to it."""
+        decoded = self.decode_at(out)
+        size = (self.side, self.side)
+        mixture = decoded.mixture.unflatten(2, size)
+        out = replace(out, masks=decoded.masks.unflatten(2, size))
+        if self.backbone:
+            return replace(out, features=mixture)
+
+        slot_images = self.units.to_colours(decoded.values.unflatten(3, size))
+        return replace(out, reconstruction=self.units.to_colours(mixture), slot_images=slot_images)
+
+    def random_numbers(self, count: int, device: torch.device | None = None) -> Tensor:
+        """Draws the uniform numbers by which `loss` samples the pixels of `count` images."""
+        return torch.rand(count, self.sampled_pixels, device=device)
+
+    def loss(
+        self, images: Inputs, step: Tensor | None = None, random_numbers: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Returns loss = error + ramp · (segment, blur and contrast costs), and scalars to log.
+
+        The ramp rises with `step`, the number of updates so far. Without a step it is 1.
+        """
+        inputs = self.features_of(images) if self.backbone else images
+        image = self.prepare(inputs)
         target = image.flatten(2)  # B x C x N
         pixels = None
         weights = torch.ones_like(target[:, 0])
-        if self.draws_per_image:
-            pixels, weights = reconstruction.sample_pixels(image, draws, self.edge_share)
+        if self.sampled_pixels:
+            if random_numbers is None:
+                random_numbers = self.random_numbers(len(image), image.device)
+            pixels, weights = reconstruction.sample_pixels(image, random_numbers, self.edge_share)
             target = target.take_along_dim(pixels[:, None], 2)
 
         out = self.correct(self.group_clips(self.encoder(image).float()))
@@ -185,7 +255,7 @@ class Fast(BindingModel):
         error = reconstruction.squared_error(decoded.mixture, target, weights)
         losses = {"loss": error, "error": error}
 
-        ramp = (step / self.cost_ramp).clamp(max=1)
+        ramp = 1.0 if step is None else (torch.as_tensor(step) / self.cost_ramp).clamp(max=1)
         if self.segment_cost or self.blur_cost:
             segments = reconstruction.segment_cost(decoded.masks, weights)
             blur = reconstruction.blur_cost(decoded.masks, weights)
@@ -198,7 +268,12 @@ class Fast(BindingModel):
             losses["contrast_cost"] = contrast
 
         losses = self.with_further_terms(losses, inputs, out, pixels)
-        return self.with_shared_terms(losses, image, out, decoded.masks, weights)
+        losses["slots_used"] = slots_used(decoded.masks)
+        if self.loss_term is not None:
+            decode_all = partial(self.decode_at, out)
+            rendering = Rendering(image, out.slots, out.maps, decoded.masks, weights, decode_all)
+            losses = with_own_term(losses, self.loss_term, rendering)
+        return losses | {name: alpha.detach().mean() for name, alpha in out.slot_values.items()}
 
     def with_further_terms(
         self, losses: dict[str, Tensor], inputs: Inputs, out: Decomposition, pixels: Tensor | None
@@ -206,11 +281,17 @@ class Fast(BindingModel):
         """A subclass adds its own terms here."""
         return losses
 
+    def activations(self, images: Tensor) -> dict[str, Tensor]:
+        out = self.bind(images)
+        assert out.slots is not None
+        return binding.probed_layers(out.state, out.where, out.slots, self.what is not None)
+
     def restart(
-        self, inputs: Inputs, previous: Grouping | None, out: Decomposition, rounds: int
+        self, images: Inputs, previous: Grouping | None, out: Decomposition, rounds: int
     ) -> Decomposition:
         """Starts slots anew where `out` rebuilds the image worst. If none helps, `out` stays."""
         assert isinstance(self.slot_attention, LocalSlotAttention)
+        target = self.prepare(images)
         features = out.state.features
 
         def bind_from(some_features: Tensor, some_places: Tensor) -> Decomposition:
@@ -222,10 +303,11 @@ class Fast(BindingModel):
 
         places = self.slot_attention.first_places(features, previous)
         for _ in range(rounds):
-            rebuilt = self.rebuilt_inputs(out)
-            better = better_places(
-                inputs["image"], features, places, rebuilt, out.masks, decode_from
+            estimate = (
+                out.features if out.reconstruction is None else self.prepare(out.reconstruction)
             )
+            assert estimate is not None
+            better = better_places(target, features, places, estimate, out.masks, decode_from)
             rows = (better != places).any(1).nonzero()[:, 0]
             if not len(rows):
                 break

@@ -1,124 +1,27 @@
 """MVBA as its paper has it: Slot Attention, then power-law WHERE and WHAT binding.
 
-This file has the encoder, the attention and the decoder. `mvba/nn/binding.py` has α, WHERE, WHAT
-and the seven variants.
+This file has the encoder, the attention and the decoder, and at its end the model that joins them.
+`mvba/nn/binding.py` has α, WHERE, WHAT and the seven variants.
 """
 
 import math
-from typing import Any, Literal
+from dataclasses import replace
+from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from datamodules.utils.errors import require
-from mvba.models.base import Inputs
-from mvba.models.binding_model import BindingModel, FixedAlpha, alphas_of
+from mvba.losses.rendering import Rendering, with_own_term
+from mvba.models.base import Inputs, SlotModel, keeps_arguments
 from mvba.models.decomposition import Decomposition
-from mvba.models.stages import Stages
-from mvba.nn.layers import MLP, dot_products, full_precision, tokens
-from mvba.nn.pixel_units import PIXEL_UNITS
-from mvba.nn.slot_attention import Grouping, SlotUpdate
+from mvba.nn import binding
+from mvba.nn.decoders import decode_pixels
+from mvba.nn.layers import MLP, Grouping, SlotUpdate, full_precision, squared_error_losses, tokens
+from mvba.nn.pixel_units import PixelUnits
+from mvba.nn.stages import Stage, StageBuilder
 from mvba.nn.weights import draw_xavier
-
-
-class MVBA(BindingModel):
-    """The paper's model, trained on the squared error of all pixels.
-
-    Args:
-        width: Channels of the encoder's features.
-        binding_width: Hidden size of the MLPs in WHAT.
-        heads: Heads of Slot Attention.
-        dropout: Dropout in the slots' MLP, and with `as_released` in WHAT too.
-        as_released: Add the details that only the authors' code has: its initialisation,
-            LayerNorms in the MLPs of α, WHERE and WHAT, and further dropouts.
-        weighted_mean: Update each slot with the weighted mean of the values, as Locatello and
-            others do. The MVBA authors take their weighted sum, which grows with the image.
-        alpha: Give every slot this α, in place of its variant's learned α or 1. Of two numbers,
-            the first is for WHERE and the second for WHAT.
-        alpha_min: The lowest α that can be learned. It starts near 1.6 and stays under 3.
-        alpha_as: Use α as the exponent, or as a plain gain on the normalised signal.
-    """
-
-    def __init__(
-        self,
-        image_size: int,
-        stages: Stages,
-        variant: str = "full",
-        slots: int = 4,
-        slot_dim: int = 128,
-        iterations: int = 3,
-        width: int = 64,
-        binding_width: int = 256,
-        heads: int = 4,
-        dropout: float = 0.1,
-        as_released: bool = False,
-        weighted_mean: bool = False,
-        alpha: FixedAlpha = None,
-        alpha_min: float = 1.0,
-        alpha_as: Literal["power", "gain"] = "power",
-    ) -> None:
-        super().__init__(image_size, slots, None, *PIXEL_UNITS["published"])
-        self.slot_dim = slot_dim
-        feature_dim = self.add_encoder(stages, Encoder, width=width, as_released=as_released)
-
-        shared: dict[str, Any] = {"feature_dim": feature_dim, "slot_dim": slot_dim}
-        shared |= {"dropout": dropout, "as_released": as_released}
-        self.slot_attention = stages.build(
-            "attention",
-            SlotAttention,
-            slots=slots,
-            iterations=iterations,
-            heads=heads,
-            weighted_mean=weighted_mean,
-            **shared,
-        )
-        self.add_streams(
-            stages,
-            variant,
-            alpha,
-            alpha_min,
-            alpha_as,
-            kernels=(3, 5, 7),
-            width=binding_width,
-            build_on_slots=False,
-            **shared,
-        )
-        self.add_decoder(stages, Decoder, as_released=as_released, standardise="published")
-        self.add_custom_parts(stages)
-
-    def bind(self, inputs: Inputs, state: Any = None) -> Decomposition:
-        features = self.encoder(inputs["image"]).float()  # B x C x H x W
-        with full_precision(features):
-            slots, attention = self.slot_attention(features)  # B x K x D, B x K x H x W
-        grouping = Grouping(features, slots, attention)
-        power_laws = self.power_laws(slots)
-
-        if self.where is not None:
-            maps = self.where(features, slots, attention, power_laws["where"]).float()
-        else:
-            maps = torch.full_like(attention, 1 / self.slot_count)
-
-        if self.what is not None:
-            slots = self.what(features, slots, maps, power_laws["what"]).float()
-        elif self.readout is not None:
-            slots = self.readout(features, slots, maps)
-
-        return Decomposition(
-            slots=slots,
-            attention=attention,
-            where=None if self.where is None else maps,
-            slot_values=alphas_of(power_laws),
-            state=grouping,
-        )
-
-    def loss(self, inputs: Inputs, step: Tensor, draws: Tensor) -> dict[str, Tensor]:
-        image = inputs["image"]
-        out = self.bind(inputs)
-        decoded = self.decode_at(out)  # the slots' colours, mixed by a softmax of their logits
-        error = (decoded.mixture - image.flatten(2)).square().mean()
-        weights = torch.ones_like(decoded.masks[:, 0])
-        losses = {"loss": error, "error": error}
-        return self.with_shared_terms(losses, image, out, decoded.masks, weights)
 
 
 class Encoder(nn.Module):
@@ -133,7 +36,7 @@ class Encoder(nn.Module):
         as_released: bool = False,
     ) -> None:
         super().__init__()
-        require(width > 0 and width % 8 == 0, "experimental.width must be a multiple of 8")
+        require(width > 0 and width % 8 == 0, "model.width must be a multiple of 8")
         self.convs = nn.Sequential()
         for conv in (
             nn.Conv2d(channels, width, 5, padding=2),
@@ -219,31 +122,21 @@ class SlotAttention(nn.Module):
             noise = torch.randn(noise.shape, device=noise.device)
 
         slots = self.first_slots(noise)
-        inputs = tokens(features)  # B x N x C
+        keys = self._by_head(self.key(tokens(features)))  # B x heads x N x d
+        values = self._by_head(self.value(tokens(features)))
         for _ in range(self.iterations):
-            attention = self.attend(inputs, slots)
-            update = self.gather(inputs, attention)
-            slots = self.update(slots, update.transpose(1, 2).flatten(2))
+            queries = self._by_head(self.query(self.norm(slots)))  # B x heads x K x d
+            logits = queries @ keys.mT / math.sqrt(queries.shape[3])
+            attention = logits.softmax(2)  # over slots, so that they compete
+            updates = attention @ values
+            if self.weighted_mean:
+                updates = updates / (attention.sum(3, keepdim=True) + 1e-8)
+            slots = self.update(slots, updates.transpose(1, 2).flatten(2))
         return slots, attention.mean(1).unflatten(2, features.shape[2:])
 
-    def attend(self, inputs: Tensor, slots: Tensor) -> Tensor:
-        """Returns B x heads x K x N. No pixel is projected, since q (W_k f)ᵀ = (q W_k) fᵀ."""
-        query = self.query(self.norm(slots)).unflatten(2, (self.heads, -1)).transpose(1, 2)
-        query = query * query.shape[3] ** -0.5  # B x heads x K x d
-        logits = dot_products((query @ self._by_head(self.key.weight)).flatten(1, 2), inputs)
-        logits = logits.unflatten(1, (self.heads, -1)) + query @ self._by_head(self.key.bias)
-        return logits.softmax(2)
-
-    def gather(self, inputs: Tensor, attention: Tensor) -> Tensor:
-        """Returns B x heads x K x d, as A (W_v f + b) = W_v (A f) + b ΣA."""
-        mass = attention.sum(3, keepdim=True)
-        pooled = (attention.flatten(1, 2) @ inputs).unflatten(1, (self.heads, -1))
-        values = pooled @ self._by_head(self.value.weight).mT
-        weighted_sum = values + mass * self._by_head(self.value.bias).mT
-        return weighted_sum / (mass + 1e-8) if self.weighted_mean else weighted_sum
-
-    def _by_head(self, parameter: Tensor) -> Tensor:
-        return parameter.view(self.heads, len(parameter) // self.heads, -1)
+    def _by_head(self, x: Tensor) -> Tensor:
+        """B x N x D -> B x heads x N x d."""
+        return x.unflatten(2, (self.heads, -1)).transpose(1, 2).contiguous()
 
 
 class Decoder(nn.Module):
@@ -270,3 +163,163 @@ class Decoder(nn.Module):
         out = out[..., : self.image_size, : self.image_size]
         out = out.unflatten(0, slots.shape[:2]).float()
         return out[:, :, :-1], out[:, :, -1]
+
+
+class MVBA(SlotModel):
+    """The paper's model, trained on the squared error of all pixels.
+
+    Every argument has the paper's value by default. The arguments from `encoder` to `loss` are its
+    stages, and take any class of the form that docs/python.md gives.
+
+    Args:
+        variant: baseline, spatial_fixed, feature_fixed, full_fixed, spatial, feature or full.
+        image_size: The side to which images are resized.
+        slots: Number of slots.
+        slot_dim: Size of a slot.
+        iterations: Rounds of Slot Attention.
+        width: Channels of the encoder's features.
+        binding_width: Hidden size of the MLPs in WHAT.
+        heads: Heads of Slot Attention.
+        dropout: Dropout in the slots' MLP, and with `as_released` in WHAT too.
+        as_released: Add the details that only the authors' code has: its initialisation,
+            LayerNorms in the MLPs of α, WHERE and WHAT, and further dropouts.
+        weighted_mean: Update each slot with the weighted mean of the values, as Locatello and
+            others do. The MVBA authors take their weighted sum, which grows with the image.
+        alpha: Give every slot this α, in place of its variant's learned α or 1. Of two numbers,
+            the first is for WHERE and the second for WHAT.
+        alpha_min: The lowest α that can be learned. It starts near 1.6 and stays under 3.
+        alpha_as: Use α as the exponent, or as a plain gain on the normalised signal.
+        seed: Seed of the first weights. None draws one from torch's global generator.
+    """
+
+    stage_names = staticmethod(binding.stage_names)
+
+    @keeps_arguments
+    def __init__(
+        self,
+        variant: str = "full",
+        image_size: int = 64,
+        slots: int = 4,
+        slot_dim: int = 128,
+        iterations: int = 3,
+        width: int = 64,
+        binding_width: int = 256,
+        heads: int = 4,
+        dropout: float = 0.1,
+        as_released: bool = False,
+        weighted_mean: bool = False,
+        alpha: binding.FixedAlpha = None,
+        alpha_min: float = 1.0,
+        alpha_as: Literal["power", "gain"] = "power",
+        encoder: Stage = Encoder,
+        attention: Stage = SlotAttention,
+        exponent: Stage = binding.Alpha,
+        enhancement: Stage = binding.PowerLaw,
+        where: Stage = binding.Where,
+        what: Stage = binding.What,
+        decoder: Stage = Decoder,
+        loss: Stage | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(image_size, slots)
+        self.slot_dim = slot_dim
+        self.units = PixelUnits("published")
+        has = binding.variant_named(variant)
+
+        # A stage also gets the arguments above that its constructor names, such as `width`.
+        build = StageBuilder(self.arguments | {"standardise": "published"}, seed)
+        self.encoder = build("encoder", encoder, channels=3, side=image_size)
+        sizes = {
+            "feature_dim": build.feature_dim(self.encoder, 3, image_size),
+            "slot_dim": slot_dim,
+        }
+        self.slot_attention = build("slot_attention", attention, slots=slots, **sizes)
+        self.alphas = binding.Exponents(
+            has,
+            lambda stream: build(f"{stream} alpha", exponent, slot_dim=slot_dim),
+            alpha,
+            alpha_min,
+            alpha_as,
+        )
+        self.enhancements = nn.ModuleDict(
+            {stream: build(f"{stream} enhancement", enhancement) for stream in has.streams}
+        )
+        self.where = build("where", where, **sizes) if has.where else None
+        self.what = build("what", what, **sizes) if has.what else None
+        needs_readout = has.where and not has.what
+        self.readout = build("readout", binding.WhereReadout, **sizes) if needs_readout else None
+        self.decoder = build("decoder", decoder, slot_dim=slot_dim, channels=3, side=image_size)
+        self.loss_term = build("loss_term", loss) if loss else None
+
+    def forward(self, images: Inputs) -> Decomposition:
+        """Splits images, B x 3 x H x W in [0, 1]."""
+        return self.render(self.bind(self.prepare(images)))
+
+    def prepare(self, images: Inputs) -> Tensor:
+        return self.units.standardise(super().prepare(images))
+
+    def bind(self, pixels: Tensor) -> Decomposition:
+        """Runs all stages before the decoder, on standardised pixels."""
+        features = self.encoder(pixels).float()  # B x C x H x W
+        with full_precision(features):
+            slots, attention = self.slot_attention(features)  # B x K x D, B x K x H x W
+        grouping = Grouping(features, slots, attention)
+        power_laws = self.alphas.power_laws(slots, self.enhancements)
+
+        if self.where is not None:
+            maps = self.where(features, slots, attention, power_laws["where"]).float()
+        else:
+            maps = torch.full_like(attention, 1 / self.slot_count)
+
+        if self.what is not None:
+            slots = self.what(features, slots, maps, power_laws["what"]).float()
+        elif self.readout is not None:
+            slots = self.readout(features, slots, maps)
+
+        return Decomposition(
+            slots=slots,
+            attention=attention,
+            where=None if self.where is None else maps,
+            slot_values={f"alpha_{stream}": law.alpha for stream, law in power_laws.items()},
+            state=grouping,
+        )
+
+    def mix(self, out: Decomposition) -> tuple[Tensor, Tensor, Tensor]:
+        """Decodes each slot. Returns their pixels B x K x 3 x H x W, masks, and mixture."""
+        slot_pixels, logits = self.decoder(out.slots, out.maps)
+        masks = logits.float().softmax(1)
+        return slot_pixels.float(), masks, (masks[:, :, None] * slot_pixels).sum(1)
+
+    def render(self, out: Decomposition) -> Decomposition:
+        """Decodes the slots of `out`, and adds the result to it in colours."""
+        slot_pixels, masks, mixture = self.mix(out)
+        to_colours = self.units.to_colours
+        return replace(
+            out,
+            masks=masks,
+            reconstruction=to_colours(mixture),
+            slot_images=to_colours(slot_pixels),
+        )
+
+    def loss(self, images: Tensor, step: Tensor | None = None) -> dict[str, Tensor]:
+        """Returns the mean squared error of standardised pixels as `loss`, and scalars to log."""
+        pixels = self.prepare(images)
+        out = self.bind(pixels)
+        _, masks, mixture = self.mix(out)
+        losses = squared_error_losses(mixture, pixels, masks)
+        if self.loss_term is not None:
+            losses = with_own_term(losses, self.loss_term, self._rendering(pixels, out, masks))
+        return losses | {name: alpha.detach().mean() for name, alpha in out.slot_values.items()}
+
+    def _rendering(self, pixels: Tensor, out: Decomposition, masks: Tensor) -> Rendering:
+        assert out.slots is not None and out.maps is not None
+        masks = masks.flatten(2)
+        decode_all = partial(decode_pixels, self.decoder, out.slots, out.maps)
+        return Rendering(
+            pixels, out.slots, out.maps, masks, torch.ones_like(masks[:, 0]), decode_all
+        )
+
+    def activations(self, images: Tensor) -> dict[str, Tensor]:
+        out = self.bind(self.prepare(images))
+        assert out.slots is not None
+        return binding.probed_layers(out.state, out.where, out.slots, self.what is not None)

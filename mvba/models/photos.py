@@ -4,24 +4,27 @@ The teacher clusters the backbone's own attention, and the encoder and the maps 
 patches fall together. Slots start from clusters of the encoder's features.
 """
 
+import inspect
 from typing import Literal
 
 from torch import Tensor
 
 from datamodules.utils.errors import require
 from mvba.losses.teacher import pseudo_labels_from, teacher_loss
-from mvba.models.base import Inputs
-from mvba.models.binding_model import FixedAlpha
+from mvba.models.base import Features, Inputs, keeps_arguments
 from mvba.models.decomposition import Decomposition
-from mvba.models.fast import Fast
-from mvba.models.stages import Stages
+from mvba.models.fast import CorrectingWhat, CorrectingWhere, Fast
+from mvba.nn import binding
 from mvba.nn.clustered_attention import ClusteredSlotAttention
-from mvba.nn.frozen import FrozenBackbone
-from mvba.nn.slot_attention import Grouping
+from mvba.nn.decoders import RelativeDecoder
+from mvba.nn.encoders import PatchEncoder
+from mvba.nn.frozen import DEFAULT_BACKBONE, FrozenBackbone
+from mvba.nn.layers import Grouping
+from mvba.nn.stages import Stage, is_ours
 
 
 class Photos(Fast):
-    """It needs a vision transformer as its backbone.
+    """`Fast` with a teacher, on a backbone that must be a vision transformer.
 
     Args:
         width: Channels of the encoder.
@@ -47,15 +50,14 @@ class Photos(Fast):
     """
 
     backbone: FrozenBackbone
-    usual_attention = ClusteredSlotAttention
 
+    @keeps_arguments
     def __init__(
         self,
-        image_size: int,
-        stages: Stages,
-        backbone: FrozenBackbone,
-        frames: int = 1,
         variant: str = "full",
+        image_size: int = 224,
+        frames: int = 1,
+        backbone: str | FrozenBackbone = DEFAULT_BACKBONE,
         slots: int = 7,
         slot_dim: int = 64,
         iterations: int = 1,
@@ -74,61 +76,50 @@ class Photos(Fast):
         cost_ramp: int = 300,
         carry: bool = False,
         contrast_cost: float = 0.0,
-        alpha: FixedAlpha = None,
+        alpha: binding.FixedAlpha = None,
         alpha_min: float = 1.0,
         alpha_as: Literal["power", "gain"] = "power",
+        encoder: Stage = PatchEncoder,
+        attention: Stage = ClusteredSlotAttention,
+        exponent: Stage = binding.Alpha,
+        enhancement: Stage = binding.PowerLaw,
+        where: Stage = CorrectingWhere,
+        what: Stage = CorrectingWhat,
+        decoder: Stage = RelativeDecoder,
+        loss: Stage | None = None,
+        seed: int | None = None,
     ) -> None:
-        require(feature_dropout < 1, "experimental.feature_dropout must be below 1")
+        require(feature_dropout < 1, "model.feature_dropout must be below 1")
+        backbone = FrozenBackbone.of(backbone, image_size)
         require(
             backbone.has_attention or not (teacher_cost or guide_weight),
-            f"experimental.teacher_cost: {backbone.name} has no attention among all its patches "
+            f"model.teacher_cost: {backbone.name} has no attention among all its patches "
             "to learn from; use a vision transformer, or --config features",
         )
-        super().__init__(
-            image_size,
-            stages,
-            frames,
-            backbone,
-            variant,
-            slots,
-            slot_dim,
-            iterations,
-            width,
-            binding_width,
-            decoder_width,
-            pixels=pixels,
-            edge_share=edge_share,
-            segment_cost=segment_cost,
-            blur_cost=blur_cost,
-            cost_ramp=cost_ramp,
-            carry=carry,
-            contrast_cost=contrast_cost,
-            alpha=alpha,
-            alpha_min=alpha_min,
-            alpha_as=alpha_as,
-            feature_dropout=feature_dropout,
-            join_above=join_above,
-            place_weight=place_weight,
-            guide_weight=guide_weight,
-        )
+        # `Fast` gets the arguments that it shares with this model. The stages take the others.
+        of_fast = inspect.signature(Fast).parameters
+        shared = {name: value for name, value in self.arguments.items() if name in of_fast}
+        shared["backbone"] = backbone
+        super().__init__(**shared)
         self.teacher_cost = teacher_cost
-        keeps_the_grid = "encoder" not in self.custom_components
+        keeps_the_grid = is_ours(encoder)
         self.is_guided = guide_weight > 0 and keeps_the_grid and self.attention_takes("guide")
 
-    def inputs_from(self, images: Tensor) -> Inputs:
+    def embed(self, images: Tensor) -> Features:
         if not (self.teacher_cost or self.is_guided):
-            return super().inputs_from(images)
+            return super().embed(images)
 
-        patches, attention = self.backbone.with_attention(self.at_image_size(images))
-        inputs = {"image": patches}
+        patches, attention = self.backbone.with_attention(images)
+        features = {"patches": patches}
         if self.teacher_cost:
-            inputs["pseudo_labels"] = pseudo_labels_from(attention, self.input_size)
+            features["pseudo_labels"] = pseudo_labels_from(attention, self.side)
         if self.is_guided:
-            inputs["attention"] = attention
-        return inputs
+            features["attention"] = attention
+        return features
 
-    def bind(self, inputs: Inputs, state: Grouping | None = None) -> Decomposition:
-        features = self.encoder(inputs["image"]).float()
+    def bind(self, images: Inputs, state: Grouping | None = None) -> Decomposition:
+        inputs = self.features_of(images)
+        features = self.encoder(inputs["patches"]).float()
         return self.correct(self.group(features, previous=state, guide=inputs.get("attention")))
 
     def with_further_terms(
@@ -138,6 +129,7 @@ class Photos(Fast):
             return losses
 
         assert out.maps is not None
-        teacher = teacher_loss(out.state.features, out.maps, inputs["pseudo_labels"], pixels)
+        pseudo_labels = self.features_of(inputs)["pseudo_labels"]
+        teacher = teacher_loss(out.state.features, out.maps, pseudo_labels, pixels)
         total = losses["loss"] + self.teacher_cost * teacher
         return losses | {"loss": total, "teacher_cost": teacher}

@@ -5,20 +5,19 @@ docs/reproduced.md lists where our configs depart from the authors' settings.
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mvba.models.base import Inputs, SlotModel
+from mvba.models.base import Inputs, SlotModel, keeps_arguments
 from mvba.models.decomposition import Decomposition
 from mvba.nn.gaussian_slot_attention import GaussianSlotAttention
-from mvba.nn.layers import MLP, tokens
+from mvba.nn.layers import MLP, squared_error_losses, tokens
+from mvba.nn.pixel_units import PixelUnits
 from mvba.nn.weights import draw_xavier
-from probing.backbones.base import Activation, from_map
 
 
-class SlotAttention(SlotModel):
+class SlotAttentionAutoencoder(SlotModel):
     """A convolutional encoder, Slot Attention, and a spatial broadcast decoder.
 
     Args:
@@ -32,11 +31,10 @@ class SlotAttention(SlotModel):
             gradient skip all rounds but the last.
     """
 
-    slot_layers = ("slot_attention",)
-
+    @keeps_arguments
     def __init__(
         self,
-        image_size: int,
+        image_size: int = 64,
         slots: int = 5,
         slot_dim: int = 64,
         iterations: int = 3,
@@ -47,8 +45,8 @@ class SlotAttention(SlotModel):
         encoder_kernel: int = 5,
         learned_slots: bool = False,
     ) -> None:
-        # With these units, pixels lie in [-1, 1].
-        super().__init__(image_size, slots, mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
+        super().__init__(image_size, slots)
+        self.units = PixelUnits("symmetric")
         self.broadcast_size = broadcast_size
 
         self.encoder = nn.Sequential()
@@ -82,9 +80,12 @@ class SlotAttention(SlotModel):
         slots, attention = self.slot_attention(self.encoder_mlp(cells))
         return features, slots, attention
 
-    def forward(self, inputs: Inputs, state: Any = None) -> Decomposition:
-        _, slots, attention = self.encode(inputs["image"])
-        attention = attention.unflatten(2, (self.input_size, self.input_size))
+    def prepare(self, images: Inputs) -> Tensor:
+        return self.units.standardise(super().prepare(images))
+
+    def forward(self, images: Inputs) -> Decomposition:
+        _, slots, attention = self.encode(self.prepare(images))
+        attention = attention.unflatten(2, (self.image_size, self.image_size))
         return self.render(Decomposition(slots=slots, attention=attention))
 
     def render(self, out: Decomposition) -> Decomposition:
@@ -94,7 +95,7 @@ class SlotAttention(SlotModel):
         decoded = self.decoder(grid.contiguous(memory_format=torch.channels_last)).float()
         decoded = decoded[..., : self.image_size, : self.image_size]
         decoded = decoded.unflatten(0, out.slots.shape[:2])  # B x K x 4 x H x W
-        slot_images = self.to_colours(decoded[:, :, :3])
+        slot_images = self.units.to_colours(decoded[:, :, :3])
         masks = decoded[:, :, 3].softmax(1)
         return replace(
             out,
@@ -103,9 +104,15 @@ class SlotAttention(SlotModel):
             slot_images=slot_images,
         )
 
-    def activations(self, inputs: Inputs) -> dict[str, Activation]:
-        features, slots, _ = self.encode(inputs["image"])
-        return {"encoder": from_map(features), "slots": Activation(slots, are_slots=True)}
+    def loss(self, images: Tensor, step: Tensor | None = None) -> dict[str, Tensor]:
+        out = self(images)
+        return squared_error_losses(
+            self.prepare(out.reconstruction), self.prepare(images), out.masks
+        )
+
+    def activations(self, images: Tensor) -> dict[str, Tensor]:
+        features, slots, _ = self.encode(self.prepare(images))
+        return {"encoder": features, "slots": slots}
 
 
 class PositionEmbedding(nn.Module):

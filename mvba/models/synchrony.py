@@ -5,17 +5,16 @@ A unit's magnitude says that its feature is there, and its phase says which obje
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mvba.models.base import Inputs, SlotModel
+from mvba.models.base import Inputs, SlotModel, keeps_arguments
 from mvba.models.decomposition import Decomposition, one_hot
 from mvba.nn.clustering import best_k_means, nearest_centre
 from mvba.nn.layers import full_precision, tokens
-from probing.backbones.base import Activation, from_map
 
 _HALVINGS = 3
 _FAINT = 0.1  # the phase of a smaller magnitude says little, and counts less
@@ -78,10 +77,9 @@ class ComplexAutoEncoder(SlotModel):
         code_size: Units between the encoder and the decoder.
     """
 
-    has_attention = False
-
+    @keeps_arguments
     def __init__(
-        self, image_size: int, slots: int = 3, width: int = 32, code_size: int = 64
+        self, image_size: int = 32, slots: int = 3, width: int = 32, code_size: int = 64
     ) -> None:
         super().__init__(image_size, slots)
         wide = 2 * width
@@ -130,30 +128,30 @@ class ComplexAutoEncoder(SlotModel):
     def _as_map(self, part: Tensor) -> Tensor:
         return part.view(-1, *self.inner_shape).contiguous(memory_format=torch.channels_last)
 
-    def rebuilt(self, output: Complex) -> Tensor:
+    def reconstruct(self, output: Complex) -> Tensor:
         logits: Tensor = self.brightness(output.magnitude)
         return logits.float().sigmoid()
 
-    def loss(self, inputs: Inputs, step: Tensor, draws: Tensor) -> dict[str, Tensor]:
-        pixels = inputs["image"]
-        error = F.mse_loss(self.rebuilt(self.layers(pixels)["output"]), pixels)
+    def loss(self, images: Tensor, step: Tensor | None = None) -> dict[str, Tensor]:
+        pixels = self.prepare(images)
+        error = F.mse_loss(self.reconstruct(self.layers(pixels)["output"]), pixels)
         return {"loss": error, "error": error}
 
-    def forward(self, inputs: Inputs, state: Any = None) -> Decomposition:
-        output = self.layers(inputs["image"])["output"]
+    def forward(self, images: Inputs) -> Decomposition:
+        output = self.layers(self.prepare(images))["output"]
         arrows = output.each(lambda part: part / output.magnitude.clamp(min=_FAINT))
         points = tokens(torch.cat([arrows.real, arrows.imaginary], 1))  # B x N x 6
         labels = nearest_centre(points, best_k_means(points, self.slot_count))
         return Decomposition(
-            reconstruction=self.rebuilt(output),
+            reconstruction=self.reconstruct(output),
             masks=one_hot(labels.unflatten(1, (self.image_size, -1)), self.slot_count),
             pictures={"phases": _as_colours(arrows.each(lambda part: part[:, :1]))},
         )
 
-    def activations(self, inputs: Inputs) -> dict[str, Activation]:
+    def activations(self, images: Tensor) -> dict[str, Tensor]:
         """A unit gives two numbers, its real and its imaginary part."""
-        layers = self.layers(inputs["image"])
-        return {name: from_map(torch.cat([z.real, z.imaginary], 1)) for name, z in layers.items()}
+        layers = self.layers(self.prepare(images))
+        return {name: torch.cat([z.real, z.imaginary], 1) for name, z in layers.items()}
 
 
 def _as_colours(arrows: Complex) -> Tensor:

@@ -1,20 +1,24 @@
 """MVBA's two binding streams, WHERE and WHAT, their power law, and the seven variants."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mvba.nn.layers import MLP, dot_products, full_precision, mean_under, tokens
+from datamodules.utils.errors import require
+from mvba.nn.layers import MLP, Grouping, dot_products, full_precision, mean_under, tokens
 from mvba.nn.power_sums import TINY, power_sums
 from mvba.nn.weights import draw_xavier
 
 LARGEST_ALPHA = 3
 _FIRST_ALPHA = 1 + 2 / (1 + math.exp(0.85))  # about 1.6: the paper's last bias is -0.85
 _EPS = 1e-8
+
+FixedAlpha = float | list[float] | None
+"""One α for both streams, or WHERE's and then WHAT's. None leaves α to the variant."""
 
 
 class Variant(NamedTuple):
@@ -40,23 +44,92 @@ VARIANTS = {
 }
 
 
-class Alpha(nn.Module):
-    """Predicts each slot's exponent: α = low + (3 - low) sigmoid(MLP(slot)), B x K x D -> B x K."""
+def variant_named(name: str) -> Variant:
+    require(name in VARIANTS, f"model.variant: {name!r} is not one of {', '.join(VARIANTS)}")
+    return VARIANTS[name]
 
-    def __init__(self, slot_dim: int, low: float = 1.0, as_released: bool = False) -> None:
+
+def stage_names(variant_name: str) -> list[str]:
+    """Lists the stages that a variant has, and that can therefore be replaced."""
+    variant = variant_named(variant_name)
+    names = ["encoder", "attention", "decoder", "loss", *variant.streams]
+    if variant.streams:
+        names.append("enhancement")
+    if variant.learned_alpha:
+        names.append("exponent")
+    return names
+
+
+class Alpha(nn.Module):
+    """Predicts each slot's exponent: α = α_min + (3 - α_min) sigmoid(MLP(slot))."""
+
+    def __init__(self, slot_dim: int, alpha_min: float = 1.0, as_released: bool = False) -> None:
         super().__init__()
-        self.low = low
+        self.alpha_min = alpha_min
         if as_released:
             self.mlp = MLP(slot_dim, 256, 128, 1, norm=True)
             draw_xavier(self)
         else:
             self.mlp = MLP(slot_dim, 64, 1)
 
-        first_logit = math.log((_FIRST_ALPHA - low) / (LARGEST_ALPHA - _FIRST_ALPHA))
+        first_logit = math.log((_FIRST_ALPHA - alpha_min) / (LARGEST_ALPHA - _FIRST_ALPHA))
         nn.init.constant_(self.mlp[-1].get_parameter("bias"), first_logit)
 
     def forward(self, slots: Tensor) -> Tensor:
-        return self.low + (LARGEST_ALPHA - self.low) * self.mlp(slots)[..., 0].sigmoid()
+        """Slots B x K x D -> α, B x K."""
+        return self.alpha_min + (LARGEST_ALPHA - self.alpha_min) * self.mlp(slots)[..., 0].sigmoid()
+
+
+class Exponents(nn.ModuleDict):
+    """Gives each slot its α in each stream. It holds an MLP for each stream that learns its α.
+
+    Args:
+        build_mlp: Builds the MLP of the stream that it is given.
+        alpha, alpha_min, alpha_as: As the models describe them.
+    """
+
+    def __init__(
+        self,
+        variant: Variant,
+        build_mlp: Callable[[str], nn.Module],
+        alpha: FixedAlpha,
+        alpha_min: float,
+        alpha_as: str,
+    ) -> None:
+        super().__init__()
+        require(0 < alpha_min <= 1.5, "model.alpha_min must be above 0 and at most 1.5")
+        self.fixed = _fixed_alphas(alpha, variant.learned_alpha)
+        self.limits = alpha_min, LARGEST_ALPHA
+        self.is_gain = alpha_as == "gain"
+        for stream in variant.streams if variant.learned_alpha else ():
+            self[stream] = build_mlp(stream).requires_grad_(alpha is None)
+
+    def power_laws(self, slots: Tensor, enhancements: nn.ModuleDict) -> dict[str, "Enhancer"]:
+        """Joins each stream's enhancement function with the α of these slots."""
+        enhancer = Amplifier if self.is_gain else Enhancer
+        power_laws = {}
+        for stream, function in enhancements.items():
+            fixed = self.fixed.get(stream)
+            if fixed is None:
+                with full_precision(slots):
+                    alpha = self[stream](slots)
+            else:
+                alpha = slots.new_full(slots.shape[:2], fixed)
+            power_laws[stream] = enhancer(function, alpha, alpha_is_one=fixed == 1)
+        return power_laws
+
+
+def _fixed_alphas(alpha: FixedAlpha, is_learned: bool) -> dict[str, float]:
+    """Returns the α of each stream that does not learn it."""
+    if alpha is None:
+        return {} if is_learned else {"where": 1.0, "what": 1.0}
+
+    values = alpha if isinstance(alpha, list) else [alpha, alpha]
+    require(
+        len(values) == 2 and all(0 < value <= LARGEST_ALPHA for value in values),
+        f"model.alpha must be one or two numbers above 0 and at most {LARGEST_ALPHA}",
+    )
+    return dict(zip(("where", "what"), values, strict=True))
 
 
 class PowerLaw(nn.Module):
@@ -138,9 +211,9 @@ class Where(nn.Module):
         self,
         feature_dim: int,
         slot_dim: int,
-        kernels: Iterable[int] = (),
+        kernels: Iterable[int] = (3, 5, 7),
         channels: int = 16,
-        build_on_slots: bool = True,
+        build_on_slots: bool = False,
         as_released: bool = False,
     ) -> None:
         super().__init__()
@@ -155,8 +228,7 @@ class Where(nn.Module):
         """Features B x C x h x w, slots B x K x D, maps B x K x h x w -> new maps."""
         with full_precision(features):
             query = self.query(slots) * 32**-0.5
-            logits = dot_products(query @ self.key.weight, tokens(features))
-            logits = logits + query @ self.key.bias[:, None]
+            logits = _query_times_keys(query, self.key, tokens(features))  # B x K x N
 
         logits = enhance(logits).view(-1, 1, *maps.shape[2:])  # BK x 1 x h x w
         for block in self.refine:
@@ -166,6 +238,11 @@ class Where(nn.Module):
         if self.build_on_slots:
             logits = logits + torch.log(maps + _EPS)
         return logits.softmax(1)
+
+
+def _query_times_keys(query: Tensor, key: nn.Linear, inputs: Tensor) -> Tensor:
+    """Returns `query @ key(inputs).mT`. It projects the few queries, and not the many inputs."""
+    return dot_products(query @ key.weight, inputs) + query @ key.bias[:, None]
 
 
 class _RefiningBlock(nn.Sequential):
@@ -191,7 +268,7 @@ class What(nn.Module):
     The new slot is MLP(gate · p), where the gate is a sigmoid of [slot, p].
 
     Args:
-        width: Hidden size of the MLPs.
+        binding_width: Hidden size of the MLPs.
         build_on_slots: Add the result to the slot, and do not replace it.
         dropout: In the MLPs of the authors' release.
     """
@@ -200,13 +277,14 @@ class What(nn.Module):
         self,
         feature_dim: int,
         slot_dim: int,
-        width: int = 64,
-        build_on_slots: bool = True,
+        binding_width: int = 256,
+        build_on_slots: bool = False,
         as_released: bool = False,
         dropout: float = 0.1,
     ) -> None:
         super().__init__()
         self.build_on_slots = build_on_slots
+        width = binding_width
         drop = dropout if as_released else None
         out_width = slot_dim if as_released else width
         self.transform = MLP(feature_dim, width, feature_dim, norm=as_released, dropout=drop)
@@ -238,3 +316,18 @@ class WhereReadout(nn.Module):
     def forward(self, features: Tensor, slots: Tensor, maps: Tensor) -> Tensor:
         with full_precision(features):
             return slots + self.mlp(mean_under(maps, features))
+
+
+def probed_layers(
+    grouping: Grouping, where: Tensor | None, slots: Tensor, has_what: bool
+) -> dict[str, Tensor]:
+    """Names what each stage of a variant gave. `slots` are those that the decoder gets.
+
+    WHERE gives only maps, so its layer is each slot joined to the features under its map.
+    """
+    layers = {"encoder": grouping.features, "slot_attention": grouping.slots}
+    if where is not None:
+        layers["where"] = torch.cat([grouping.slots, mean_under(where, grouping.features)], 2)
+    if has_what or where is not None:
+        layers["what" if has_what else "readout"] = slots
+    return layers

@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mvba.nn.clustering import PLACE_WEIGHT, average_linkage, cluster_logits, membership
-from mvba.nn.layers import coordinates, mean_under, tokens
-from mvba.nn.slot_attention import Grouping, SlotUpdate
+from mvba.nn.layers import Grouping, SlotUpdate, coordinates, mean_under, tokens
 
 _QUERY_GAIN = 0.02  # small, so that a slot starts out attending to its cluster
 _MATCH_GAIN = 20  # on the cosine of two patches in successive frames

@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from datamodules.utils.errors import require
+from mvba.nn.layers import resize
 from probing.backbones import open_backbone
+
+DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 _MOST_PREFIX_TOKENS = 16  # [CLS] and registers, which come before the patches
 
@@ -24,6 +27,7 @@ class FrozenBackbone:
 
     def __init__(self, name: str, image_size: int) -> None:
         self.name = name
+        self.image_size = image_size
         self.backbone = open_backbone(name)
         self.digest = self.backbone.weights_digest()
         with _AttentionRecorder() as recorder:
@@ -38,8 +42,17 @@ class FrozenBackbone:
         )
         self.has_attention = recorder.spans(self.grid_size**2)
 
+    @classmethod
+    def of(cls, backbone: "str | FrozenBackbone", image_size: int) -> "FrozenBackbone":
+        """Opens a backbone by its name, unless it is open already."""
+        return cls(backbone, image_size) if isinstance(backbone, str) else backbone
+
+    def __repr__(self) -> str:
+        return f"FrozenBackbone({self.name!r}, {self.image_size})"
+
     def __call__(self, images: Tensor) -> Tensor:
         """B x 3 x H x W -> B x C x h x w."""
+        images = resize(images, (self.image_size, self.image_size))
         self.backbone.module.to(images.device)
         *_, last_layer = self.backbone.run(images).values()
         patches = last_layer.patches.float()

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from itertools import pairwise
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 P = ParamSpec("P")
+
+VISIBLE_AREA = 0.0025
+"""The share of an image from which a segment or an object is counted."""
 
 
 class MLP(nn.Sequential):
@@ -33,6 +36,33 @@ class MLP(nn.Sequential):
         # With more than two axes a Linear returns a view, and a ReLU in place on it costs copies.
         rows = super().forward(x.flatten(0, -2))
         return rows.unflatten(0, x.shape[:-1])
+
+
+class SlotUpdate(nn.Module):
+    """s' = GRU(update, s), then s' + MLP(LayerNorm(s')). All are B x K x D."""
+
+    def __init__(self, dim: int, dropout: float) -> None:
+        super().__init__()
+        self.gru = nn.GRUCell(dim, dim)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(dim),
+            nn.Linear(dim, 2 * dim),
+            nn.ReLU(),
+            nn.Dropout(dropout),
+            nn.Linear(2 * dim, dim),
+        )
+
+    def forward(self, slots: Tensor, update: Tensor) -> Tensor:
+        slots = self.gru(update.flatten(0, 1), slots.flatten(0, 1)).view_as(slots)
+        return slots + self.mlp(slots)
+
+
+class Grouping(NamedTuple):
+    """What Slot Attention took and gave. In a video, the next frame starts from it."""
+
+    features: Tensor  # B x C x h x w
+    slots: Tensor  # B x K x D
+    maps: Tensor  # B x K x h x w
 
 
 def dot_products(queries: Tensor, inputs: Tensor) -> Tensor:
@@ -89,6 +119,19 @@ def mean_under(maps: Tensor, features: Tensor) -> Tensor:
     """Maps B x K x h x w and features B x C x h x w -> each map's mean feature, B x K x C."""
     weights = maps.flatten(2)
     return weights @ tokens(features) / (weights.sum(2, keepdim=True) + 1e-3)
+
+
+def slots_used(masks: Tensor) -> Tensor:
+    """The mean number of slots that have more than half of some pixel. Masks are B x K x ...."""
+    return (masks.detach().flatten(2).amax(2) > 0.5).sum() / len(masks)
+
+
+def squared_error_losses(
+    reconstruction: Tensor, target: Tensor, masks: Tensor
+) -> dict[str, Tensor]:
+    """Returns the mean squared error as the `loss`, and the scalars that are logged beside it."""
+    error = (reconstruction - target).square().mean()
+    return {"loss": error, "error": error, "slots_used": slots_used(masks)}
 
 
 def resize(images: Tensor, size: Sequence[int]) -> Tensor:

@@ -4,9 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mvba.nn.layers import constant, coordinates, dot_products, mean_under, object_slots, tokens
+from mvba.nn.layers import (
+    Grouping,
+    SlotUpdate,
+    constant,
+    coordinates,
+    dot_products,
+    mean_under,
+    object_slots,
+    tokens,
+)
 from mvba.nn.moments import MapMoments, map_moments
-from mvba.nn.slot_attention import Grouping, SlotUpdate
 
 CARRIED = -1
 """The place of a slot that goes on from the frame before, and does not start anew at a cell."""

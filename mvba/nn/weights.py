@@ -1,7 +1,7 @@
 """Where weights come from: a seeded first draw, or a model with another number of slots."""
 
 import random
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.utils.draws import stable_hash
-from datamodules.utils.errors import require
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:
@@ -56,17 +55,11 @@ def draw_xavier(module: nn.Module, kaiming: bool = False) -> None:
                 nn.init.xavier_uniform_(values)
 
 
-def load_with_other_slots(
-    module: nn.Module,
-    weights: Mapping[str, Tensor],
-    slot_count: int,
-    slot_layers: Collection[str],
-    source: object,
-) -> list[str]:
-    """Copies those of `weights` that `module` has, although their number of slots may differ.
+def load_with_other_slots(module: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
+    """Loads the weights of a model that differs from `module` only in its number of slots.
 
-    A tensor in one of the `slot_layers` may have a row for each slot. Then the rows that both
-    models have are copied. Returns the parameters that are left with untrained rows.
+    Of a tensor with a row for each slot, the rows that both models have are copied. Returns the
+    parameters that are left with untrained rows.
     """
     state = module.state_dict()
     parameters = dict(module.named_parameters())
@@ -77,18 +70,9 @@ def load_with_other_slots(
         if not isinstance(target, Tensor) or target.shape == given.shape:
             state[key] = given
             continue
-        lengths = enumerate(zip(target.shape, given.shape, strict=False))
-        differing_axes = [axis for axis, (ours, theirs) in lengths if ours != theirs]
-        differs_in_slots = [target.shape[axis] for axis in differing_axes] == [slot_count]
-        require(
-            key.partition(".")[0] in slot_layers and target.ndim == given.ndim and differs_in_slots,
-            f"{source}: its weights do not fit the model ({key} has shape {tuple(given.shape)}, "
-            f"not {tuple(target.shape)})",
-        )
-        (axis,) = differing_axes
-        shared = min(slot_count, given.shape[axis])
-        target.narrow(axis, 0, shared).copy_(given.narrow(axis, 0, shared))
-        if shared < slot_count and key in parameters:
+        shared = tuple(slice(min(sizes)) for sizes in zip(target.shape, given.shape, strict=True))
+        target[shared] = given[shared]
+        if target.numel() > given.numel() and key in parameters:
             untrained.append(key)
     module.load_state_dict(state)
     return sorted(untrained)

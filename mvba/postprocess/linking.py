@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-from mvba.metrics import VISIBLE_AREA
+from mvba.nn.layers import VISIBLE_AREA
 
 Floats = NDArray[np.floating]
 _LARGEST_SLIVER = 10.24  # pixels: the visible area at 64 x 64, which larger frames do not raise

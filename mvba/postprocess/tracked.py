@@ -16,11 +16,11 @@ from datamodules.options import DataOptions
 from datamodules.readers.base import Item
 from datamodules.readers.images import crop_box, fit_image
 from datamodules.utils.errors import require
+from mvba.models.base import Inputs, has
 from mvba.models.decomposition import Decomposition, map_parts, reordered
 from mvba.postprocess.enlarging import segments_in
 from mvba.postprocess.linking import LINKERS, Linker
 from mvba.postprocess.options import PostprocessOptions
-from mvba.postprocess.refined import Refined
 from probing.device import exact_float32
 
 Labels = NDArray[np.integer]
@@ -38,19 +38,20 @@ class Way(NamedTuple):
 
 def methods_of(model: Any) -> list[str]:
     """The model's own method comes first, and the others are baselines."""
-    return [CARRIED, *LINKERS] if model.carries_slots or model.takes_clips else list(LINKERS)
+    return (
+        [CARRIED, *LINKERS] if model.carries_slots or has(model, "forward_clip") else list(LINKERS)
+    )
 
 
 class Tracked:
-    """Follows one video in several ways at once.
+    """Follows one video in several ways at once, with the `Predictor` of any model.
 
     Each call takes its next few frames. A model that takes whole clips needs all in one call.
     """
 
     def __init__(self, model: Any, ways: list[Way]) -> None:
         self.model = model
-        self.refined = Refined(model, model.postprocess)
-        self.unrefined = Refined(model, PostprocessOptions())
+        self.unrefined = model.changed(postprocess=PostprocessOptions())
         self.states: dict[Way, Any] = {}
         self.linkers = {way: self._linker_for(way) for way in ways}
 
@@ -64,18 +65,17 @@ class Tracked:
     def __call__(self, frames: Tensor) -> dict[Way, list[Decomposition]]:
         """Takes T x 3 x H x W in [0, 1]. Returns a decomposition of each frame, for each way."""
         model = self.model
-        images = frames.to(model.mean)
+        images = frames.to(model.device, torch.float32)
         tracked = {}
         with exact_float32(), model.inference():
-            each_inputs = [model.inputs_from(image) for image in images.split(1)]
-            inputs = {name: torch.cat([x[name] for x in each_inputs]) for name in each_inputs[0]}
+            each_inputs = [model.inputs_for(image) for image in images.split(1)]
             split = None  # without a state, and so alike for all ways that need none
             for way, linker in self.linkers.items():
                 if way.method == CARRIED and model.carries_slots:
                     pairs = zip(images.split(1), each_inputs, strict=True)
                     found = [self._carried(way, *pair) for pair in pairs]
                 else:
-                    split = split or self._split(images, inputs)
+                    split = split or self._split(images, each_inputs)
                     found = _each_frame(split.raw if way.is_raw else split.refined)
 
                 found = [map_parts(out, lambda part: part.to(frames.device)) for out in found]
@@ -86,15 +86,18 @@ class Tracked:
                 tracked[way] = found if linker is None else linked(found, frames, linker)
         return tracked
 
-    def _split(self, images: Tensor, inputs: dict[str, Tensor]) -> Any:
-        if self.model.takes_clips:
-            found = self.model.forward_clip(inputs)
-            return self.refined.at_size(images, found, found)
-        return self.model.before_and_after(images, inputs)
+    def _split(self, images: Tensor, each_inputs: list[Any]) -> Any:
+        if has(self.model, "forward_clip"):
+            found = self.model.forward_clip(images)
+            return self.model.refine(images, found, found)
+        features = None
+        if self.model.backbone:
+            features = {name: torch.cat([x[name] for x in each_inputs]) for name in each_inputs[0]}
+        return self.model.before_and_after(images, features)
 
-    def _carried(self, way: Way, image: Tensor, inputs: dict[str, Tensor]) -> Decomposition:
-        model = self.unrefined if way.is_raw else self.refined
-        out = model(image, inputs, self.states.get(way)).refined
+    def _carried(self, way: Way, image: Tensor, inputs: Inputs) -> Decomposition:
+        model = self.unrefined if way.is_raw else self.model
+        out: Decomposition = model.split(image, inputs, self.states.get(way)).refined
         self.states[way] = out.state
         return out
 
@@ -119,7 +122,7 @@ def tracked_frames(
     """Each frame, with its labels under each way at its own size. Unseen parts are IGNORE."""
     tracked_model = Tracked(model, ways)
     remaining = clip.frames()
-    frames_at_once = None if model.takes_clips else _FRAMES_AT_ONCE
+    frames_at_once = None if has(model, "forward_clip") else _FRAMES_AT_ONCE
     while items := list(itertools.islice(remaining, frames_at_once)):
         pixels = np.stack([fit_image(item.image, model.image_size, framing) for item in items])
         tracked = tracked_model(as_floats(torch.from_numpy(pixels)))

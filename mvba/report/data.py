@@ -15,8 +15,8 @@ from datamodules.sample import ENDLESS, SPLITS, Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.files import write_file
 from datamodules.utils.tables import write_table
-from mvba.metrics import VISIBLE_AREA
-from mvba.report.console import say, warn
+from mvba.console import say, warn
+from mvba.nn.layers import VISIBLE_AREA
 from mvba.report.page import write_page
 from mvba.report.pictures import contact_sheet, label_image, png
 from probing.plotting.panels import panels

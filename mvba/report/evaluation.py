@@ -35,7 +35,7 @@ def against_baselines(
     summary: pd.DataFrame, raw_summary: pd.DataFrame | None = None
 ) -> list[tuple[str, bool]]:
     """For each main score, a sentence on the model and the best baseline, and whether it loses."""
-    verdicts = []
+    verdicts: list[tuple[str, bool]] = []
     for metric, row in summary.filter(_MAIN_SCORES, axis=0).iterrows():
         if row.drop("model").isna().all():
             continue

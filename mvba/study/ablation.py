@@ -1,12 +1,12 @@
 """The MVBA paper's own study: its seven variants, their order, and how it compares them."""
 
-VARIANTS = (
-    *("baseline", "spatial_fixed", "feature_fixed", "full_fixed"),
-    *("spatial", "feature", "full"),
-)
+from mvba.nn import binding
+
+VARIANTS = tuple(binding.VARIANTS)
+FACTORIAL_ARMS = ["baseline", "spatial", "feature", "full"]  # neither stream, each, and both
 GROUPS = ("architecture only", "enhancement effect", "enhanced models", "cross-type", "other")
 
-_LEARN_ALPHA = ("spatial", "feature", "full")
+_LEARN_ALPHA = [name for name, variant in binding.VARIANTS.items() if variant.learned_alpha]
 _CONTRASTS = (("full_fixed", "full"), ("feature", "full"), ("spatial", "full"))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from datamodules.utils.errors import require
+from mvba.config.architectures import model_name
 from mvba.config.effects import training_changes
 from mvba.config.options import config_from
-from mvba.models.build import model_name
 from mvba.study.scores import RunScores
 
 

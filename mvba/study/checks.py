@@ -4,11 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from datamodules.utils.errors import require
+from mvba.config.architectures import custom_classes
 from mvba.config.effects import experiment_changes, with_arguments
-from mvba.config.options import Config, Settings
+from mvba.config.options import Config
 from mvba.config.reading import checked
 from mvba.config.resolving import refuse_unused, unused_in
-from mvba.models.build import build_model, custom_classes
+from mvba.dotted import Settings
 from mvba.study.design import Cell, arm_overrides, naming_arm
 from mvba.study.options import Plan, StudyConfig
 
@@ -90,10 +91,16 @@ def try_models(cells: Sequence[Cell]) -> None:
     """Builds each arm's model that may be refused: a user's, or one that is to be restarted."""
     for arm, config in {cell.title: cell.config for cell in cells}.items():
         callbacks = config.trainer.callbacks
-        if not (custom_classes(config.model) or callbacks or config.postprocess.restarts):
+        if not (
+            custom_classes(config.model)
+            or config.model.stages()
+            or callbacks
+            or config.postprocess.restarts
+        ):
             continue
+        from mvba.building.build import build_predictor
         from mvba.callbacks.custom import build_callbacks  # Lightning is slow to import
 
         with naming_arm(arm):
-            build_model(config).check_trainable()
+            build_predictor(config).check_trainable()
             build_callbacks(callbacks)

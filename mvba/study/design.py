@@ -11,13 +11,14 @@ from typing import Any
 
 from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import InputError, require
+from mvba.config.architectures import model_name, takes
 from mvba.config.files import read_settings
-from mvba.config.options import ARGUMENTS, Config, Settings, merged, settings_of
+from mvba.config.options import Config, merged, settings_of
 from mvba.config.reading import build, checked
 from mvba.config.resolving import complete
 from mvba.config.shifts import shifted
+from mvba.dotted import Settings
 from mvba.metrics import PROPERTY_KEYS
-from mvba.models.build import model_name, takes
 from mvba.study.ablation import VARIANTS, in_paper_order
 from mvba.study.options import MAX_CELLS, Plan, StudyConfig, planned_pairs
 
@@ -33,7 +34,7 @@ class Cell:
     @property
     def title(self) -> str:
         """Its arm, with its candidate if the study has a search."""
-        return self.arm + _suffix(self.candidate, self.config)
+        return self.arm + _suffix(self.candidate)
 
     @property
     def name(self) -> str:
@@ -91,17 +92,11 @@ def _combinations(grid: Mapping[str, Any], option: str) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
-def _suffix(point: Mapping[str, Any], config: Config) -> str:
-    """What a point on the axes adds to an arm's name. `config` is that of an arm at this point."""
+def _suffix(point: Mapping[str, Any]) -> str:
+    """What a point on the axes, or a candidate of the search, adds to an arm's name."""
     suffix = ""
     for spelled, given in point.items():
         ((key, value),) = checked({spelled: given}).items()
-        if spelled.lower().startswith("experimental."):
-            if key == ARGUMENTS:
-                # The name shows the value in the argument's own type, so 1 may become 1.0.
-                (name,) = value
-                value = config.model.architecture.init_args.get(name, given)
-            key = spelled.lower()
         suffix += f",{key}={value if isinstance(value, str) else json.dumps(value)}"
     return suffix
 
@@ -150,7 +145,7 @@ def expand(config: StudyConfig) -> tuple[list[Cell], Plan]:
             with naming_arm(arm + "".join(f",{k}={x}" for k, x in (point | candidate).items())):
                 configs[arm] = _cell_config(config, overrides, on_axes, searched)
 
-        suffix = _suffix(point, next(iter(configs.values())))
+        suffix = _suffix(point)
         suffixes.append(suffix)
         for arm, overrides in arms.items():
             cell = Cell(arm + suffix, configs[arm], merged(overrides, on_axes), candidate)

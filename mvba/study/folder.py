@@ -1,7 +1,6 @@
 """The study folder: its config, the numbers of its cells, and how far each has come."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +8,16 @@ from datamodules.utils.errors import InputError, require, require_known_version
 from datamodules.utils.files import read_json, read_text, write_file, write_json
 from mvba.config.effects import training_changes
 from mvba.config.files import read_configs
-from mvba.config.options import Settings, settings_of
+from mvba.config.options import settings_of
 from mvba.config.reading import build, to_yaml
+from mvba.dotted import Settings
 from mvba.loggers.wandb_run import random_id
-from mvba.migrate.configs import first_version, kept_settings, stored_study
+from mvba.migrate.configs import as_stored, kept_settings
+from mvba.migrate.results import upgraded_info
+from mvba.storage.code import edited_code
+from mvba.storage.folder import RunFolder, is_locked, lock_holder
 from mvba.study.design import Cell
 from mvba.study.options import Plan, StudyConfig
-from mvba.training.code import edited_code
-from mvba.training.folder import RunFolder, is_locked, lock_holder
 
 STUDY_VERSION = 3
 BAD_ENDINGS = ("failed", "diverged")
@@ -50,11 +51,10 @@ class StudyFolder:
             return {"cells": [], "wandb_id": random_id(), "analysis": None, "replanned": False}
         info = read_json(self.path / "study.json")
         require_known_version(info.get("format_version"), STUDY_VERSION, self.path / "study.json")
-        return info
+        return upgraded_info(info)
 
     def config(self) -> StudyConfig:
-        upgrade = partial(stored_study, info=self.info())
-        files = read_configs(self.config_file, StudyConfig, upgrade)
+        files = read_configs(self.config_file, StudyConfig, upgrade=as_stored)
         config: StudyConfig = build(*(file.settings for file in files), kind=StudyConfig)
         return config
 
@@ -76,7 +76,7 @@ class StudyFolder:
         analysis = [plan.metric, [list(pair) for pair in plan.contrasts], plan.margin]
         if info["analysis"] not in (None, analysis):
             info["replanned"] |= any(self.run(cell).finished("test") for cell in cells)
-        info["first_format_version"] = first_version(info) or STUDY_VERSION
+        info.setdefault("first_format_version", STUDY_VERSION)
         info |= {"format_version": STUDY_VERSION, "cells": self.number(cells), "analysis": analysis}
         write_json(self.path / "study.json", info)
         write_file(self.config_file, to_yaml(config))
@@ -120,7 +120,7 @@ class StudyFolder:
             run = self.run(cell)
             has_moved = data.root and run.exists() and run.config().data.root != data.root
             if has_moved and (key := (repr(data), run.info()["data_fingerprint"])) not in checked:
-                from mvba.training.run_data import require_kept_data  # rarely needed
+                from mvba.storage.run_data import require_kept_data  # rarely needed
 
                 require_kept_data(run, data, run.path)
                 checked.add(key)

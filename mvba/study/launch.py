@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 from datamodules.utils.cores import usable_cores
 from datamodules.utils.files import write_file
+from mvba.config.architectures import custom_classes
 from mvba.config.options import Config
 from mvba.config.reading import to_yaml
+from mvba.console import say
 from mvba.import_fallback import ROOT
-from mvba.models.build import custom_classes
-from mvba.report.console import say
+from mvba.runtime.signals import Diverged, Stopped, handling_stops
+from mvba.storage.folder import FolderBusy
 from mvba.study.design import Cell
 from mvba.study.folder import BAD_ENDINGS, StudyFolder
-from mvba.training.folder import FolderBusy
-from mvba.training.signals import Diverged, Stopped, handling_stops
 
 GPU_BYTES_PER_CELL = 4 * 2**30
 _MOST_CELLS_PER_GPU = 4

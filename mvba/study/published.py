@@ -8,8 +8,8 @@ import pandas as pd
 
 from datamodules.utils.errors import require
 from datamodules.utils.tables import read_table, write_table
+from mvba.console import say
 from mvba.out_folder import PUBLISHED
-from mvba.report.console import say
 from mvba.study.ablation import VARIANTS
 from mvba.study.scores import RunScores, read_scores
 

@@ -10,8 +10,8 @@ import pandas as pd
 
 from mvba.config.options import Config, config_from, settings_of
 from mvba.config.shifts import shifted
-from mvba.report.console import say
-from mvba.training.folder import RunFolder, read_evaluation_meta
+from mvba.console import say
+from mvba.storage.folder import RunFolder, read_evaluation_meta
 
 if TYPE_CHECKING:
     from mvba.evaluation.evaluator import Evaluator

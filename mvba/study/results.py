@@ -7,12 +7,12 @@ from matplotlib.figure import Figure
 
 from datamodules.utils.files import write_file
 from datamodules.utils.tables import write_table
+from mvba.console import note, say
 from mvba.metrics import RAW, is_share
 from mvba.out_folder import COMPARISON
 from mvba.postprocess.options import in_words
 from mvba.report import comparison_figures as figures
 from mvba.report import paper_figures
-from mvba.report.console import note, say
 from mvba.report.latex import to_latex
 from mvba.report.page import figure_bytes, write_page
 from mvba.study.ablation import GROUPS
@@ -21,6 +21,7 @@ from mvba.study.evaluations import examples_of, history_of
 from mvba.study.paper import paper_table
 from mvba.study.published import Beside
 from mvba.study.scores import RunScores
+from mvba.study.synergy import synergy_table
 
 _POINTS = ["improvement_points", "points_low", "points_high"]
 _EFFECT = [*_POINTS, "improvement_percent", "ci_low", "ci_high"]
@@ -52,6 +53,7 @@ def _write_comparison(
     tables = {"comparisons": rows, "summary": analysis.summary, "seeds": analysis.seeds}
     tables |= {"cost": _cost(runs), "cells": cells, "shifts": analysis.shifts}
     tables["search"] = analysis.search
+    tables["synergy"] = synergy_table(analysis.seeds, metric, metric in analysis.lower_is_better)
     if len(analysis.baselines):
         tables["baselines"] = analysis.baselines.rename_axis("method").reset_index()
 
@@ -83,6 +85,7 @@ def _write_comparison(
         printed=printed,
         beside=beside,
         cost=tables["cost"],
+        synergy=tables["synergy"],
         unfinished=[] if cells is None else cells[cells["status"] != "finished"],
         exploratory={
             name: _shown(own, [*_BY_SEED, "limit"], name)

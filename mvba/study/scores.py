@@ -11,10 +11,10 @@ import pandas as pd
 
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.tables import Table, read_table
+from mvba.console import note
 from mvba.metrics import is_of_further_masks
-from mvba.migrate.results import is_video_evaluation, scores_of_clips, with_training
-from mvba.report.console import note
-from mvba.training.folder import RunFolder, read_evaluation_meta, runs_below
+from mvba.migrate.results import is_video_evaluation, scores_of_clips
+from mvba.storage.folder import RunFolder, read_evaluation_meta, runs_below
 
 # The columns that may say which image a row is of, in order of preference.
 _KEY_COLUMNS = (
@@ -87,8 +87,7 @@ def _read(path: Path, metrics: Collection[str], prefers_index: bool = False) -> 
     (scores,) = _read_csv(folder / "per_image.csv", metrics, prefers_index=True)
     scores.source = path
     scores.folder = folder
-    run_around = RunFolder(folder.absolute().parent)
-    scores.meta = with_training(read_evaluation_meta(folder), run_around)
+    scores.meta = read_evaluation_meta(folder)
     scores.seed = scores.meta["config"]["seed"]
     return [scores]
 

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mvba.building.build import build_predictor
+from mvba.building.checks import check_model
 from mvba.callbacks.custom import build_callbacks
+from mvba.config.architectures import takes
 from mvba.config.reading import checked
 from mvba.config.resolving import resolve
-from mvba.models.build import build_model, takes
-from mvba.models.checks import check_model
 
 
 def check_contract(settings: Mapping[str, Any] | None = None, config: str = "fast") -> None:
@@ -25,9 +26,9 @@ def check_contract(settings: Mapping[str, Any] | None = None, config: str = "fas
     """
     given = checked(settings or {})
     resolved = resolve(given, config)
-    takes_any_size = takes(resolved.model, "stages") and not resolved.model.backbone
+    takes_any_size = takes(resolved.model, "variant") and not resolved.model.backbone
     if takes_any_size and "data.image_size" not in given:
         resolved.data.image_size = 32  # for speed
-    model = build_model(resolved)
+    model = build_predictor(resolved)
     build_callbacks(resolved.trainer.callbacks)
     check_model(model)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from lightning.pytorch import callbacks as stock
 
-from mvba.models.base import SlotModel
-from mvba.module import Built, MVBAModule, StepShare, losses_of
-from mvba.nn.layers import full_precision
+from mvba.batch import ImageBatch, as_batch
+from mvba.console import note, warn
+from mvba.models.base import has
+from mvba.module import MVBAModule, StepShare, losses_of
+from mvba.module_arguments import Built
 from mvba.optim import Optimizer, clip_gradients
-from mvba.report.console import note, warn
-from mvba.training.batch import Batch, as_batch
 from mvba.training.replay import NotReplayable, Step, Tensors, checked_replay
 
 # Lightning's own callbacks that neither read gradients nor change how the model runs.
@@ -32,25 +32,25 @@ def obstacle(built: Built, custom_callbacks: Sequence[Any]) -> str | None:
     trainer = built.config.trainer
     if trainer.processes * trainer.accumulate > 1:
         return "a step is shared among devices or passes"
-    if built.config.optimizer.name == "auto" and built.model.has_own_optimizers:
+    if built.config.optimizer.name == "auto" and has(built.predictor, "configure_optimizers"):
         return "the model has an optimiser of its own"
 
-    kinds = [spec.kind for spec in built.model.custom_components.values()]
+    kinds = [spec.kind for spec in built.predictor.custom_classes.values()]
     for kind in [*kinds, *map(type, custom_callbacks)]:
         if not (getattr(kind, "replayable", False) or kind in _HARMLESS):
             return f"{kind.__name__} does not set `replayable = True`"
     return None
 
 
-def whole_step(model: SlotModel, optimizer: Optimizer, bf16: bool, arguments: Tensors) -> Tensors:
+def whole_step(model: Any, optimizer: Optimizer, bf16: bool, arguments: Tensors) -> Tensors:
     """Computes the loss and its gradients, clips them and updates the weights."""
-    inputs = arguments["image"]
+    device = arguments["step"].device
     for_model = {name: value for name, value in arguments.items() if name not in _RATES}
     optimizer.zero_grad()
     # A graph would go on using the casts of the weights that autocast keeps.
-    with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
+    with torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
         losses = losses_of(model.loss, for_model)
-    with full_precision(inputs):
+    with torch.autocast(device.type, enabled=False):
         losses["loss"].backward()
         losses["grad_norm"] = clip_gradients(optimizer, optimizer.options.clip)
         optimizer.update(*(arguments[name] for name in _RATES))
@@ -83,14 +83,13 @@ class GraphedModule(MVBAModule):
         self.replay = None
         super().teardown(stage)
 
-    def _trials(self, batch: Batch) -> list[Tensors]:
+    def _trials(self, batch: ImageBatch) -> list[Tensors]:
         """Each has other scenes, noise, step and rates. A frozen one would show."""
         options = self.config.optimizer
-        batch = batch._replace(inputs=self.inputs_of(batch))
         trials = []
         for turns, (step, rate_share) in enumerate(_TRIALS):
             arguments = self.loss_arguments(batch, StepShare(step))
-            for name in self.inputs_of(batch):
+            for name in batch.features or ["images"]:
                 inputs = arguments[name]
                 arguments[name] = torch.empty_like(inputs).copy_(inputs.roll(turns, -1))
             adam_rate = rate_share * options.lr

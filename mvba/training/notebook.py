@@ -14,8 +14,8 @@ from datamodules.utils.errors import InputError, require
 from mvba.config.imports import imported_classes
 from mvba.config.options import Config
 from mvba.config.reading import to_yaml
+from mvba.console import say
 from mvba.import_fallback import ROOT
-from mvba.report.console import say
 
 
 def is_interactive() -> bool:

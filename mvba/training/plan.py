@@ -8,8 +8,8 @@ from pathlib import Path
 from datamodules.utils.errors import InputError
 from mvba.config.effects import experiment_changes
 from mvba.config.options import Config
-from mvba.training.code import edited_code
-from mvba.training.folder import RunFolder
+from mvba.storage.code import edited_code
+from mvba.storage.folder import RunFolder
 
 
 def require_same_experiment(old: Config, new: Config, source: object, may_extend: bool) -> None:

@@ -11,12 +11,13 @@ from typing import NamedTuple
 from datamodules.utils.errors import InputError, require
 from mvba.config.files import Files, read_settings
 from mvba.config.imports import require_trusted
-from mvba.config.options import Config, Settings
+from mvba.config.options import Config
 from mvba.config.resolving import resolve
+from mvba.console import warn
+from mvba.dotted import Settings
 from mvba.loggers.wandb_artifacts import Address, NoArtifact
-from mvba.report.console import warn
-from mvba.training.fine_tuning import model_settings, resolve_new_run
-from mvba.training.folder import RunFolder
+from mvba.storage.fine_tuning import model_settings, resolve_new_run
+from mvba.storage.folder import RunFolder
 from mvba.training.resume_source import Resume, from_wandb, open_resume
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from datamodules.utils.errors import require
 from datamodules.utils.files import write_file
 from mvba.loggers.wandb_artifacts import Address, download, parse_address
-from mvba.training.folder import RunFolder
+from mvba.storage.folder import RunFolder
 
 
 class Resume(NamedTuple):
@@ -117,7 +117,7 @@ def _fork_at(
 
 def _unpacked(file: Path, scratch: Path, name: str) -> RunFolder:
     """Makes a run folder, as it was when this checkpoint was saved."""
-    from mvba.training import checkpoint as checkpoints  # torch is slow to import
+    from mvba.storage import checkpoint as checkpoints  # torch is slow to import
 
     run = RunFolder(scratch / "run")
     write_file(run.checkpoint("last"), file.read_bytes())  # its run may replace it meanwhile

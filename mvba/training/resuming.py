@@ -8,11 +8,11 @@ from lightning import LightningModule, Trainer
 
 from datamodules.utils.errors import InputError
 from mvba.callbacks.steps import StepCallback
+from mvba.console import warn
 from mvba.loggers.run_logger import RunLogger
-from mvba.report.console import warn
-from mvba.training.checkpoint import Checkpoint, DamagedCheckpoint, packed_record, read_checkpoint
-from mvba.training.folder import RunFolder
-from mvba.training.run_data import RunRecord
+from mvba.storage.checkpoint import Checkpoint, DamagedCheckpoint, packed_record, read_checkpoint
+from mvba.storage.folder import RunFolder
+from mvba.storage.run_data import RunRecord
 
 
 def newest_checkpoint(folder: RunFolder, quiet: bool = False) -> tuple[Path, Checkpoint] | None:
@@ -59,7 +59,7 @@ class RunHistory(StepCallback):
         return {"rows": self.logger.rows, "seconds": seconds}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.logger.rows = state_dict["rows"]
+        self.logger.restore(state_dict["rows"])
         self._earlier_seconds = state_dict["seconds"]
 
     def on_save_checkpoint(

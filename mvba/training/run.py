@@ -15,31 +15,33 @@ from datamodules.sample import SPLIT_NAMES, SPLITS
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import InputError, UnreadableScene, require
 from datamodules.utils.files import write_json
+from mvba.building.build import build_predictor
+from mvba.building.own_optimizer import own_optimizer
 from mvba.callbacks.checkpoints import Checkpointer
 from mvba.callbacks.custom import build_callbacks
 from mvba.callbacks.health import Health
 from mvba.callbacks.panels import ScenePanels
 from mvba.callbacks.progress import ProgressReport
 from mvba.callbacks.steps import RateMonitor, StopOnDivergence
+from mvba.config.architectures import custom_classes, model_name
 from mvba.config.options import OptimizerOptions, config_from
+from mvba.console import note, say, warn
 from mvba.evaluation.scoring import Evaluation
 from mvba.evaluation.wandb_media import log_evaluation
 from mvba.loggers.run_logger import RunLogger
 from mvba.loggers.wandb_run import new_run_id
-from mvba.models.build import build_model, custom_classes, model_name
-from mvba.models.own_optimizer import own_optimizer
-from mvba.module import Built
-from mvba.report.console import note, say, warn
-from mvba.training import checkpoint as checkpoints
-from mvba.training import hardware
-from mvba.training.code import describe_sources
-from mvba.training.folder import FolderBusy, RunFolder, locked, run_name
+from mvba.models.base import has
+from mvba.module_arguments import Built
+from mvba.runtime import hardware
+from mvba.runtime.signals import handling_stops, stop_now
+from mvba.storage import checkpoint as checkpoints
+from mvba.storage.code import describe_sources
+from mvba.storage.folder import FolderBusy, RunFolder, locked, run_name
+from mvba.storage.run_data import RunRecord, keep_data, record_of, require_kept_data
 from mvba.training.graphed import module_for
 from mvba.training.plan import has_work, provenance, require_same_experiment
 from mvba.training.request import Request
 from mvba.training.resuming import RunHistory, newest_checkpoint
-from mvba.training.run_data import RunRecord, keep_data, record_of, require_kept_data
-from mvba.training.signals import handling_stops, stop_now
 from mvba.training.wandb_sync import WandbSync
 from probing.device import why_gpu_is_unused
 
@@ -63,6 +65,7 @@ class TrainingRun:
         self.started_from: dict[str, Any] | None = None
         self.has_stopped_early = False
         self.wandb: WandbSync | None = None
+        self.trainer: Trainer
 
     def run(self) -> None:
         """Trains and scores the model. Every refusal comes before anything is written."""
@@ -74,7 +77,7 @@ class TrainingRun:
             self._open_data(self.resume.stored)
             self._open_model(self.resume.stored)
             self._leave_out_leaks()
-            logger = RunLogger(None, None)
+            logger = RunLogger(None, None, self._step)
             if self.is_rank_zero:
                 self.folder = folder = self.folder or RunFolder.fresh(run_name(self.config))
                 if not is_begun:
@@ -91,12 +94,15 @@ class TrainingRun:
                 stack.push(lambda _kind, failure, _trace: wandb.close(failure))
                 self._announce(folder)
                 wandb.announce()
-                logger = RunLogger(folder.metrics, wandb.wandb_run)
+                logger = RunLogger(folder.metrics, wandb.wandb_run, self._step)
             try:
                 self._fit_and_evaluate(logger)
             except UnreadableScene as error:
                 self._report_damage(error)
                 raise
+
+    def _step(self) -> int:
+        return self.trainer.global_step
 
     def _report_damage(self, error: UnreadableScene) -> None:
         """Records the damaged files, so that the run can go on once they are repaired."""
@@ -114,15 +120,17 @@ class TrainingRun:
         kept = None
         if existing:
             kept = require_kept_data(existing, options, self.resume.foreign_name or existing.path)
-        test_on = self.config.trainer.evaluate_on
-        self.data = SceneDataModule(options, self.config.seed, kept, test_on=test_on)
-        self.data.one_epoch = True
-        self.data.prepare_data_per_node = False
-        stays_on_device = self.data.fits("train") and not self.config.model.backbone
         on_gpu = self.hardware["accelerator"] == "cuda"
-        if options.workers is None and on_gpu and not stays_on_device:
-            self.data.workers = hardware.loader_workers(self.config.trainer, options)
-
+        self.data = SceneDataModule(
+            options,
+            self.config.seed,
+            kept,
+            test_on=self.config.trainer.evaluate_on,
+            one_epoch=True,
+            keeps_on_device=not self.config.model.backbone,
+            spare_workers=hardware.loader_workers(self.config.trainer, options) if on_gpu else 0,
+            shares_files=True,
+        )
         if existing:
             self.fingerprint = existing.info()["data_fingerprint"]
         else:
@@ -150,7 +158,7 @@ class TrainingRun:
         if existing:
             home = existing.info().get("home")
             self._open_checkpoint(existing)
-        self.model = build_model(config, home)
+        self.model = build_predictor(config, home)
         self.model.check_trainable()
         self._check_optimizer()
         self.custom = build_callbacks(config.trainer.callbacks, home)
@@ -171,7 +179,7 @@ class TrainingRun:
         options = self.config.optimizer
         self.own_optimizer = None
         if options.name != "auto":
-            if self.model.has_own_optimizers:
+            if has(self.model, "configure_optimizers"):
                 self._say(f"Optimiser: {options.name}, as optimizer.name says, not the model's own")
             return
 
@@ -216,7 +224,7 @@ class TrainingRun:
         if code := self.origin.get("code", {}) | self.custom.digests:
             now["code"] = code
         specs = [
-            *self.model.custom_components.values(),
+            *self.model.custom_classes.values(),
             *self.custom.specs,
             *self.data.custom_classes,
         ]
@@ -265,24 +273,21 @@ class TrainingRun:
         info["manifest"] = keep_data(folder, stored, info.get("damaged"))
 
     def _fit_and_evaluate(self, logger: RunLogger) -> None:
-        built = Built(self.config, self.model)
+        built = Built(self.config, self.model, bool(self.custom.callbacks), logs_test_loss=False)
         device = self.hardware["accelerator"]
         module = module_for(built, device, self.custom.callbacks, quiet=not self.is_rank_zero)
-        module.logs_each_step = bool(self.custom.callbacks)
         evaluation = Evaluation(module, self.data)
-        trainer = self._trainer(logger, evaluation.callbacks)
-        logger.clock = lambda: trainer.global_step
+        self.trainer = trainer = self._trainer(logger, evaluation.callbacks)
         with handling_stops(stop_now):
             trainer.fit(module, self.data, ckpt_path=self.checkpoint_path, weights_only=True)
-        logger.write()
-        logger.path = None  # metrics.csv is complete
+        split = self.config.trainer.evaluate_on
+        logger.end_training(
+            sends_test_scores=split == "test"
+        )  # Lightning would call val's test/NAME
 
         self.folder = folder = trainer.strategy.broadcast(self.folder)
         assert folder
-        split = self.config.trainer.evaluate_on
         self._say(f"Evaluating on the {SPLIT_NAMES[split]} set")
-        if split == "val":
-            logger.wandb_run = None  # Lightning would log these scores as test/NAME
         # A callback may have changed the weights since, or saved others, such as their average.
         last = folder.checkpoint("last")
         checkpoint = checkpoints.read_checkpoint(last) if self.is_rank_zero else {}

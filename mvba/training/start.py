@@ -9,13 +9,13 @@ from typing import Any
 
 from mvba.config.files import Files
 from mvba.config.reading import checked
-from mvba.report.console import say
-from mvba.training.folder import RunFolder, is_locked, locked, run_name, unused_path
-from mvba.training.launcher import launch
+from mvba.console import say
+from mvba.runtime.launcher import launch
+from mvba.runtime.signals import Diverged, Stopped, handling_stops, stop_now
+from mvba.storage.folder import RunFolder, is_locked, locked, run_name, unused_path
 from mvba.training.notebook import is_interactive, train_in_new_process
 from mvba.training.plan import has_work
 from mvba.training.request import Request, requested
-from mvba.training.signals import Diverged, Stopped, handling_stops, stop_now
 from mvba.training.wandb_sync import WandbSync
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from mvba.config.options import Config
+from mvba.console import say, warn
 from mvba.loggers.wandb_artifacts import final_alias, parse_address
 from mvba.loggers.wandb_run import WandbRun, wandb_config
 from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from mvba.report.console import say, warn
-from mvba.training.folder import RunFolder
-from mvba.training.signals import Stopped
+from mvba.runtime.signals import Stopped
+from mvba.storage.folder import RunFolder
 
 Rows = Iterable[Mapping[str, float]]
 

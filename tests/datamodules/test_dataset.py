@@ -72,7 +72,7 @@ def test_a_study_and_a_baseline_take_one(cli, cells_in_process):
 def test_clips_are_trained_on_and_tracked_whole(cli):
     clips = "--data.dataset=mine.py:Clips"
     cli("train", *TINY, clips).refused("gives clips", "data.frames")
-    cli("train", *TINY, clips, "--data.frames=2", "--experimental.carry=true", "--out=run").ok()
+    cli("train", *TINY, clips, "--data.frames=2", "--model.carry=true", "--out=run").ok()
     cli("evaluate", "colour_regions", clips, "--video", "--data.image_size=16", "--out=o").ok()
     assert read("o/meta.json")["images"] == 3 and read("o/summary.json")["video_mbo"] == 1
 

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import mvba
+from mvba.migrate.names import RENAMED_CONFIGS
 from tests.released.support import (
     assert_holds_parts,
     assert_holds_scores,
@@ -67,13 +68,12 @@ def test_every_config_key_takes_its_value(cli):
     now, before = (pd.json_normalize(x).iloc[0].to_dict() for x in (found, INTERFACE["defaults"]))
     for key, value in before.items():
         if key.startswith("experimental."):  # the others chose among the layers of three models
-            assert (
-                now.get(key.replace("experimental", "model.architecture.init_args"), value) == value
-            )
+            assert now.get(key.replace("experimental", "model"), value) == value
         else:
             assert now[key] == value
 
 
 @pytest.mark.parametrize("name", INTERFACE["configs"])
 def test_a_shipped_config_is_still_there(name, cli):
+    name = RENAMED_CONFIGS.get(name, name)
     assert "variant" in cli("train", "--config", name, "--print_config").ok().out

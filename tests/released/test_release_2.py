@@ -10,8 +10,9 @@ import yaml
 import mvba
 import probing
 from mvba.config.effects import experiment_changes
-from mvba.config.options import flatten
 from mvba.config.resolving import resolve
+from mvba.dotted import flatten
+from mvba.migrate.names import RENAMED_CONFIGS
 from tests.released.support import (
     assert_holds_parts,
     assert_holds_scores,
@@ -99,13 +100,11 @@ def test_a_command_lists_its_flags(command, cli, capsys):
 def test_a_shipped_config_keeps_its_meaning(name):
     """The whole config that the release made of it is migrated, and set beside today's."""
     before = dict(flatten(INTERFACE["defaults"])) | INTERFACE["configs"][name]
-    if name == "power_law_photos":  # it is laid over `photos`, whose smoothing it had
-        before["experimental.smoothing"] = INTERFACE["configs"]["photos"]["experimental.smoothing"]
     Path("before.yaml").write_text(yaml.safe_dump(before))
-    changes = experiment_changes(resolve({}, "before.yaml"), resolve({}, name))
-    free = set()
-    if name.startswith(("power_law", "controls")):  # their studies have none, as they had then
-        free |= {"postprocess.restarts", "postprocess.colour_noise"}
+    changes = experiment_changes(
+        resolve({}, "before.yaml"), resolve({}, RENAMED_CONFIGS.get(name, name))
+    )
+    free = {key for key in changes if key.startswith("postprocess.")}  # it is now only on request
     if name in ("coco", "voc", "clevrtex"):  # CHANGELOG.md has these
         free |= {"data.protocol"}
     if name == "dinosaur":

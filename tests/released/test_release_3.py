@@ -11,7 +11,9 @@ import torch.nn.functional as F
 import mvba
 from datamodules import DataOptions
 from datamodules.synthetic.moving import moving_scenes
+from mvba.models import MVBA
 from mvba.nn.binding import VARIANTS
+from mvba.predictor import Predictor
 from tests.released.support import (
     assert_holds_parts,
     assert_holds_scores,
@@ -76,11 +78,10 @@ def test_refined_scores_without_raw_ones_meet_only_their_like(cli):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_papers_model_gives_what_release_gave_from_the_same_weights(variant):
-    small = {"data.image_size": 16, "model.slots": 3, "model.slot_dim": 16, "experimental.width": 8}
-    model = mvba.MVBAModule(small | {"model.variant": variant}, "release").model
+    model = MVBA(variant, 16, slots=3, slot_dim=16, width=8, as_released=True)
     stored = np.load("release_weights.npz")
     model.load_state_dict({key: torch.from_numpy(stored[key]) for key in model.state_dict()})
-    out = model.decompose(F.avg_pool2d(two_images(), 2))
+    out = Predictor(model).decompose(F.avg_pool2d(two_images(), 2))
     for part in ("masks", "slots", "reconstruction"):
         due = np.load("release_variants.npz")[f"{variant}/{part}"]
         np.testing.assert_allclose(getattr(out, part), due, atol=1e-5, rtol=1e-5, err_msg=part)

@@ -12,7 +12,7 @@ from skimage import data
 import mvba
 from mvba.config.effects import experiment_changes
 from mvba.config.resolving import resolve
-from mvba.training.checkpoint import locate, read_checkpoint, restore, stored_config
+from mvba.storage.checkpoint import locate, read_checkpoint, restore, stored_config
 from tests.support import SMALL_PROBE_FLAGS, read
 
 needs_backbone = pytest.mark.skipif(

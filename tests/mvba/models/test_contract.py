@@ -33,9 +33,9 @@ def test_the_release_has_the_papers_size_and_first_weights():
 @pytest.mark.parametrize(
     "prior",
     [
-        {"experimental.seeding": False},
-        {"experimental.locality": 0},
-        {"experimental.rivalry": False},
+        {"model.seeding": False},
+        {"model.locality": 0},
+        {"model.rivalry": False},
         {"model.attention": "plain", "model.decoder": "broadcast"},
     ],
 )

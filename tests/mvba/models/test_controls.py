@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import mvba
+from mvba.building.build import build_predictor
 from mvba.config.files import read_settings
 from mvba.config.reading import build
-from mvba.models.build import build_model
 from mvba.nn.binding import Alpha, Amplifier, PowerLaw
 from mvba.study.design import expand
 from mvba.study.options import StudyConfig
@@ -19,7 +19,7 @@ def study(name):
 @pytest.fixture(scope="module")
 def arms():
     cells = [cell for cell in study("controls")[0] if cell.config.seed == 100]
-    return {cell.arm: build_model(cell.config).eval() for cell in cells}
+    return {cell.arm: build_predictor(cell.config).eval() for cell in cells}
 
 
 @pytest.mark.parametrize("name", ["power_law", "controls", "power_law_textured", "power_law_plain"])
@@ -43,7 +43,7 @@ def test_the_controls_match_full_in_size_and_first_alpha(arms):
 
 
 def test_alpha_reaches_both_of_its_bounds():
-    alpha = Alpha(4, low=0.25)
+    alpha = Alpha(4, alpha_min=0.25)
     ends = []
     for bias in (-50, 50):
         torch.nn.init.constant_(alpha.mlp[2].bias, bias)
@@ -67,4 +67,4 @@ def test_a_gain_scales_the_signal_and_keeps_its_shape():
 @pytest.mark.parametrize("control", [{"alpha": 1.6}, {"alpha_min": 0.25}, {"alpha_as": "gain"}])
 @pytest.mark.slow
 def test_each_control_keeps_the_contract(control):
-    mvba.check_contract({"experimental": control, "data.image_size": 16})
+    mvba.check_contract({"model": control, "data.image_size": 16})

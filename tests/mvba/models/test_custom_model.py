@@ -185,10 +185,10 @@ def test_a_wrong_output_is_refused_before_training(name, old, new, words, cli):
     [
         ("train --model.architecture=mine.py:Net --model.slots=7", ["model.slots", "init_args"]),
         ("train --model.architecture=dinosaur --model.variant=spatial", ["model.variant"]),
-        ("train --model.architecture=slot_attention --experimental.pixels=8", ["mlp_width"]),
+        ("train --model.architecture=slot_attention --model.pixels=8", ["mlp_width"]),
         ("train --model.architecture=nothing", ["nothing", "dinosaur"]),
-        ("train --model.architecture.init_args.widht=8", ["widht", "binding_width"]),
-        ("train --experimental.width=wide", ["experimental", "width"]),
+        ("train --model.widht=8", ["widht", "model.width"]),
+        ("train --model.width=wide", ["model.width", "whole number"]),
         ("evaluate mine.py:Net --model.slots=7 --out=e", ["another number of slots"]),
         ("evaluate mine.py:Net --alpha=1 --out=e", ["--alpha"]),
         ("evaluate mvba-full --weights=mine.py --out=e", ["--weights"]),

@@ -12,9 +12,9 @@ import yaml
 from PIL import Image
 
 import mvba
+from mvba.config.model_options import STAGES
 from mvba.config.resolving import resolve
-from mvba.models.options import STAGES
-from tests.support import FIXTURES, TINY, assert_same_run, losses_of, read
+from tests.support import FIXTURES, TINY, assert_same_run, read
 
 OWN = {f"model.{stage}": f"mine.py:{stage.title()}" for stage in STAGES}
 FLAGS = [f"--{key}={value}" for key, value in OWN.items()]
@@ -66,11 +66,12 @@ def test_a_resume_says_that_the_file_has_changed(cli, crash_at):
 def test_a_loss_term_is_added_and_sees_whole_masks():
     images = torch.rand(2, 3, 16, 16)
     draws = torch.rand(2, 32)
-    settings = {"experimental.retries": 0}, {"model.loss": "mine.py:Loss"}
-    plain, own = (mvba.MVBAModule(s, CONFIG).model for s in settings)
-    before, after = (losses_of(m, m.prepare(images), draws) for m in (plain, own))
-    out = plain.decompose(images)
-    term = out.painted_masks.diff(dim=3).abs().mean() + out.slots.mean() ** 2
+    plain, own = (
+        mvba.MVBAModule(s, CONFIG).model.eval() for s in ({}, {"model.loss": "mine.py:Loss"})
+    )
+    before, after = (model.loss(images, random_numbers=draws) for model in (plain, own))
+    out = plain(images)
+    term = out.masks.diff(dim=3).abs().mean() + out.slots.mean() ** 2
     torch.testing.assert_close([after["loss"] - before["loss"], after["loss_Loss"]], [term] * 2)
 
 
@@ -129,13 +130,16 @@ def test_a_stage_of_the_wrong_form_is_named_before_training(stage, old, new, wor
     ("arguments", "words"),
     [
         ("train --model.variant=spatial --model.what=a.B", ["model.what", "spatial"]),
-        ("train --config=slot_attention --model.where=a.B", ["model.where", "baseline"]),
+        ("train --config=fast_without_priors --model.where=a.B", ["model.where", "baseline"]),
         ("train --model.variant=full_fixed --model.exponent=a.B", ["model.exponent"]),
         ("train --config=paper --optimizer.muon_factor=2", ["optimizer.muon_factor"]),
         ("train --data.root=. --data.same_colour=true", ["data.same_colour", "data.root"]),
         ("evaluate mvba-full --data.fit=crop --out=e", ["data.fit"]),
         ("study --study.arms=baseline,spatial --model.what=a.B", ["model.what"]),
-        ('study --study.arms={"x":{"config":"slot_attention","model.where":"a.B"}}', ["arm x"]),
+        (
+            'study --study.arms={"x":{"config":"fast_without_priors","model.where":"a.B"}}',
+            ["arm x"],
+        ),
         ('study --study.arms=baseline --study.axes={"model.what":["a.B","a.C"]}', ["model.what"]),
     ],
 )
@@ -145,7 +149,7 @@ def test_an_option_that_cannot_act_is_refused(arguments, words, cli):
 
 
 def test_a_recipe_may_hold_more_than_one_variant_needs(cli):
-    Path("c.yaml").write_text(cli("train", "--print_config", "--experimental.binding_width=9").out)
+    Path("c.yaml").write_text(cli("train", "--print_config", "--model.binding_width=9").out)
     assert (
         not cli("train", "--config=c.yaml", "--model.variant=baseline", "--print_config").ok().err
     )
@@ -166,14 +170,12 @@ def test_every_argument_of_a_model_changes_its_loss(recipe):
     def loss(settings):
         model = mvba.MVBAModule({"data.image_size": 16} | settings, recipe).model
         torch.manual_seed(0)
-        inputs = model.inputs_from(torch.rand(8, 3, 16, 16))
-        draws = torch.rand(8, model.draws_per_image)
-        return model.loss(inputs, torch.tensor(100), draws)["loss"].item()
+        return model.loss(torch.rand(8, 3, 16, 16), torch.tensor(100))["loss"].item()
 
     usual = loss({})
-    for name, value in resolve({}, recipe).model.architecture.init_args.items():
+    for name, value in resolve({}, recipe).model.arguments.items():
         other = OTHER.get(name) or (not value if isinstance(value, bool) else value + 8)
-        assert loss({f"experimental.{name}": other}) != usual, name
+        assert loss({f"model.{name}": other}) != usual, name
 
 
 @pytest.mark.parametrize("name", ["mvba-full", "paper.ckpt", "features.ckpt"])
@@ -183,7 +185,7 @@ def test_decode_gives_the_decomposition_back(name):
     out = model.decompose(torch.rand(9, 3, 20, 30))
     torch.testing.assert_close(vars(model.decode(out)), vars(out), rtol=0, atol=0)
     assert not torch.allclose(model.decode(replace(out, slots=out.slots.flip(0))).masks, out.masks)
-    with pytest.raises(mvba.InputError, match="to go with `where`"):
+    with pytest.raises(mvba.InputError, match="to go with their maps"):
         model.decode(replace(out, slots=out.slots[:, :2]))
 
 
@@ -208,8 +210,8 @@ def test_the_shipped_model_seeds_a_run_with_more_slots(cli):
     still += ["--data.val_scenes=2", "--data.train_scenes=16", "--trainer.init_from=mvba-full"]
     assert "except" not in cli("train", "--config=textured", *still, "--out=run").ok().out
     images = torch.rand(2, 3, 64, 64)
-    new = {"experimental.retries": 1, "experimental.colour_noise": 0.05}
-    shipped = mvba.MVBAModule.load_from_checkpoint("mvba-full", settings=new).model
+    raw = {"postprocess": "none"}
+    shipped = mvba.MVBAModule.load_from_checkpoint("mvba-full", settings=raw).predictor
     expected = shipped.decompose(images, slots=7).masks
     torch.testing.assert_close(mvba.load("run").decompose(images).masks, expected)
     cli("train", *still, "--model.slot_dim=32", "--out=other").refused("init_from", "shape")

@@ -4,20 +4,17 @@ import pytest
 import torch
 
 import mvba
-from mvba.config.files import read_settings
-from mvba.config.reading import build
 from mvba.losses.reconstruction import sample_pixels
-from mvba.models.build import build_model
+from mvba.models import MVBA
 from mvba.nn.binding import VARIANTS, Enhancer, PowerLaw
 from mvba.optim import StackedMatrices
 from tests import plain
-from tests.support import losses_of
 
 
 def model_of(recipe, **settings):
     torch.manual_seed(0)
     small = {"data.image_size": 16, **{key.replace("__", "."): v for key, v in settings.items()}}
-    return build_model(build(read_settings(recipe), small)).eval()
+    return mvba.MVBAModule(small, recipe).model.eval()
 
 
 def assert_same(ours, theirs, inputs, tolerance):
@@ -34,13 +31,15 @@ def assert_same(ours, theirs, inputs, tolerance):
 )
 def test_the_paper_recipe_equals_its_equations(recipe, variant):
     model = model_of(recipe, model__variant=variant)
-    images = torch.randn(3, 3, 16, 16)
-    ours = losses_of(model, images)["loss"]
-    assert_same(ours, plain.plain_loss(model, images), list(model.parameters()), 2e-3)
+    images = torch.rand(3, 3, 16, 16)
+    ours = model.loss(images)["loss"]
+    assert_same(
+        ours, plain.plain_loss(model, model.prepare(images)), list(model.parameters()), 2e-3
+    )
 
 
-@pytest.mark.parametrize("recipe", ["paper", "slot_attention"])
-def test_folded_attention(recipe):
+@pytest.mark.parametrize("recipe", ["paper", "fast_without_priors"])
+def test_attention_equals_its_equations(recipe):
     stage = model_of(recipe).slot_attention.double()
     features = torch.randn(2, stage.key.in_features, 5, 5, dtype=torch.float64, requires_grad=True)
     theirs = plain.slot_attention(stage, features.flatten(2).mT)[0]
@@ -97,25 +96,26 @@ def test_sampled_pixels_keep_the_mean_unbiased():
 @pytest.mark.slow
 def test_a_step_compiles_as_one_graph(recipe):
     model = model_of(recipe)
-    images = torch.randn(2, 3, 16, 16)
-    arguments = {"image": images}, torch.tensor(150), torch.rand(2, model.draws_per_image)
+    images = torch.rand(2, 3, 16, 16)
+    arguments = [
+        images,
+        torch.tensor(150),
+        *([model.random_numbers(2)] if recipe == "fast" else []),
+    ]
     compiled = torch.compile(model.loss, fullgraph=True, backend="eager", dynamic=False)
     plain_loss = model.loss(*arguments)["loss"]
     assert_same(compiled(*arguments)["loss"], plain_loss, list(model.parameters()), 1e-3)
 
 
 def test_the_weighted_mean_changes_the_update_and_no_first_weight():
-    def attention(weighted_mean):
-        settings = {"data.image_size": 16, "experimental.weighted_mean": weighted_mean}
-        return mvba.MVBAModule(settings, "release").model.slot_attention
-
-    summing = attention(False)
-    averaging = attention(True)
+    summing, averaging = (
+        MVBA(image_size=16, as_released=True, weighted_mean=x, seed=0).slot_attention.eval()
+        for x in (False, True)
+    )
     torch.testing.assert_close(averaging.state_dict(), summing.state_dict(), rtol=0, atol=0)
 
-    inputs = torch.randn(2, 9, 72)
-    weights = torch.rand(2, 4, 4, 9)  # B x heads x K x N
-    values = summing.value(inputs).unflatten(2, (4, -1)).transpose(1, 2)
-    torch.testing.assert_close(summing.gather(inputs, weights), weights @ values)
-    expected = (weights / weights.sum(3, keepdim=True)) @ values
-    torch.testing.assert_close(averaging.gather(inputs, weights), expected)
+    # Each cell twice: a weighted mean stays as it was, and a weighted sum doubles.
+    features = torch.randn(2, 72, 3, 3)
+    twice = features.repeat(1, 1, 2, 1)
+    torch.testing.assert_close(averaging(twice)[0], averaging(features)[0], atol=1e-4, rtol=0)
+    assert (summing(twice)[0] - summing(features)[0]).abs().max() > 0.1

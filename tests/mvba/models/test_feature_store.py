@@ -34,7 +34,7 @@ def test_a_step_gets_its_images_features_and_decodes_none(augment, tiny_vit, mon
     data = SceneDataModule(options)
     monkeypatch.setattr(data, "fits", lambda split: False)
     settings = {"model.backbone": str(tiny_vit), "data.image_size": 32, "model.slot_dim": 8}
-    module = mvba.MVBAModule(settings | {"experimental.decoder_width": 8}, "dinosaur")
+    module = mvba.MVBAModule(settings | {"model.decoder_width": 8}, "dinosaur")
     seen = Batches()
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     Trainer(max_steps=STEPS, callbacks=[seen], accelerator="cpu", **quiet).fit(module, data)
@@ -44,8 +44,8 @@ def test_a_step_gets_its_images_features_and_decodes_none(augment, tiny_vit, mon
         assert batch.images.numel() == 0
         positions = next(data.order.order.passes(step * BATCH, BATCH))
         scenes = augmented(data.batch("train", positions), augment, positions.keys)
-        due = module.model.inputs_from(as_floats(scenes.pixels))["image"]
-        torch.testing.assert_close(batch.inputs["image"], due, atol=5e-3, rtol=0)
+        due = module.model.embed(as_floats(scenes.pixels))["patches"]
+        torch.testing.assert_close(batch.features["patches"], due, atol=5e-3, rtol=0)
 
     # Only the training scenes that the run reached were embedded, beside those for validation.
     embedded = list((tmp_path / "cache").rglob("*.safetensors"))

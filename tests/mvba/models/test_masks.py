@@ -16,7 +16,7 @@ from tests.support import TINY
 
 
 def shipped(**steps):
-    return mvba.MVBAModule.load_from_checkpoint("mvba-full", settings={"experimental": steps}).model
+    return mvba.MVBAModule.load_from_checkpoint("mvba-full", settings={"model": steps}).model
 
 
 @pytest.fixture(scope="module")
@@ -79,14 +79,14 @@ def test_smoothing_moves_a_border_to_the_edge():
 @pytest.mark.slow
 def test_slot_mse_is_of_the_painted_masks(cli):
     for name, noise in (("fitted", 0.05), ("painted", 0)):
-        cli("train", *TINY, f"--experimental.colour_noise={noise}", f"--out={name}").ok()
+        cli("train", *TINY, f"--model.colour_noise={noise}", f"--out={name}").ok()
     a, b = (pd.read_csv(f"{name}/evaluation/per_image.csv") for name in ("fitted", "painted"))
     assert a[["mse", "slot_mse"]].equals(b[["mse", "slot_mse"]]) and not a["ari"].equals(b["ari"])
 
 
 def test_a_step_that_cannot_act_is_refused(cli):
-    cli("train", "--config=paper", "--experimental.retries=2").refused("restarts", "anew")
-    cli("train", "--experimental.teacher_cost=1").refused("teacher_cost", "no such argument")
+    cli("train", "--config=paper", "--model.retries=2").refused("restarts", "anew")
+    cli("train", "--model.teacher_cost=1").refused("teacher_cost", "no such argument")
     cli("train", "--data.any_colour=true", "--data.colours=red").refused("data.colours")
 
 

@@ -201,7 +201,7 @@ def test_the_guide_parts_two_objects_whose_features_are_alike():
 @pytest.mark.slow
 def test_a_guided_model_scores_from_the_cache_what_it_gives_for_images(tiny_vit):
     settings = {"model.backbone": str(tiny_vit), "data.image_size": 48}
-    guided = settings | {"experimental.guide_weight": 10**5}  # its attention is flat
+    guided = settings | {"model.guide_weight": 10**5}  # its attention is flat
     mvba.check_contract(guided, "photos")
     sizes = {"train_scenes": 4, "val_scenes": 2, "test_scenes": 4, "batch_size": 2}
     data = SceneDataModule(DataOptions(image_size=48, **sizes))

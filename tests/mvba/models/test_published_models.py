@@ -61,8 +61,8 @@ def small(request, tiny_vit):
     """A published config, and the settings that make it small."""
     if request.param == "dinosaur":
         settings = {"model.backbone": str(tiny_vit), "data.image_size": 32}
-        return request.param, settings | {"model.architecture.init_args.decoder_width": 16}
-    return request.param, {"data.image_size": 16, "model.architecture.init_args.width": 8}
+        return request.param, settings | {"model.decoder_width": 16}
+    return request.param, {"data.image_size": 16, "model.width": 8}
 
 
 @pytest.mark.slow

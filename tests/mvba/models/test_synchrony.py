@@ -44,7 +44,7 @@ def test_a_layer_equals_its_formula_in_complex_numbers():
 def test_the_phases_can_learn():
     torch.manual_seed(0)
     model = ComplexAutoEncoder(32, width=4)
-    model.loss({"image": torch.rand(4, 3, 32, 32)}, None, None)["loss"].backward()
+    model.loss(torch.rand(4, 3, 32, 32))["loss"].backward()
     assert all(layer.phase_bias.grad.abs().max() > 1e-7 for layer in model.encoder)
 
 
@@ -92,7 +92,7 @@ def test_the_study_against_slots_trains_what_the_config_does():
 
 @pytest.mark.slow
 def test_it_works_in_a_study_and_a_probe(cli):
-    given = "--config=synchrony", *TINY_RUN, "--data.image_size=28", "--experimental.width=4"
+    given = "--config=synchrony", *TINY_RUN, "--data.image_size=28", "--model.width=4"
     cli("train", *given, "--seed=0", "--out=run").ok()
     assert "phases" in Path("run/evaluation/report.html").read_text()
     with np.load("run/evaluation/examples.npz") as examples:

@@ -11,8 +11,8 @@ from datamodules.options import DataOptions
 from mvba.config.options import TrainerOptions
 from mvba.config.resolving import resolve
 from mvba.nn.binding import VARIANTS
+from mvba.runtime.hardware import loader_workers
 from mvba.study import launch, published
-from mvba.training.hardware import loader_workers
 from tests.support import TINY_RUN
 
 

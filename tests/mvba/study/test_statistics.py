@@ -8,6 +8,7 @@ from scipy import stats
 from mvba.study import statistics
 from mvba.study.analysis import _seed_rows
 from mvba.study.options import Plan
+from mvba.study.synergy import synergy_table
 
 
 def test_both_levels_are_scipys():
@@ -75,3 +76,18 @@ def test_equivalent_is_told_from_inconclusive():
     assert simulate(0, noise=0.2)[0]["verdict"] == "inconclusive"
     assert simulate(0, 0.02, 0.002)[0]["verdict"] == "better, but within the margin"
     assert simulate(0, -0.2, 0.002)[0]["verdict"] == "worse"
+
+
+@pytest.mark.parametrize("planted", [0.0, 0.2])
+def test_synergy_is_the_planted_interaction_of_the_two_streams(planted):
+    random = np.random.default_rng(0)
+    levels = {"baseline": 1.2, "spatial": 1.0, "feature": 0.9, "full": 0.7 - planted}
+    means = pd.DataFrame({arm: x + random.normal(0, 0.01, 6) for arm, x in levels.items()})
+    seeds = means.rename_axis("seed").reset_index().melt("seed", var_name="arm", value_name="mse")
+    (row,) = synergy_table(seeds, "mse", lower_is_better=True).itertuples()
+    oracle = stats.ttest_1samp(means.eval("spatial + feature - baseline - full"), 0)
+    assert (row.ci_low, row.ci_high, row.p) == pytest.approx(
+        (*oracle.confidence_interval(), oracle.pvalue)
+    )
+    assert row.ci_low < planted < row.ci_high and row.sum_of_gains == pytest.approx(0.5, abs=0.03)
+    assert synergy_table(seeds.query("arm != 'spatial'"), "mse", lower_is_better=True) is None

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 import torch
 
+from mvba.building.build import build_predictor
 from mvba.config.files import read_settings
 from mvba.config.reading import build, checked
-from mvba.models.build import build_model
 from mvba.study.design import expand
 from mvba.study.options import StudyConfig
 from tests.support import FIXTURES, ROOT, TINY, read, snapshot, wait_for
@@ -102,13 +102,13 @@ def test_each_arm_of_a_shipped_study_builds_its_model(name):
     cells, plan = expand(build(read_settings(name, StudyConfig), kind=StudyConfig))
     for cell in cells[: len(plan.arms)]:
         side = cell.config.data.image_size
-        masks = build_model(cell.config).decompose(torch.rand(1, 3, side, side)).masks
+        masks = build_predictor(cell.config).decompose(torch.rand(1, 3, side, side)).masks
         assert masks.shape[2:] == (side, side)
 
 
 def test_axes_multiply_arms_and_contrasts():
     study = {
-        "arms": {"full": None, "plain": {"config": "slot_attention"}},
+        "arms": {"full": None, "plain": {"config": "fast_without_priors"}},
         "axes": {"model.slots": [3, 4]},
     }
     cells, plan = expand(

@@ -73,7 +73,7 @@ def test_effects_are_in_points_too(finished):
     "study",
     [
         {"arms": {"full": {"postprocess": "edges"}, "baseline": None}},
-        {"arms": {"full": {"experimental.retries": 1}, "baseline": None}},
+        {"arms": {"full": {"model.retries": 1}, "baseline": None}},
         {"axes": {"postprocess.smoothing": [0, 4]}},
     ],
 )

@@ -12,8 +12,8 @@ from torch import nn
 import mvba
 import probing
 from datamodules.vocabulary import COLOURS
+from mvba.building.build import build_predictor
 from mvba.config.resolving import resolve
-from mvba.models.build import build_model
 from mvba.optim import Optimizer
 from mvba.study import launch
 from mvba.training import graphed
@@ -57,7 +57,7 @@ def small(config, tiny_vit):
     is_tiny_too = model.architecture.class_path in ("fast", "photos")
     options = ["--config", config, *(TINY if is_tiny_too else TINY_RUN), *ON_GPU]
     if model.architecture.class_path == "paper":
-        options += ["--experimental.width=8", "--experimental.binding_width=8"]
+        options += ["--model.width=8", "--model.binding_width=8"]
     if model.backbone:
         options += [f"--model.backbone={tiny_vit}", "--data.image_size=32"]
     if config == "photos_fine":  # the shipped weights are for another backbone
@@ -67,7 +67,7 @@ def small(config, tiny_vit):
     if config in ("tetrominoes", "outlines", "synchrony", "slot_attention_small"):
         options += ["--data.image_size=32"]
     if config == "dinosaur":
-        options += ["--model.architecture.init_args.decoder_width=16"]
+        options += ["--model.decoder_width=16"]
     return options
 
 
@@ -100,16 +100,15 @@ def test_a_cpu_run_goes_on_on_the_gpu(cli, trained, replays):
 def test_a_step_never_waits_for_the_gpu(recipe, tiny_vit):
     on_patches = {"model.backbone": str(tiny_vit)} if recipe == "photos" else {}
     config = resolve({"data.image_size": 32, **on_patches}, recipe)
-    model = build_model(config).cuda()
+    model = build_predictor(config).cuda()
     optimizer = Optimizer(model, config.optimizer)
-    inputs = model.inputs_from(torch.rand(2, 3, 32, 32).cuda())
+    inputs = model.inputs_for(torch.rand(2, 3, 32, 32).cuda())
     try:
         for mode in ("default", "error"):  # the first step sets things up
             torch.cuda.set_sync_debug_mode(mode)
             step = torch.full((), 1, device="cuda")
-            draws = torch.rand(2, model.draws_per_image, device="cuda")
             with torch.autocast("cuda", torch.bfloat16):
-                loss = model.loss(inputs, step, draws)["loss"]
+                loss = model.loss(inputs, step)["loss"]
             loss.backward()
             optimizer.step()
     finally:
@@ -117,7 +116,7 @@ def test_a_step_never_waits_for_the_gpu(recipe, tiny_vit):
     assert loss.isfinite()
 
 
-@pytest.mark.parametrize("config", ["fast", "paper", "slot_attention", "photos"])
+@pytest.mark.parametrize("config", ["fast", "paper", "fast_without_priors", "photos"])
 def test_a_replayed_run_equals_an_ordinary_one_across_a_resume(config, cli, tiny_vit, replays):
     """With a rising rate, new scenes and noise. Each would show if it were frozen."""
     level = LEVEL if config == "fast" else [x for x in LEVEL if "cost_ramp" not in x]

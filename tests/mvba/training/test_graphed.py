@@ -8,9 +8,9 @@ from lightning import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 
 import mvba
+from mvba.building.build import build_predictor
 from mvba.config.resolving import resolve
-from mvba.models.build import build_model
-from mvba.module import Built
+from mvba.module_arguments import Built
 from mvba.training import graphed, replay
 from tests.support import LEVEL, TINY, assert_same_course, assert_same_run
 
@@ -74,7 +74,7 @@ def forgets_the_update(step, example):
 
 
 def gives_nan(step, example):
-    return lambda given: step(given | {"image": given["image"] * torch.nan})
+    return lambda given: step(given | {"images": given["images"] * torch.nan})
 
 
 def keeps_a_stale_weight(step, example):
@@ -94,7 +94,7 @@ def keeps_a_stale_weight(step, example):
 
 FAULTS = [fails_to_capture, fails_to_launch, freezes_noise, forgets_the_update, gives_nan]
 FAULTS += [keeps_a_stale_weight]
-ARGUMENTS = ["image", "draws", "step", "adam_rate", "muon_rate"]
+ARGUMENTS = ["images", "random_numbers", "step", "adam_rate", "muon_rate"]
 FROZEN = [pytest.param(freezes(name), id=name) for name in ARGUMENTS]
 
 
@@ -154,7 +154,7 @@ class FitStage(Stage):
 )
 def test_when_a_step_is_replayed(settings, callbacks, is_replayed, words, capsys):
     config = resolve(settings)
-    built = Built(config, build_model(config))
+    built = Built(config, build_predictor(config))
     assert type(graphed.module_for(built, "cpu", callbacks)) is mvba.MVBAModule
     on_gpu = graphed.module_for(built, "cuda", callbacks)
     assert type(on_gpu) is (graphed.GraphedModule if is_replayed else mvba.MVBAModule)

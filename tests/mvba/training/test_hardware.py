@@ -16,8 +16,8 @@ from datamodules import DataOptions, SceneDataModule
 from mvba.config.options import TrainerOptions
 from mvba.config.resolving import resolve
 from mvba.nn.layers import resize
+from mvba.runtime.launcher import launch
 from mvba.training import graphed, hardware, replay
-from mvba.training.launcher import launch
 from probing.device import exact_float32
 from tests.support import TINY, assert_same_course, read
 
@@ -43,13 +43,13 @@ def test_a_compiled_loss_keeps_its_float32_parts_in_the_backward_pass(monkeypatc
     monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=backend))
     weight = torch.randn(4, 4, requires_grad=True)
 
-    def loss(inputs, *_):
+    def loss(images, step):
         with torch.autocast("cpu", enabled=False):
-            return {"loss": (inputs["image"] @ weight).square().mean()}
+            return {"loss": (images @ weight).square().mean()}
 
     module = mvba.MVBAModule({"trainer.compile": True}, TINY[1])
     module.model.loss = loss
-    arguments = {"image": torch.randn(2, 4), "step": torch.tensor(0), "draws": torch.empty(0)}
+    arguments = {"images": torch.randn(2, 4), "step": torch.tensor(0)}
     with torch.autocast("cpu", torch.bfloat16):
         losses = module.compute_losses(arguments)
     losses["loss"].backward()

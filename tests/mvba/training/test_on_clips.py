@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from mvba.nn.slot_attention import Grouping
 from sklearn.metrics import adjusted_rand_score
 from torch.utils.data import DataLoader
 
@@ -15,7 +16,6 @@ from datamodules.synthetic.moving import moving_scenes
 from mvba.losses.contrast import contrast_cost
 from mvba.nn.clustered_attention import ClusteredSlotAttention
 from mvba.nn.local_attention import CARRIED, LocalSlotAttention
-from mvba.nn.slot_attention import Grouping
 from mvba.postprocess.tracked import Tracked, Way
 from tests.datamodules.readers.writers import save
 from tests.support import FIXTURES, TINY, assert_same_course, read
@@ -173,7 +173,7 @@ def test_a_run_scores_what_track_gives_and_resumes_exactly(cli):
 
 @pytest.mark.slow
 def test_a_study_compares_video_scores(cli, cells_in_process):
-    arms = "--study.arms={carried: {}, alone: {experimental.carry: false}}"
+    arms = "--study.arms={carried: {}, alone: {model.carry: false}}"
     cli("study", *VIDEO, arms, "--seeds=1", "--trainer.max_steps=1", "--out=study").ok()
     assert "video_fg_ari" in set(pd.read_csv("study/comparisons.csv")["metric"])
 

@@ -70,7 +70,7 @@ def test_real_kills_and_signals_end_in_the_same_run(cli, spawn, monkeypatch):
     "options",
     [
         ["--trainer.accumulate=2"],
-        ["--experimental.attention=paper", "--model.attention.init_args.dropout=0.3"],
+        ["--model.attention=paper", "--model.attention.init_args.dropout=0.3"],
         ["--data.root=export/scenes"],
         ["--trainer.probe_every=6"],
         [

@@ -17,7 +17,7 @@ from PIL import Image
 from datamodules import DataOptions, SceneDataModule
 from datamodules.order import Order
 from mvba.callbacks import health
-from mvba.training.launcher import launch
+from mvba.runtime.launcher import launch
 from tests.datamodules.readers.writers import WRITERS, drawn, save
 from tests.support import TINY, assert_same_run, read
 
@@ -33,7 +33,7 @@ def test_health_figures_are_right(cli):
     given = [
         "--trainer.callbacks=watch.py:Watch",
         "--trainer.accumulate=2",
-        "--experimental.cost_ramp=1",
+        "--model.cost_ramp=1",
     ]
     out = cli("train", *TINY, *given, "--out=run").ok().out
     norms = [float(line.split()[1]) for line in out.splitlines() if line.startswith("norm")]
@@ -53,7 +53,7 @@ def test_health_figures_are_right(cli):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (["--experimental.segment_cost=100"], "slots have collapsed"),
+        (["--model.segment_cost=100"], "slots have collapsed"),
         (["--optimizer.lr=1e-9"], "stays at the mean image's"),
         (["--trainer.init_from=mvba-full", "--optimizer.lr=1e-9", "--model.slots=5"], None),
     ],
@@ -149,7 +149,7 @@ def test_predict_gives_each_image_a_name_of_its_own(cli, trained):
 )
 def test_the_leader_is_lightnings_first_rank(variables, is_first, monkeypatch):
     from mvba.config.options import TrainerOptions
-    from mvba.training.hardware import cluster
+    from mvba.runtime.hardware import cluster
 
     for name, value in (text.split("=") for text in variables.split()):
         monkeypatch.setenv(name, value)

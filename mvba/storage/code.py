@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.utils.plugins import ComponentSpec, file_digest, file_of
-from mvba.migrate.results import sources_of
 
 _SUITE = Path(__file__).parents[2]
 _OUR_PACKAGES = [_SUITE / name for name in ("mvba", "datamodules", "probing")]
@@ -32,7 +31,7 @@ def describe_sources(specs: Iterable[ComponentSpec]) -> list[dict[str, str]]:
 def edited_code(info: Mapping[str, Any]) -> dict[str, str]:
     """Takes a run.json. Returns the digest of each class that has changed, by its title."""
     edited = {}
-    for source in sources_of(info):
+    for source in info.get("sources", []):
         homes = [Path.cwd(), Path(info.get("home", "."))]
         home = next((home for home in homes if (home / source["file"]).is_file()), None)
         if home is not None:

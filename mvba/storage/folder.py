@@ -15,12 +15,14 @@ from filelock import FileLock, Timeout
 
 from datamodules.utils.errors import InputError, first_line, require, require_known_version
 from datamodules.utils.files import read_json, write_file, write_json
+from mvba.config.architectures import model_name
 from mvba.config.files import read_configs
-from mvba.config.options import Config, Settings, settings_of
+from mvba.config.options import Config, settings_of
 from mvba.config.reading import build, to_yaml
+from mvba.dotted import Settings
 from mvba.loggers.wandb_run import random_id
-from mvba.migrate.configs import as_stored, first_version, kept_settings
-from mvba.models.build import model_name
+from mvba.migrate.configs import as_stored, kept_settings
+from mvba.migrate.results import upgraded_info, upgraded_meta
 
 RUN_VERSION = 3
 EVALUATION_VERSION = 3
@@ -85,7 +87,7 @@ def is_locked(folder: Path) -> bool:
 def read_evaluation_meta(folder: Path) -> dict[str, Any]:
     meta = read_json(folder / "meta.json")
     require_known_version(meta.get("format_version"), EVALUATION_VERSION, folder / "meta.json")
-    return {"split": "test"} | meta
+    return upgraded_meta(meta, RunFolder(folder.absolute().parent))
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,7 @@ class RunFolder:
         require(self.exists(), f"{self.path}: not a run folder (no run.json and config.yaml)")
         info = read_json(self.path / "run.json")
         require_known_version(info.get("format_version"), RUN_VERSION, self.path / "run.json")
-        return info
+        return upgraded_info(info)
 
     def config(self) -> Config:
         self.info()
@@ -166,13 +168,16 @@ class RunFolder:
         config: Config = build(*(file.settings for file in files))
         return config
 
+    def settings(self) -> Settings:
+        return settings_of(self.config())
+
     def kept_settings(self) -> Settings:
         """What this run began with, where a default has changed since."""
-        return kept_settings(settings_of(self.config()), self.info())
+        return kept_settings(self.settings(), self.info())
 
     def write(self, config: Config, info: dict[str, Any]) -> None:
-        versions = {"first_format_version": first_version(info) or RUN_VERSION}
-        write_json(self.path / "run.json", info | versions | {"format_version": RUN_VERSION})
+        info = {"first_format_version": RUN_VERSION} | info | {"format_version": RUN_VERSION}
+        write_json(self.path / "run.json", info)
         write_file(self.path / "config.yaml", to_yaml(config))
 
     def record(self, facts: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from datamodules.sample import ENDLESS, Split
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.draws import stable_hash
 from datamodules.utils.files import cache_folder, read_json, write_json
-from mvba.models.base import Inputs, SlotModel
+from mvba.models.base import SlotModel
 from probing.backbones.digests import source_digest
 from probing.features.cache import FeatureCache, Features, read_chunk, write_chunk
 
@@ -24,11 +24,11 @@ _BYTES_IN_MEMORY = 2**30
 _IMAGES_AT_ONCE = 16
 
 
-class WithInputs(NamedTuple):
+class WithFeatures(NamedTuple):
     """A batch of scenes, with what the cache holds for them. Its floats are in half precision."""
 
     scenes: SceneBatch
-    inputs: Inputs | None
+    features: Features | None
 
 
 @dataclass
@@ -41,12 +41,12 @@ class FeatureLookup:
     training_files: dict[int, list[str]] = field(default_factory=dict)
     _kept: dict[Path, Features] = field(default_factory=dict)
 
-    def __call__(self, scenes: SceneBatch) -> WithInputs:
+    def __call__(self, scenes: SceneBatch) -> WithFeatures:
         """If an image is not in the cache, the model is left to compute the whole batch."""
         rows = [self._read(self.cache.path(pixels)) for pixels in scenes.pixels]
-        return WithInputs(scenes, _stacked(rows) if all(rows) else None)
+        return WithFeatures(scenes, _stacked(rows) if all(rows) else None)
 
-    def by_position(self, positions: Positions) -> WithInputs | None:
+    def by_position(self, positions: Positions) -> WithFeatures | None:
         """A training batch for which no image is decoded. Its images have no pixels."""
         frames = len(positions) // len(positions.keys)
         rows = []
@@ -62,7 +62,7 @@ class FeatureLookup:
         if not all(rows):
             return None
         no_pixels = torch.empty(len(rows), 0, 0, 3, dtype=torch.uint8)
-        return WithInputs(SceneBatch(torch.tensor(positions), no_pixels, None), _stacked(rows))
+        return WithFeatures(SceneBatch(torch.tensor(positions), no_pixels, None), _stacked(rows))
 
     def _read(self, path: Path) -> Features:
         if path in self._kept:
@@ -76,9 +76,9 @@ class FeatureLookup:
 
 
 class FeatureStore:
-    """Caches `model.inputs_from` for the scenes of one data module.
+    """Caches `model.embed` for the scenes of one data module.
 
-    Inputs are found by an image's pixels, so no loader can be given another image's. Models whose
+    Features are found by an image's pixels, so no loader can be given another image's. Models whose
     inputs have the same names on the same backbone share them.
     """
 
@@ -90,15 +90,16 @@ class FeatureStore:
         backbone = model.backbone.backbone
         backbone.module.to(device)
         size = model.image_size
-        names = sorted(model.inputs_from(torch.zeros(1, 3, size, size, device=device)))
+        names = sorted(model.embed(torch.zeros(1, 3, size, size, device=device)))
         # An edit to a model's trainable layers should not cost hours of embedding.
         code = source_digest("mvba/nn/frozen.py", "mvba/losses/*.py")
         self._cache = FeatureCache(cache_folder(), repr([backbone.identity(), code, names, size]))
 
-    def lookup(self) -> FeatureLookup:
-        return FeatureLookup(self._cache, _BYTES_IN_MEMORY // max(1, self.data.workers))
+    def lookup(self, training_files: dict[int, list[str]]) -> FeatureLookup:
+        bytes_for_each_worker = _BYTES_IN_MEMORY // max(1, self.data.workers)
+        return FeatureLookup(self._cache, bytes_for_each_worker, training_files)
 
-    def inputs_for(self, pixels: Tensor) -> Inputs:
+    def features_for(self, pixels: Tensor) -> Features:
         """The inputs of 8-bit images B x H x W x 3, on the CPU."""
         return in_float32(_stacked(self._read_or_embed(pixels)))
 
@@ -163,7 +164,7 @@ class FeatureStore:
         if all(rows):
             return rows
 
-        inputs = self.model.inputs_from(as_floats(pixels.to(self.device)))
+        inputs = self.model.embed(as_floats(pixels.to(self.device)))
         fresh = {
             name: (x.half() if x.is_floating_point() else x).cpu() for name, x in inputs.items()
         }
@@ -179,9 +180,9 @@ def _read_index(path: Path) -> dict[int, list[str]]:
     return {int(position): names for position, names in stored.items()}
 
 
-def in_float32(inputs: Inputs) -> Inputs:
+def in_float32(inputs: Features) -> Features:
     return {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}
 
 
-def _stacked(rows: list[Features]) -> Inputs:
+def _stacked(rows: list[Features]) -> Features:
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}

@@ -17,7 +17,7 @@ from datamodules.readers.opening import folder_of_data, open_records, open_store
 from datamodules.readers.stored import StoredData
 from datamodules.utils.errors import InputError, require
 from mvba.migrate.manifests import data_as_it_was
-from mvba.training.folder import RunFolder
+from mvba.storage.folder import RunFolder
 
 
 class RunRecord(NamedTuple):

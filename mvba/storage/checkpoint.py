@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from datamodules.readers.signatures import joined
 from datamodules.utils.errors import InputError, first_line, require, require_known_version
 from datamodules.utils.files import write_file
-from mvba.config.options import Config, config_from
+from mvba.building.build import build_predictor
+from mvba.building.stages import FORMS
+from mvba.config.architectures import custom_classes
+from mvba.config.options import Config, as_dict, config_from
+from mvba.console import warn
 from mvba.loggers.wandb_artifacts import Address, download, final_alias, parse_address
 from mvba.migrate.results import upgrade_checkpoint
-from mvba.models.base import SlotModel
-from mvba.models.build import build_model, custom_attributes, custom_classes
-from mvba.nn.weights import load_with_other_slots
-from mvba.report.console import warn
-from mvba.training.folder import RunFolder
-from mvba.training.run_data import RunRecord, record_of
+from mvba.nn.weights import load_with_other_slots, seeded
+from mvba.predictor import Predictor
+from mvba.storage.folder import RunFolder
+from mvba.storage.run_data import RunRecord, record_of
 from probing.backbones.weights import require_fit
 
 CHECKPOINT_VERSION = 3
@@ -35,12 +36,12 @@ class DamagedCheckpoint(InputError):
 
 
 class Restored(NamedTuple):
-    model: SlotModel
+    model: Predictor
     config: Config
     checkpoint: Checkpoint
 
 
-def load(path: str | Path, *, allow_imports: bool = False) -> SlotModel:
+def load(path: str | Path, *, allow_imports: bool = False) -> Predictor:
     """Returns a trained model, in eval mode on the CPU.
 
     Args:
@@ -54,7 +55,7 @@ def load(path: str | Path, *, allow_imports: bool = False) -> SlotModel:
 def restore(path: Path, allow_imports: bool) -> Restored:
     checkpoint = read_checkpoint(path)
     config = stored_config(checkpoint, path, allow_imports)
-    model = build_model(config, checkpoint.get("home"))
+    model = build_predictor(config, checkpoint.get("home"))
     check_origin(origin_of(model), checkpoint)
     load_weights(model, checkpoint, path)
     return Restored(model.eval(), config, checkpoint)
@@ -77,10 +78,18 @@ def read_checkpoint(path: Path, name: str | None = None) -> Checkpoint:
     except Exception as error:  # damage shows as many kinds of error
         problem = f"damaged, or not a checkpoint ({first_line(error)})"
         raise DamagedCheckpoint(f"{source}: {problem}") from error
+    admit(content, source)
+    return dict(content)
+
+
+def admit(content: Any, source: object) -> None:
+    """Refuses a checkpoint of an unknown format, and upgrades an older one in place."""
     version = content.get("format_version") if isinstance(content, dict) else None
     require_known_version(version, CHECKPOINT_VERSION, source)
-    upgrade_checkpoint(content)
-    return dict(content)
+    try:
+        upgrade_checkpoint(content)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{source}: its config cannot be used ({error})") from error
 
 
 def write_checkpoint(path: Path, content: Checkpoint) -> None:
@@ -113,6 +122,11 @@ def stored_config(checkpoint: Checkpoint, source: object, allow_imports: bool) -
         config = config_from(checkpoint["config"])
     except (InputError, KeyError, TypeError) as error:
         raise InputError(f"{source}: its config cannot be used ({error})") from error
+    require(
+        not checkpoint.get("lacks_arguments"),
+        f"{source}: it does not hold the arguments of {config.model.architecture.class_path}; name "
+        "that class with its model.architecture.init_args, and give this file as its --weights",
+    )
     for class_path in custom_classes(config.model):
         require(
             allow_imports,
@@ -122,12 +136,12 @@ def stored_config(checkpoint: Checkpoint, source: object, allow_imports: bool) -
     return config
 
 
-def origin_of(model: SlotModel) -> Checkpoint:
+def origin_of(model: Predictor) -> Checkpoint:
     """What a model is made from besides its config and weights, as a checkpoint keeps it."""
     origin: Checkpoint = {}
     if model.backbone:
         origin["backbone_digest"] = model.backbone.digest
-    if specs := list(model.custom_components.values()):
+    if specs := list(model.custom_classes.values()):
         origin["code"] = {spec.title: spec.digest for spec in specs}
         origin["home"] = specs[0].home or str(Path.cwd())
     return origin
@@ -200,21 +214,29 @@ def model_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return {key.removeprefix("model."): state[key] for key in state if key.startswith("model.")}
 
 
-def load_mask_choice(model: SlotModel, checkpoint: Checkpoint) -> None:
-    if model.chooses_masks:
-        model.masks_from = checkpoint.get("masks_from", model.masks_from)
+def records_of(model: Predictor, config: Config) -> Checkpoint:
+    """What a checkpoint keeps of a model besides its weights."""
+    records = {"format_version": CHECKPOINT_VERSION, "config": as_dict(config)}
+    if model.training_images is not None:
+        records["training_images"] = torch.from_numpy(model.training_images)
+    return records | {"masks_from": model.masks_from} | origin_of(model)
 
 
-def load_training_images(model: SlotModel, checkpoint: Checkpoint) -> None:
+def load_records(model: Predictor, checkpoint: Checkpoint, config: Config) -> None:
+    """Gives a model the checkpoint's training images, and its choice of masks if that is open."""
+    load_training_images(model, checkpoint)
+    if config.model.masks == "auto":
+        model.take_masks_from(checkpoint.get("masks_from", model.masks_from))
+
+
+def load_training_images(model: Predictor, checkpoint: Checkpoint) -> None:
     """Adds those that the checkpoint's weights were trained on to the model's."""
     if "training_images" in checkpoint:
-        theirs = checkpoint["training_images"].cpu().numpy()
-        model.training_images = joined([model.training_images, theirs])
+        model.add_training_images(checkpoint["training_images"].cpu().numpy())
 
 
-def load_weights(model: SlotModel, checkpoint: Checkpoint, source: object) -> None:
-    load_mask_choice(model, checkpoint)
-    load_training_images(model, checkpoint)
+def load_weights(model: Predictor, checkpoint: Checkpoint, source: object) -> None:
+    load_records(model, checkpoint, config_from(checkpoint["config"]))
     weights = model_weights(checkpoint)
     require_fit(source, model.state_dict(), weights)
     model.load_state_dict(weights)
@@ -227,7 +249,7 @@ class FirstWeights(NamedTuple):
     origin: dict[str, Any]  # which checkpoint it was, for run.json and W&B
 
 
-def seed_weights(model: SlotModel, source: str) -> FirstWeights:
+def seed_weights(model: Predictor, source: str) -> FirstWeights:
     """Copies the weights that another run shares with `model`."""
     option = f"trainer.init_from: {source}"
     address = parse_address(source)
@@ -236,11 +258,13 @@ def seed_weights(model: SlotModel, source: str) -> FirstWeights:
     checkpoint = read_checkpoint(folder / "last.ckpt" if address else checkpoint_file(source))
     their_model = stored_config(checkpoint, option, allow_imports=True).model
     # Between a user's class and ours, the names of weights can match only by chance.
-    unlike = custom_attributes(their_model) ^ (model.custom_components.keys() - {"net"})
+    theirs = {FORMS[x].attribute for x, stage in their_model.stages().items() if stage.is_custom}
+    unlike = theirs ^ (model.custom_classes.keys() - {"net"})
     weights = model_weights(checkpoint)
     weights = {key: x for key, x in weights.items() if key.partition(".")[0] not in unlike}
     require(weights.keys() & model.state_dict().keys(), f"{option}: it shares no weights with this")
-    untrained = load_with_other_slots(model, weights, model.slot_count, model.slot_layers, option)
+    _require_same_shapes(model, their_model.slots, weights, option)
+    untrained = load_with_other_slots(model, weights)
     load_training_images(model, checkpoint)
     lacking = {key.partition(".")[0] for key in model.state_dict() if key not in weights}
     address = address or _final_artifact(checkpoint)
@@ -251,6 +275,23 @@ def seed_weights(model: SlotModel, source: str) -> FirstWeights:
         "artifact": address and str(address),
     }
     return FirstWeights([*sorted(lacking), *(f"the added slots' {x}" for x in untrained)], origin)
+
+
+def _require_same_shapes(
+    model: Predictor, their_slots: int | None, weights: dict[str, torch.Tensor], option: str
+) -> None:
+    """Raises unless the weights would fit the model if it had their number of slots."""
+    like_theirs = model.model
+    if model.takes_slots and their_slots not in (None, model.slot_count):
+        with seeded(0, "trial"):
+            like_theirs = model.rebuilt(slots=their_slots)
+    for key, expected in like_theirs.state_dict().items():
+        if key in weights and isinstance(expected, torch.Tensor):
+            require(
+                weights[key].shape == expected.shape,
+                f"{option}: its weights do not fit the model ({key} has shape "
+                f"{tuple(weights[key].shape)}, not {tuple(expected.shape)})",
+            )
 
 
 def _final_artifact(checkpoint: Checkpoint) -> Address | None:

@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from mvba.models.base import SlotModel
-from mvba.models.binding_model import BindingModel
+from mvba.nn.binding import Exponents
 from mvba.nn.weights import seeded
+from mvba.predictor import Predictor
 
 _LATE_STEP = 10**6  # by which every term of a loss has its full weight
 
 
-def check_model(model: SlotModel) -> None:
+def check_model(model: Predictor) -> None:
     """Raises an AssertionError that says what is wrong, if anything is."""
     with seeded(0, "check"):
         noise = torch.rand(3 * model.clip_frames, 3, model.image_size, model.image_size)
         _check_outputs(model, noise)
-        if isinstance(model, BindingModel):
+        if isinstance(getattr(model, "alphas", None), Exponents):
             _check_binding(model, noise)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             return
@@ -32,7 +32,7 @@ def _expect(condition: object, problem: str) -> None:
         raise AssertionError(problem)
 
 
-def _check_outputs(model: SlotModel, images: Tensor) -> None:
+def _check_outputs(model: Predictor, images: Tensor) -> None:
     out = model.decompose(images)
     for name, part in (vars(out) | out.slot_values | out.further_masks).items():
         _expect(not isinstance(part, Tensor) or part.isfinite().all(), f"{name} is not finite")
@@ -52,25 +52,24 @@ def _check_outputs(model: SlotModel, images: Tensor) -> None:
     )
 
 
-def _check_binding(model: BindingModel, images: Tensor) -> None:
+def _check_binding(model: Predictor, images: Tensor) -> None:
     """α must stay in its range, and be constant in a fixed variant."""
     out = model.decompose(images)
     for stream in model.enhancements:
-        fixed = model.fixed_alphas.get(stream)
-        low, high = model.alpha_range if fixed is None else (fixed, fixed)
+        fixed = model.alphas.fixed.get(stream)
+        low, high = model.alphas.limits if fixed is None else (fixed, fixed)
         alpha = out.slot_values[f"alpha_{stream}"]
         is_inside = ((low <= alpha) & (alpha <= high)).all()
         _expect(is_inside, f"alpha_{stream} leaves [{low:g}, {high:g}]")
 
 
 def _check_training(
-    model: SlotModel, images: Tensor, case: str, bf16: bool = False, needs_gradients: bool = False
+    model: Predictor, images: Tensor, case: str, bf16: bool = False, needs_gradients: bool = False
 ) -> None:
     model.zero_grad()
-    inputs = model.inputs_from(images)
-    draws = torch.rand(len(images), model.draws_per_image)
+    inputs = model.inputs_for(images)
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-        loss = model.loss(inputs, torch.tensor(_LATE_STEP), draws)["loss"]
+        loss = model.loss(inputs, torch.tensor(_LATE_STEP))["loss"]
     _expect(loss.isfinite(), f"the loss is not finite {case}")
     loss.backward()
     for name, parameter in model.named_parameters():

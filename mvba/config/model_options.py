@@ -1,6 +1,6 @@
 """The `model` section of the config. It is free of torch, so that options are checked at once."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from datamodules.utils.errors import require
@@ -8,9 +8,19 @@ from datamodules.utils.errors import require
 DEFAULT_ARCHITECTURE = "fast"
 
 COMMON_KEYS = ("variant", "slots", "slot_dim", "iterations", "backbone")
-"""The arguments of a model's constructor that have a key of their own, such as `model.slots`."""
+"""The arguments that several models share, and that stay when a config names another model."""
 
-STAGES = ("encoder", "attention", "exponent", "enhancement", "where", "what", "decoder", "loss")
+STAGES = {
+    "encoder": ("channels", "side"),
+    "attention": ("feature_dim", "slot_dim", "slots"),
+    "exponent": ("slot_dim",),
+    "enhancement": (),
+    "where": ("feature_dim", "slot_dim"),
+    "what": ("feature_dim", "slot_dim"),
+    "decoder": ("slot_dim", "channels", "side"),
+    "loss": (),
+}
+"""Each stage that can be replaced, with the sizes that the model gives its constructor."""
 
 OUR_STAGES = {
     "encoder": {
@@ -56,9 +66,8 @@ class ArchitectureOptions:
 
     Args:
         class_path: fast, paper, photos, slot_attention, dinosaur, synchrony or a baseline's name;
-            or a class
-            of your own, as `module.Class` or `path/file.py:Class`.
-        init_args: Arguments of its constructor. `experimental.NAME` is short for one of them.
+            or a class of your own, as `module.Class` or `path/file.py:Class`.
+        init_args: Arguments of the constructor of a class of your own.
     """
 
     class_path: str = DEFAULT_ARCHITECTURE
@@ -76,6 +85,7 @@ class ModelOptions:
         iterations: Rounds of Slot Attention.
         backbone: Rebuild this frozen backbone's patch features, not pixels.
         masks: Where the masks come from; auto takes what scored better at the last validation.
+        arguments: The other arguments of one of our models. Each has the key `model.NAME`.
     """
 
     variant: str | None = None
@@ -93,6 +103,7 @@ class ModelOptions:
     what: ClassOptions = field(default_factory=ClassOptions)
     decoder: ClassOptions = field(default_factory=ClassOptions)
     loss: ClassOptions = field(default_factory=ClassOptions)
+    arguments: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.variant:
@@ -120,3 +131,12 @@ class ModelOptions:
         """The stages of which the config says something, whether or not the model has them."""
         stages = {name: getattr(self, name) for name in STAGES}
         return {name: stage for name, stage in stages.items() if stage != ClassOptions()}
+
+
+_FIXED_KEYS = {own.name for own in fields(ModelOptions)} - {"arguments"}
+
+
+def is_model_argument(key: str) -> bool:
+    """Returns whether a key is like `model.width`, which belongs to one kind of model."""
+    section, _, name = key.partition(".")
+    return section == "model" and name.isidentifier() and name not in _FIXED_KEYS

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from mvba.config.files import Files, read_settings
 from mvba.config.imports import require_trusted
-from mvba.config.options import ARCHITECTURE, Config, Settings, merged, settings_of
+from mvba.config.options import ARCHITECTURE, Config, merged, settings_of
 from mvba.config.resolving import resolve
+from mvba.dotted import Settings
 
 _INHERITED = ("model.", "data.image_size")
 
@@ -29,7 +30,7 @@ def inherited_settings(layers: Sequence[Settings]) -> Settings:
     source = asked.get("trainer.init_from")
     if not source:
         return {}
-    from mvba.training import checkpoint as checkpoints  # torch is slow to import
+    from mvba.storage import checkpoint as checkpoints  # torch is slow to import
 
     checkpoint = checkpoints.read_checkpoint(checkpoints.checkpoint_file(source))
     theirs = model_settings(checkpoints.stored_config(checkpoint, source, allow_imports=True))

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from lightning import Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from datamodules.order import EpochBatches, StepBatches
+from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import InputError, require
-from mvba.models.base import SlotModel
+from mvba.models.base import has
+from mvba.predictor import Predictor
 
 _FORM = (
     "one optimiser, alone or with its schedulers, as in "
@@ -22,12 +26,12 @@ class OwnOptimizer(NamedTuple):
     schedulers: list[dict[str, Any]]  # each as Lightning's `lr_scheduler` entry
 
 
-def own_optimizer(model: SlotModel) -> OwnOptimizer | None:
+def own_optimizer(model: Predictor) -> OwnOptimizer | None:
     """Returns None if the model leaves its optimiser to the config."""
-    if not model.has_own_optimizers:
+    if not has(model, "configure_optimizers"):
         return None
 
-    returned = model.own_optimizers()
+    returned = model.configure_optimizers()
     parts = list(_parts(returned))
     optimizers = [part for part in parts if isinstance(part, Optimizer)]
     entries = [
@@ -70,6 +74,17 @@ def _parts(returned: Any) -> Any:
                 yield key
     else:
         yield returned
+
+
+def for_trainer(schedulers: list[dict[str, Any]], trainer: Trainer | None) -> list[dict[str, Any]]:
+    """Returns the schedulers in the form that makes them act as intended under this Trainer."""
+    data = getattr(trainer, "datamodule", None)
+    if not (trainer and isinstance(data, SceneDataModule) and isinstance(data.order, StepBatches)):
+        return schedulers
+    passes = trainer.accumulate_grad_batches
+    steps_per_epoch = len(EpochBatches(data.order.order)) // passes
+    interval = int(trainer.val_check_interval or 1)
+    return [counted_in_batches(entry, passes, steps_per_epoch, interval) for entry in schedulers]
 
 
 def counted_in_batches(

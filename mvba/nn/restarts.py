@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mvba.metrics import VISIBLE_AREA
 from mvba.nn.decoders import Decoded
+from mvba.nn.layers import VISIBLE_AREA
 
 _SAMPLES = 32  # pixels along a side at which a restart is judged
 _MISSED = 0.6  # the squared error around a pixel, in the inputs' units, that calls for a restart

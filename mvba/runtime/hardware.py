@@ -23,7 +23,7 @@ from datamodules.options import DataOptions
 from datamodules.utils.cores import usable_cores
 from datamodules.utils.errors import require
 from mvba.config.options import TrainerOptions
-from mvba.training.launcher import launch
+from mvba.runtime.launcher import launch
 from probing.device import float32_precision, pick_device
 
 # The names of two settings of glibc's allocator.

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from datamodules.utils.errors import InputError, first_line, require
 from datamodules.utils.plugins import ComponentSpec
-from mvba.models import custom_outputs
-from mvba.models.base import Inputs, SlotModel
-from mvba.models.custom_outputs import WrongForm, describe
+from mvba.building import custom_outputs
+from mvba.building.custom_outputs import WrongForm, describe
+from mvba.models.base import Inputs, SlotModel, has
 from mvba.models.decomposition import Decomposition, map_parts
 from mvba.nn.layers import resize
 from mvba.nn.weights import seeded
@@ -34,56 +34,55 @@ _UNUSED_HOOKS = set(filter(_HOOK.fullmatch, dir(LightningModule))) - {
 }
 
 
-class CustomModel(SlotModel):
-    """Runs `net`, and checks what it returns. `net` gets images in [0, 1] at `image_size`.
+def wrapped(
+    spec: ComponentSpec, image_size: int, slots: int, frames: int, net: nn.Module | None = None
+) -> "CustomModel":
+    """Wraps a user's module. It is built from `spec`, unless it is given as `net`.
 
     Args:
         slots: The number that the baselines get, unless the net's masks give one.
         frames: The length of a training clip.
     """
+    if net is None:
+        net = spec.build("a constructor that takes model.architecture.init_args alone")
+    if getattr(net, "takes_clips", False):
+        return CustomClipModel(net, spec, image_size, slots, frames)
+    return CustomModel(net, spec, image_size, slots)
+
+
+class CustomModel(SlotModel):
+    """Runs `net`, and checks what it returns. `net` gets images in [0, 1] at `image_size`."""
+
+    form = custom_outputs.IMAGE_FORM
 
     def __init__(
-        self, net: nn.Module, spec: ComponentSpec, image_size: int, slots: int, frames: int
+        self, net: nn.Module, spec: ComponentSpec, image_size: int, slots: int, frames: int = 1
     ) -> None:
         super().__init__(image_size, slots)
+        self.arguments = {"spec": spec, "image_size": image_size}
         self.net: Any = net
         self.spec = spec
-        self.title = spec.title
-        self.custom_components = {"net": spec}
-        self.takes_clips = bool(getattr(net, "takes_clips", False))
-        self.clip_frames = frames if self.takes_clips else 1
-        self.form = custom_outputs.CLIP_FORM if self.takes_clips else custom_outputs.IMAGE_FORM
-
-        weight = next(net.parameters(), torch.empty(0))
-        self.mean = self.mean.to(weight.device)
-        self.std = self.std.to(weight.device)
-        with self.inference(), self._blamed("forward", self.form):
-            out = self({"image": self._trial_images(3)})
-            if self.takes_clips:  # a whole video is longer than a training clip
-                self.forward_clip({"image": self._trial_images(frames + 3)})
-
-        self.has_own_loss = callable(getattr(net, "loss", None))
-        self.has_loss = self.has_own_loss or out.reconstruction is not None
-        self.has_own_optimizers = _overrides(net, "configure_optimizers")
-        self.reads_step = self.has_own_loss and _takes_step(self.net.loss)
-        attention = out.further_masks.get("attention", out.maps)
-        self.has_attention = attention is not None and attention.ndim == 4
+        self.clip_frames = frames
+        with self._on_trial("forward", self.form), torch.no_grad():
+            out = self._try_forward()
         if out.labels is None:
             self.slot_count = out.masks.shape[1]
 
-    def forward(self, inputs: Inputs, state: Any = None) -> Decomposition:
-        """To a model of clips, an image is a clip in which nothing moves."""
-        images = inputs["image"]
-        if not self.takes_clips:
-            return self._split(images)
+        self._has_own_loss = has(net, "loss")
+        self._reads_step = self._has_own_loss and _takes_step(self.net.loss)
+        if not self._has_own_loss and out.reconstruction is None:
+            self.loss = None  # type: ignore[assignment]
+        if not _overrides(net, "configure_optimizers"):
+            self.configure_optimizers = None  # type: ignore[assignment]
 
-        frames = max(2, self.clip_frames)
-        out = self._split(images[:, None].expand(-1, frames, -1, -1, -1))
-        return map_parts(out, lambda part: part[::frames])
+    def _try_forward(self) -> Decomposition:
+        return self.forward(self._trial_images(3))
 
-    def forward_clip(self, inputs: Inputs) -> Decomposition:
-        """Splits all frames of one video."""
-        return self._split(inputs["image"][None])
+    def forward(self, images: Inputs) -> Decomposition:
+        return self._split(self.prepare(images))
+
+    def rebuilt(self, **changes: Any) -> Any:
+        return wrapped(self.spec, self.image_size, self.slot_count, self.clip_frames)
 
     def _split(self, given: Tensor) -> Decomposition:
         # Many models draw their first slots at random. Their scores must repeat all the same.
@@ -94,14 +93,15 @@ class CustomModel(SlotModel):
         except WrongForm as problem:
             raise self.spec.error(str(problem), self.form) from None
 
-    def loss(self, inputs: Inputs, step: Tensor, draws: Tensor) -> dict[str, Tensor]:
-        given = inputs["image"].contiguous()
-        if self.takes_clips:
-            given = given.unflatten(0, (-1, self.clip_frames))
+    def _training_batch(self, images: Tensor) -> Tensor:
+        return self.prepare(images).contiguous()
 
-        if self.has_own_loss:
-            returned = self.net.loss(given, step=step) if self.reads_step else self.net.loss(given)
-            return self._summed(returned)
+    def loss(self, images: Tensor, step: Tensor) -> dict[str, Tensor]:
+        given = self._training_batch(images)
+        if self._has_own_loss:
+            returned = self.net.loss(given, step=step) if self._reads_step else self.net.loss(given)
+            # A subclass of one of our models returns its total, and scalars that are only logged.
+            return returned if isinstance(self.net, SlotModel) else self._summed(returned)  # type: ignore[no-any-return]
 
         rebuilt = custom_outputs.as_decomposition(self.net(given)).reconstruction
         assert rebuilt is not None
@@ -119,36 +119,28 @@ class CustomModel(SlotModel):
         terms = {str(name): term.reshape(()).float() for name, term in terms.items()}
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
-    def own_optimizers(self) -> Any:
+    def configure_optimizers(self) -> Any:
         with self._blamed("configure_optimizers", "one optimiser, as in Lightning"):
             return self.net.configure_optimizers()
 
     def check_trainable(self) -> None:
-        super().check_trainable()
         if hooks := sorted(name for name in _UNUSED_HOOKS if _overrides(self.net, name)):
             raise self.spec.error(
                 f"has `{hooks[0]}`, which the suite would never call",
                 "no hook but `forward`, `loss` and `configure_optimizers`; put other work into "
                 f"trainer.callbacks, or set `{hooks[0]} = None` if it may be left out",
             )
-        require(
-            self.clip_frames > 1 or not self.takes_clips,
-            f"{self.title} takes clips, so it needs data.frames above 1",
-        )
-        if not self.has_loss:
+        if not has(self, "loss"):
             raise self.spec.error("has neither a `loss` nor a `reconstruction` to train on")
 
         images = self._trial_images(3 * self.clip_frames)
         first_step = torch.zeros((), dtype=torch.long, device=images.device)
-        with evaluating(self), torch.enable_grad(), self._blamed("loss", LOSS_FORM):
-            loss = self.loss({"image": images}, first_step, torch.empty(0))["loss"]
+        with self._on_trial("loss", LOSS_FORM), torch.enable_grad():
+            loss = self.loss(images, first_step)["loss"]
         if not loss.requires_grad:
             raise self.spec.error("has a loss without a gradient", LOSS_FORM)
 
-    def as_backbone(self, layers: Sequence[str] | None = None) -> Backbone:
-        if self.takes_clips:  # its layers have an axis of time, so only its slots are read
-            return super().as_backbone(layers)
-
+    def as_backbone(self, layers: Sequence[str] | None = None) -> Backbone | None:
         backbone = open_backbone(self.net, layers)
         backbone.fixed_size = backbone.scene_size = self.image_size
         return backbone
@@ -156,13 +148,23 @@ class CustomModel(SlotModel):
     def _trial_images(self, count: int) -> Tensor:
         """Smooth colours."""
         colours = torch.rand(count, 3, 4, 4, generator=torch.Generator().manual_seed(0))
-        return resize(colours, (self.image_size, self.image_size)).to(self.mean)
+        return resize(colours, (self.image_size, self.image_size)).to(self._device)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.net.parameters(), torch.empty(0)).device  # type: ignore[no-any-return]
+
+    @contextmanager
+    def _on_trial(self, method: str, form: str) -> Iterator[None]:
+        in_float32 = torch.autocast(self._device.type, enabled=False)
+        with evaluating(self), in_float32, self._blamed(method, form):
+            yield
 
     @contextmanager
     def _blamed(self, method: str, form: str) -> Iterator[None]:
         """Reports an exception as a fault of the user's method."""
         try:
-            with seeded(0, "trial", self.mean.device):
+            with seeded(0, "trial", self._device):
                 yield
         except InputError:
             raise
@@ -170,6 +172,38 @@ class CustomModel(SlotModel):
             size = f"{self.image_size} x {self.image_size}"
             problem = f"fails in `{method}`, with images of {size} ({first_line(error)})"
             raise self.spec.error(problem, form) from error
+
+
+class CustomClipModel(CustomModel):
+    """Runs a `net` whose inputs and outputs have an axis of time."""
+
+    form = custom_outputs.CLIP_FORM
+
+    def _try_forward(self) -> Decomposition:
+        out = super()._try_forward()
+        self.forward_clip(self._trial_images(self.clip_frames + 3))  # a video is longer than a clip
+        return out
+
+    def forward(self, images: Inputs) -> Decomposition:
+        """To this model, an image is a clip in which nothing moves."""
+        frames = max(2, self.clip_frames)
+        out = self._split(self.prepare(images)[:, None].expand(-1, frames, -1, -1, -1))
+        return map_parts(out, lambda part: part[::frames])
+
+    def forward_clip(self, frames: Tensor) -> Decomposition:
+        """Splits all frames of one video."""
+        return self._split(self.prepare(frames)[None])
+
+    def _training_batch(self, images: Tensor) -> Tensor:
+        return super()._training_batch(images).unflatten(0, (-1, self.clip_frames))  # type: ignore[no-any-return]
+
+    def check_trainable(self) -> None:
+        problem = "takes clips, so it needs data.frames above 1"
+        require(self.clip_frames > 1, f"{self.spec.title} {problem}")
+        super().check_trainable()
+
+    def as_backbone(self, layers: Sequence[str] | None = None) -> None:
+        """Its layers have an axis of time, so only its slots are probed."""
 
 
 def _overrides(net: nn.Module, name: str) -> bool:

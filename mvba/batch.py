@@ -8,31 +8,39 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from datamodules.batches import FILLER
+from datamodules.batches import FILLER, as_floats
 from datamodules.batches import Batch as SceneBatch
 from datamodules.sample import image_and_mask
+from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import require
-from mvba.models.base import Inputs, checked_images
+from mvba.images import checked_images
+from mvba.models.base import Features, Inputs
+from mvba.storage.feature_store import WithFeatures, in_float32
 
 
-class Batch(NamedTuple):
+class ImageBatch(NamedTuple):
     images: Tensor  # B x 3 x H x W in [0, 1]
     masks: Tensor | None  # B x H x W, the true ones. Training never looks at them.
     position: Tensor  # B: each scene's index in its split; all 0 from a loader of the user's
-    inputs: Inputs | None = None  # the model's, if they were cached
+    features: Features | None = None  # the images' embedding, for a model on a backbone
     frames: int = 1  # of each clip, if a loader of the user's gave B x T x 3 x H x W
 
+    @property
+    def inputs(self) -> Inputs:
+        """What the model is given."""
+        return self.features or self.images
 
-def as_batch(batch: Any) -> Batch:
+
+def as_batch(batch: Any) -> ImageBatch:
     """Takes a batch of scenes, images alone, (images, masks), or a mapping of `image` and `mask`.
 
     Class labels in the place of masks, as torchvision's data sets give them, are left out.
     Clips, B x T x 3 x H x W, become BT images.
     """
-    if isinstance(batch, Batch):
+    if isinstance(batch, ImageBatch):
         return batch
     if isinstance(batch, SceneBatch):
-        return Batch(batch.images, batch.masks, batch.position)
+        return ImageBatch(batch.images, batch.masks, batch.position)
     images, masks = image_and_mask(batch)
     require(
         isinstance(images, Tensor),
@@ -44,17 +52,53 @@ def as_batch(batch: Any) -> Batch:
     images = checked_images(images)
     position = torch.zeros(len(images), dtype=torch.long)
     if not isinstance(masks, Tensor) or masks.ndim < 3:
-        return Batch(images, None, position)
+        return ImageBatch(images, None, position)
     masks = masks.squeeze(1)
     due = (len(images), *images.shape[2:])
     require(
         masks.shape == due and not masks.is_floating_point(),
         f"masks must be whole numbers of shape {due}, not {masks.dtype} {tuple(masks.shape)}",
     )
-    return Batch(images, masks, position)
+    return ImageBatch(images, masks, position)
 
 
-def with_padding_marked(batch: Batch, trainer: Trainer, batch_idx: int, loader_idx: int) -> Batch:
+def on_device(batch: Any, device: torch.device) -> ImageBatch:
+    """Moves any loader's batch. True masks stay where they are, since only the CPU scores them."""
+
+    def moved(x: Tensor) -> Tensor:
+        return x.to(device, non_blocking=device.type == "cuda")
+
+    features = None
+    if isinstance(batch, WithFeatures):
+        batch, cached = batch
+        features = cached and in_float32({name: moved(x) for name, x in cached.items()})
+    if isinstance(batch, SceneBatch):
+        return ImageBatch(as_floats(moved(batch.pixels)), batch.masks, batch.position, features)
+
+    converted = as_batch(batch)
+    return converted._replace(images=converted.images.to(device, torch.float32))
+
+
+def scene_data(trainer: Trainer) -> SceneDataModule | None:
+    """Returns the Trainer's data module, if it is ours."""
+    data = getattr(trainer, "datamodule", None)
+    return data if isinstance(data, SceneDataModule) else None
+
+
+def require_clips(clip_frames: int, batch: ImageBatch, trainer: Trainer) -> None:
+    """Raises if a video model is given loose images. It would carry slots from one to the next."""
+    data = scene_data(trainer)
+    frames = data.options.frames if data else batch.frames
+    require(
+        clip_frames in (1, frames),
+        f"data.frames is {clip_frames} for the module and {frames} for its data; "
+        "give the Trainer a data module that agrees, or batches of B x T x 3 x H x W",
+    )
+
+
+def with_padding_marked(
+    batch: ImageBatch, trainer: Trainer, batch_idx: int, loader_idx: int
+) -> ImageBatch:
     """Under DDP, Lightning pads a user's loader with repeated images. They become fillers."""
     if trainer.world_size == 1:
         return batch

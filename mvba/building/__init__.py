@@ -1,0 +1,1 @@
+"""Builds the model that a config describes, and checks the classes that a user brings."""

@@ -1,0 +1,1 @@
+"""The process that does the work: its devices, its launcher and its signals."""

@@ -16,7 +16,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from mvba.nn.binding import VARIANTS
+from mvba.nn.variants import VARIANTS
 from mvba.runtime import hardware
 from probing.device import pick_device
 

@@ -10,5 +10,5 @@ study:
     full:
     slot_attention: # the published model, on this study's small budget
       model.architecture: slot_attention
-      model.architecture.init_args: {width: 32}
+      model.width: 32
       optimizer: {name: adam, lr: 4.0e-4, beta2: 0.999}

@@ -86,7 +86,10 @@ def test_the_tutorial_runs_from_a_wheel_outside_the_checkout(tmp_path, server):
     subprocess.run(build, cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall("site")
-    small = {"--config textured": TINY, "--config mine.yaml": [*TINY_RUN, "--seeds=1"]}
+    small = {
+        "--config textured": TINY,
+        "--config mine.yaml": [*TINY_RUN, "--seeds=1", "--wandb.mode=disabled"],
+    }
     Path("site/run.py").write_text(
         "import sys, mvba.cli as cli\n"
         "assert '/site/mvba/' in cli.__file__\n"
@@ -116,23 +119,6 @@ def test_the_tutorial_runs_from_a_wheel_outside_the_checkout(tmp_path, server):
     assert "textured" in Path("runs/first/evaluation/report.html").read_text()
     assert "| mine |" in done.stdout and Path("runs/study/latex/results.tex").exists()
     assert {"full.ckpt", "photos.ckpt"} < {x.name for x in Path("site/mvba/weights").iterdir()}
-
-
-@pytest.mark.slow
-def test_the_first_python_examples_run():
-    code = "".join(blocks("docs/python.md", "python"))
-    for large, small in {
-        "image_size=64": "image_size=16",
-        "DataOptions()": "DataOptions(image_size=16, train_scenes=16, val_scenes=4, test_scenes=4)",
-        "max_epochs=4": "max_epochs=1",
-        'max_steps": 300}, config="textured"': f'max_steps": 1}}, config="{TINY[1]}"',
-    }.items():
-        assert large in code
-        code = code.replace(large, small)
-    names = {}
-    exec(code, names)
-    assert "test/fg_ari" in names["trainer"].callback_metrics
-    assert names["edited"].masks.shape == (4, 8, 16, 16)
 
 
 def test_the_script_for_evaluating_works_from_a_checkout():

@@ -82,10 +82,10 @@ def test_the_python_page_runs(monkeypatch):
     """With fewer scenes and steps."""
     page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    small = "DataOptions(train_scenes=32, val_scenes=4, test_scenes=4)"
+    small = "DataOptions(image_size=16, train_scenes=32, val_scenes=4, test_scenes=4)"
     few = '"trainer.max_steps": 2, "data.test_scenes": 4, "data.train_scenes": 4'
+    code = code.replace("max_epochs=4", "max_epochs=1").replace("image_size=64", "image_size=16")
     code = code.replace("DataOptions()", small).replace('"trainer.max_steps": 300', few)
-    code = code.replace("every=250", "every=250, image_size=32, single_images=1, bags=3")
     exec(code, {})
     assert read("runs/demo/evaluation/meta.json")["step"] == 2
 

@@ -29,7 +29,7 @@ def test_the_suite_names_no_variant_or_stage_of_a_model():
         r"(spatial|feature|full)_fixed|alpha_wh|(out|model)\.(where|what|encoder|decoder)"
     )
     allowed = ("mvba.models", "mvba.nn", "mvba.migrate", "mvba.study.ablation")
-    allowed += ("mvba.config.model_options",)
+    allowed += ("mvba.config.model_options", "mvba.building.checks")
     for module, path in FILES.items():
         found = names.search(path.read_text(encoding="utf-8"))
         assert module.startswith(allowed) or not found, (module, found)

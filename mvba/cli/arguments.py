@@ -41,7 +41,6 @@ _OPERANDS = {
 _EXAMPLES = {
     "train": [
         "--model.architecture mine.py:Net --data.root DIR --out runs/mine",
-        "--resume runs/mine",
         "--resume wandb://ENTITY/PROJECT/RUN",
     ],
     "evaluate": ["runs/mine --config textured", "mine.py:Net --weights net.pt --out runs/scores"],

@@ -66,7 +66,7 @@ class ArchitectureOptions:
 
     Args:
         class_path: fast, paper, photos, slot_attention, dinosaur, synchrony or a baseline's name;
-            or a class of your own, as `module.Class` or `path/file.py:Class`.
+            or your class, as `module.Class` or `file.py:Class`.
         init_args: Arguments of the constructor of a class of your own.
     """
 

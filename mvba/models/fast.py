@@ -18,7 +18,7 @@ from mvba.losses.contrast import contrast_cost
 from mvba.losses.rendering import Rendering, with_own_term
 from mvba.models.base import Inputs, SlotModel, keeps_arguments
 from mvba.models.decomposition import Decomposition, combined
-from mvba.nn import binding
+from mvba.nn import binding, variants
 from mvba.nn.decoders import Decoded, RelativeDecoder, decode_pixels
 from mvba.nn.encoders import PatchEncoder, StridedEncoder
 from mvba.nn.frozen import FrozenBackbone
@@ -61,7 +61,7 @@ class Fast(SlotModel):
         alpha_as: Use α as the exponent, or as a plain gain on the normalised signal.
     """
 
-    stage_names = staticmethod(binding.stage_names)
+    stage_names = staticmethod(variants.stage_names)
 
     @keeps_arguments
     def __init__(
@@ -114,7 +114,7 @@ class Fast(SlotModel):
         self.cost_ramp = cost_ramp
         self.contrast_cost = contrast_cost
         channels = frozen.channels if frozen else 3
-        has = binding.variant_named(variant)
+        has = variants.variant_named(variant)
 
         # A stage also gets the arguments above that its constructor names, such as `width`.
         build = StageBuilder(

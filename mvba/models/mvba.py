@@ -1,7 +1,7 @@
 """MVBA as its paper has it: Slot Attention, then power-law WHERE and WHAT binding.
 
 This file has the encoder, the attention and the decoder, and at its end the model that joins them.
-`mvba/nn/binding.py` has α, WHERE, WHAT and the seven variants.
+`mvba/nn/binding.py` has α, WHERE and WHAT, and `mvba/nn/variants.py` lists the seven variants.
 """
 
 import math
@@ -16,9 +16,17 @@ from datamodules.utils.errors import require
 from mvba.losses.rendering import Rendering, with_own_term
 from mvba.models.base import Inputs, SlotModel, keeps_arguments
 from mvba.models.decomposition import Decomposition
-from mvba.nn import binding
+from mvba.nn import binding, variants
 from mvba.nn.decoders import decode_pixels
-from mvba.nn.layers import MLP, Grouping, SlotUpdate, full_precision, squared_error_losses, tokens
+from mvba.nn.layers import (
+    MLP,
+    Grouping,
+    SlotUpdate,
+    full_precision,
+    resize,
+    squared_error_losses,
+    tokens,
+)
 from mvba.nn.pixel_units import PixelUnits
 from mvba.nn.stages import Stage, StageBuilder
 from mvba.nn.weights import draw_xavier
@@ -192,7 +200,7 @@ class MVBA(SlotModel):
         seed: Seed of the first weights. None draws one from torch's global generator.
     """
 
-    stage_names = staticmethod(binding.stage_names)
+    stage_names = staticmethod(variants.stage_names)
 
     @keeps_arguments
     def __init__(
@@ -224,7 +232,7 @@ class MVBA(SlotModel):
         super().__init__(image_size, slots)
         self.slot_dim = slot_dim
         self.units = PixelUnits("published")
-        has = binding.variant_named(variant)
+        has = variants.variant_named(variant)
 
         # A stage also gets the arguments above that its constructor names, such as `width`.
         build = StageBuilder(self.arguments | {"standardise": "published"}, seed)
@@ -256,7 +264,9 @@ class MVBA(SlotModel):
         return self.render(self.bind(self.prepare(images)))
 
     def prepare(self, images: Inputs) -> Tensor:
-        return self.units.standardise(super().prepare(images))
+        """Resizes images, and standardises their pixels as the paper does."""
+        assert isinstance(images, Tensor)
+        return self.units.standardise(resize(images, (self.image_size, self.image_size)))
 
     def bind(self, pixels: Tensor) -> Decomposition:
         """Runs all stages before the decoder, on standardised pixels."""

@@ -1,9 +1,8 @@
-"""MVBA's two binding streams, WHERE and WHAT, their power law, and the seven variants."""
+"""MVBA's two binding streams, WHERE and WHAT, and their power law."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from datamodules.utils.errors import require
 from mvba.nn.layers import MLP, Grouping, dot_products, full_precision, mean_under, tokens
 from mvba.nn.power_sums import TINY, power_sums
+from mvba.nn.variants import Variant
 from mvba.nn.weights import draw_xavier
 
 LARGEST_ALPHA = 3
@@ -19,45 +19,6 @@ _EPS = 1e-8
 
 FixedAlpha = float | list[float] | None
 """One α for both streams, or WHERE's and then WHAT's. None leaves α to the variant."""
-
-
-class Variant(NamedTuple):
-    """One of the seven models of the MVBA paper's ablation."""
-
-    where: bool
-    what: bool
-    learned_alpha: bool
-
-    @property
-    def streams(self) -> list[str]:
-        return [name for name in ("where", "what") if getattr(self, name)]
-
-
-VARIANTS = {
-    "baseline": Variant(where=False, what=False, learned_alpha=False),
-    "spatial_fixed": Variant(where=True, what=False, learned_alpha=False),
-    "feature_fixed": Variant(where=False, what=True, learned_alpha=False),
-    "full_fixed": Variant(where=True, what=True, learned_alpha=False),
-    "spatial": Variant(where=True, what=False, learned_alpha=True),
-    "feature": Variant(where=False, what=True, learned_alpha=True),
-    "full": Variant(where=True, what=True, learned_alpha=True),
-}
-
-
-def variant_named(name: str) -> Variant:
-    require(name in VARIANTS, f"model.variant: {name!r} is not one of {', '.join(VARIANTS)}")
-    return VARIANTS[name]
-
-
-def stage_names(variant_name: str) -> list[str]:
-    """Lists the stages that a variant has, and that can therefore be replaced."""
-    variant = variant_named(variant_name)
-    names = ["encoder", "attention", "decoder", "loss", *variant.streams]
-    if variant.streams:
-        names.append("enhancement")
-    if variant.learned_alpha:
-        names.append("exponent")
-    return names
 
 
 class Alpha(nn.Module):

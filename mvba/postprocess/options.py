@@ -7,10 +7,7 @@ from typing import Any
 from datamodules.utils.errors import require
 
 NAMES = ("none", "colours", "edges")
-ABOUT_NAMES = (
-    "Refines any model's masks before they are scored: none, colours or edges. A new run has none, "
-    "and a trained model keeps what it was stored with."
-)
+ABOUT_NAMES = "Refines any model's masks: none, colours or edges. A new run has none."
 
 RELINKING = "relinking"
 COLOUR_NOISE = 0.05

@@ -1,12 +1,12 @@
 """The MVBA paper's own study: its seven variants, their order, and how it compares them."""
 
-from mvba.nn import binding
+from mvba.nn import variants
 
-VARIANTS = tuple(binding.VARIANTS)
+VARIANTS = tuple(variants.VARIANTS)
 FACTORIAL_ARMS = ["baseline", "spatial", "feature", "full"]  # neither stream, each, and both
 GROUPS = ("architecture only", "enhancement effect", "enhanced models", "cross-type", "other")
 
-_LEARN_ALPHA = [name for name, variant in binding.VARIANTS.items() if variant.learned_alpha]
+_LEARN_ALPHA = [name for name, variant in variants.VARIANTS.items() if variant.learned_alpha]
 _CONTRASTS = (("full_fixed", "full"), ("feature", "full"), ("spatial", "full"))
 
 

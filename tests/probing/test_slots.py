@@ -95,7 +95,7 @@ def test_a_model_that_draws_its_slots_at_random_is_matched_by_the_masks_of_that_
 
 @pytest.mark.slow
 def test_our_slots_are_those_that_gave_the_masks_also_after_a_restart():
-    model = mvba.MVBAModule({"trainer.init_from": "mvba-full"}).model
+    model = mvba.MVBAModule({"trainer.init_from": "mvba-full", "postprocess.restarts": 1}).predictor
     images = SceneDataModule(DataOptions()).batch("val", range(60)).images
     backbone = model.as_backbone()
     _, slots, masks = backbone.slots_and_masks(images)

@@ -12,7 +12,7 @@ import mvba
 from datamodules import DataOptions
 from datamodules.synthetic.moving import moving_scenes
 from mvba.models import MVBA
-from mvba.nn.binding import VARIANTS
+from mvba.nn.variants import VARIANTS
 from mvba.predictor import Predictor
 from tests.released.support import (
     assert_holds_parts,

@@ -10,7 +10,7 @@ import yaml
 import mvba
 from mvba.dotted import flatten
 from mvba.migrate.configs import as_stored
-from mvba.nn.binding import VARIANTS
+from mvba.nn.variants import VARIANTS
 from tests.released.support import (
     assert_holds_parts,
     assert_holds_scores,

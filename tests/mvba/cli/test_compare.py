@@ -92,7 +92,7 @@ def test_what_cannot_be_paired_is_refused_by_name(cli, trained):
 @pytest.mark.slow
 def test_a_run_meets_a_csv_only_through_a_mapping(cli, trained):
     ours = pd.read_csv(trained / "evaluation/per_image.csv", dtype=str)
-    ours[["index", "raw_paper_mse", "l1"]].rename(columns={"raw_paper_mse": "mse"}).to_csv(
+    ours[["index", "paper_mse", "l1"]].rename(columns={"paper_mse": "mse"}).to_csv(
         "theirs.csv", index=False
     )
     cli("compare", trained, "theirs.csv", "--out", "c").refused("theirs.csv", "--columns")

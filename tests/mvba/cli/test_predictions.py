@@ -27,7 +27,7 @@ def test_they_score_as_their_model_does(postprocess, cli):
     WRITERS["index masks"](EACH, list)
     cli("predict", "colour_k_means", "data/test/images", DATA[1], "--out=theirs").ok()
     terms = *DATA, f"--postprocess={postprocess}"
-    untuned = "--model.architecture.init_args.place_weight=0.2"
+    untuned = "--model.place_weight=0.2"
     cli("evaluate", "colour_k_means", untuned, *terms, "--out=model").ok()
     evaluate(cli, *terms, "--model.slots=5").ok()
     for name in ("per_image.csv", "floors.csv"):

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from skimage import data
 
 import mvba
-from mvba.config.effects import experiment_changes
+from mvba.config.effects import experiment_changes, training_changes
 from mvba.config.resolving import resolve
 from mvba.storage.checkpoint import locate, read_checkpoint, restore, stored_config
 from tests.support import SMALL_PROBE_FLAGS, read
@@ -62,7 +62,8 @@ def test_a_model_for_photographs_is_small_and_is_its_recipe(name, recipe):
     path = locate(name)
     config = stored_config(read_checkpoint(path), path, allow_imports=False)
     assert path.stat().st_size < 10e6
-    assert not experiment_changes(resolve({}, recipe), config)
+    assert not training_changes(resolve({}, recipe), config)
+    assert config.postprocess.smoothing and config.postprocess.relink
 
 
 @needs_backbone

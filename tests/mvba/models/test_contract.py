@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mvba
-from mvba.nn.binding import VARIANTS
+from mvba.nn.variants import VARIANTS
 from tests.support import ROOT
 
 

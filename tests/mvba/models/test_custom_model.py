@@ -148,7 +148,12 @@ def test_a_study_sets_it_against_our_models(cli, cells_in_process):
     planned = pd.read_csv("s/comparisons.csv").query("planned")
     assert planned[["metric", "a", "b", "n"]].to_numpy().tolist() == [["fg_ari", "full", "mine", 2]]
     cli("compare", *sorted(Path("s/cells").iterdir()), "--out=c").ok()
-    assert pd.read_csv("c/seeds.csv")["arm"].tolist() == ["full", "full", "OwnLoss", "OwnLoss"]
+    assert pd.read_csv("c/seeds.csv")["arm"].tolist() == [
+        "full",
+        "full",
+        "mine.OwnLoss",
+        "mine.OwnLoss",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import torch
 import mvba
 from mvba.losses.reconstruction import sample_pixels
 from mvba.models import MVBA
-from mvba.nn.binding import VARIANTS, Enhancer, PowerLaw
+from mvba.nn.binding import Enhancer, PowerLaw
+from mvba.nn.variants import VARIANTS
 from mvba.optim import StackedMatrices
 from tests import plain
 

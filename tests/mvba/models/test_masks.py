@@ -11,12 +11,13 @@ from scipy import stats
 
 import mvba
 from datamodules import DataOptions, SceneDataModule
+from mvba.postprocess.options import PostprocessOptions
 from mvba.postprocess.refinement import colour_posterior, smooth_along_edges
 from tests.support import TINY
 
 
 def shipped(**steps):
-    return mvba.MVBAModule.load_from_checkpoint("mvba-full", settings={"model": steps}).model
+    return mvba.load("mvba-full").changed(postprocess=PostprocessOptions(**steps))
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def scenes():
 
 @pytest.mark.slow
 def test_each_step_brings_the_masks_nearer_the_truth(scenes):
-    steps = [{}, {"retries": 1}, {"retries": 1, "colour_noise": 0.05}]
+    steps = [{}, {"restarts": 1}, {"restarts": 1, "colour_noise": 0.05}]
     outs = [shipped(**own).decompose(scenes.images) for own in steps]
     plain, retried, fitted = (
         mvba.score_masks(out.masks.argmax(1), scenes.masks)["miou"].mean() for out in outs
@@ -39,14 +40,14 @@ def test_each_step_brings_the_masks_nearer_the_truth(scenes):
 
 @pytest.mark.slow
 def test_a_retry_does_not_depend_on_the_batch(scenes):
-    model = shipped(retries=2)
+    model = shipped(restarts=2)
     alone = [model.decompose(image[None]).slots for image in scenes.images[:20]]
     together = model.decompose(scenes.images[:20]).slots
     torch.testing.assert_close(torch.cat(alone), together, atol=1e-3, rtol=1e-3)
 
 
 def test_only_an_unedited_scene_keeps_its_fitted_masks(scenes):
-    model = shipped(retries=1, colour_noise=0.05)
+    model = shipped(restarts=1, colour_noise=0.05)
     out = model.decompose(scenes.images[:3])
     edited = model.decode(replace(out, slots=out.slots[[0, 1, 0]]))
     assert not torch.allclose(out.masks, out.painted_masks, atol=0.1)
@@ -79,13 +80,13 @@ def test_smoothing_moves_a_border_to_the_edge():
 @pytest.mark.slow
 def test_slot_mse_is_of_the_painted_masks(cli):
     for name, noise in (("fitted", 0.05), ("painted", 0)):
-        cli("train", *TINY, f"--model.colour_noise={noise}", f"--out={name}").ok()
+        cli("train", *TINY, f"--postprocess.colour_noise={noise}", f"--out={name}").ok()
     a, b = (pd.read_csv(f"{name}/evaluation/per_image.csv") for name in ("fitted", "painted"))
     assert a[["mse", "slot_mse"]].equals(b[["mse", "slot_mse"]]) and not a["ari"].equals(b["ari"])
 
 
 def test_a_step_that_cannot_act_is_refused(cli):
-    cli("train", "--config=paper", "--model.retries=2").refused("restarts", "anew")
+    cli("train", "--config=paper", "--postprocess.restarts=2").refused("restarts", "anew")
     cli("train", "--model.teacher_cost=1").refused("teacher_cost", "no such argument")
     cli("train", "--data.any_colour=true", "--data.colours=red").refused("data.colours")
 

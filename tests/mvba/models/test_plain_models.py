@@ -62,7 +62,8 @@ def test_a_model_builds_from_plain_values_and_learns_from_images(name, tiny_vit)
     model = getattr(models, name)(image_size=32, slots=3, **backbone)
     assert model(IMAGES).masks.shape[:2] == (2, 3)
     model.loss(IMAGES)["loss"].backward()
-    assert all(weight.grad is not None for weight in model.parameters())
+    unreached = [key for key, weight in model.named_parameters() if weight.grad is None]
+    assert unreached in ([], ["decoder.4.phase_bias"])  # the loss reads no phase of the output
 
 
 def test_the_first_weights_follow_torchs_seed_or_the_models_own():

@@ -122,7 +122,7 @@ def test_wandb_lists_only_what_is_true_of_the_model():
 
     mine = wandb_config(resolve({"model.architecture.class_path": named("Halving")}))
     ours = wandb_config(resolve({}))
-    assert (mine["arm"], ours["arm"]) == ("Halving", "full")
+    assert (mine["arm"], ours["arm"]) == ("published_habits.Halving", "full")
     assert not {"slots", "variant"} & mine["model"].keys() and ours["model"]["slots"] == 5
 
 

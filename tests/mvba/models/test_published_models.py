@@ -69,7 +69,7 @@ def small(request, tiny_vit):
 def test_it_keeps_the_contract_and_decodes_its_slots(small):
     config, settings = small
     mvba.check_contract(settings, config)
-    model = mvba.MVBAModule(settings, config).model
+    model = mvba.MVBAModule(settings, config).predictor
     out = model.decompose(torch.rand(2, 3, 20, 30), slots=9)
     assert out.masks.shape == (2, 9, 20, 30)
     torch.testing.assert_close(model.decode(out).masks, out.masks)

@@ -66,7 +66,7 @@ def test_planted_phases_become_masks_and_colours(monkeypatch):
     z = torch.polar((truth > 0) + 0.001, 2.5 * truth).expand(1, 3, -1, -1)
     model = ComplexAutoEncoder(32)
     monkeypatch.setattr(model, "layers", lambda _: {"output": Complex(z.real, z.imag, z.abs())})
-    out = model.decompose(torch.zeros(1, 3, 32, 32))
+    out = model(torch.zeros(1, 3, 32, 32))
     assert adjusted_rand_score(truth.flatten(), out.masks.argmax(1).flatten()) == 1
     background, first, second = (out.pictures["phases"][0][:, truth == n][:, 0] for n in range(3))
     assert background.max() < 0.02 and first.argmax() != second.argmax()

@@ -10,7 +10,7 @@ import pytest
 from datamodules.options import DataOptions
 from mvba.config.options import TrainerOptions
 from mvba.config.resolving import resolve
-from mvba.nn.binding import VARIANTS
+from mvba.nn.variants import VARIANTS
 from mvba.runtime.hardware import loader_workers
 from mvba.study import launch, published
 from tests.support import TINY_RUN

@@ -89,5 +89,5 @@ def test_synergy_is_the_planted_interaction_of_the_two_streams(planted):
     assert (row.ci_low, row.ci_high, row.p) == pytest.approx(
         (*oracle.confidence_interval(), oracle.pvalue)
     )
-    assert row.ci_low < planted < row.ci_high and row.sum_of_gains == pytest.approx(0.5, abs=0.03)
+    assert (row.synergy, row.sum_of_gains) == pytest.approx((planted, 0.5), abs=0.03)
     assert synergy_table(seeds.query("arm != 'spatial'"), "mse", lower_is_better=True) is None

@@ -50,9 +50,9 @@ def test_a_killed_study_gives_the_tables_of_an_unbroken_one(cli, spawn, cells_in
         2,
         True,
     )
-    means = [read(f"full{seed}/evaluation/summary.json")["raw_paper_mse"] for seed in (0, 1)]
+    means = [read(f"full{seed}/evaluation/summary.json")["paper_mse"] for seed in (0, 1)]
     assert row.mean_b == pytest.approx(sum(means) / 2)
-    floors = pd.read_csv("full0/evaluation/floors_raw.csv", index_col=0)
+    floors = pd.read_csv("full0/evaluation/floors.csv", index_col=0)
     rows = pd.read_csv("s/comparisons.csv").query("unit == 'seed'").set_index("metric")
     assert rows.mean_b["miou"] < floors["colour components"]["miou"]  # after so few steps
     assert rows.limit["miou"] == "floor" and "floor" not in str(rows.limit["conjunction_error"])

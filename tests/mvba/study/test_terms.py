@@ -73,7 +73,7 @@ def test_effects_are_in_points_too(finished):
     "study",
     [
         {"arms": {"full": {"postprocess": "edges"}, "baseline": None}},
-        {"arms": {"full": {"model.retries": 1}, "baseline": None}},
+        {"arms": {"full": {"postprocess.restarts": 1}, "baseline": None}},
         {"axes": {"postprocess.smoothing": [0, 4]}},
     ],
 )
@@ -98,7 +98,9 @@ def test_restarts_are_refused_unless_every_arm_can_have_them(cli):
 
 
 @pytest.mark.slow
-def test_compare_takes_raw_scores_or_those_that_all_inputs_share(cli, trained, finished):
+def test_compare_takes_raw_scores_or_those_that_all_inputs_share(cli, finished):
+    trained = Path("refined")
+    cli("train", *TINY, "--postprocess=colours", "--postprocess.restarts=1", "--out", trained).ok()
     mine = finished / "cells/mine-seed0"
     cli("compare", trained, mine, "--out=c").ok()
     ours = read(trained / "evaluation/summary.json")

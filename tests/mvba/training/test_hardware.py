@@ -16,8 +16,9 @@ from datamodules import DataOptions, SceneDataModule
 from mvba.config.options import TrainerOptions
 from mvba.config.resolving import resolve
 from mvba.nn.layers import resize
+from mvba.runtime import hardware
 from mvba.runtime.launcher import launch
-from mvba.training import graphed, hardware, replay
+from mvba.training import graphed, replay
 from probing.device import exact_float32
 from tests.support import TINY, assert_same_course, read
 

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from mvba.nn.slot_attention import Grouping
 from sklearn.metrics import adjusted_rand_score
 from torch.utils.data import DataLoader
 
@@ -15,6 +14,7 @@ from datamodules import DataOptions, SceneDataModule
 from datamodules.synthetic.moving import moving_scenes
 from mvba.losses.contrast import contrast_cost
 from mvba.nn.clustered_attention import ClusteredSlotAttention
+from mvba.nn.layers import Grouping
 from mvba.nn.local_attention import CARRIED, LocalSlotAttention
 from mvba.postprocess.tracked import Tracked, Way
 from tests.datamodules.readers.writers import save

@@ -22,6 +22,7 @@ class Clip(NamedTuple):
     name: str
     frames: Callable[[], Iterator[Item]]
     rows: Sequence[int] = ()  # of its frames, in a stored set
+    frame_names: Sequence[str] = ()  # if its frames are files
 
 
 def drawn_clips(options: DataOptions, split: Split, count: int) -> list[Clip]:

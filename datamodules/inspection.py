@@ -17,7 +17,7 @@ from datamodules.discovery.names import brief, folder_of, words
 from datamodules.leaks import LeakFinder, threads_for
 from datamodules.readers.folder import CLASS_ADVICE
 from datamodules.readers.images import NEARLY_BLACK
-from datamodules.readers.masks import border
+from datamodules.readers.masks import border, is_blurred
 from datamodules.readers.stored import StoredData, StoredScenes
 from datamodules.sample import Split
 
@@ -82,7 +82,7 @@ def _look(
         "objects_after": len(np.unique(scene.mask[scene.mask > 0])),
         "on_border": np.unique(edge[edge > 0], return_counts=True)[1].max(initial=0) / len(edge),
         "scattered": 0 if knows_instances else _scattered_objects(scene.mask),
-        "is_blurred": _is_blurred(item.ids),
+        "is_blurred": is_blurred(item.ids),
     }
 
 
@@ -94,23 +94,6 @@ def _scattered_objects(mask: NDArray[np.integer]) -> int:
         areas = np.bincount(pieces.ravel())[1:]
         count += int((areas >= max(4, 0.2 * areas.sum())).sum() > 1)
     return count
-
-
-def _is_blurred(ids: NDArray[np.integer]) -> bool:
-    """Blurring leaves values at the edges, which nowhere fill a square of 2 x 2 pixels."""
-    corner = ids[:-1, :-1]
-    is_solid = (corner == ids[1:, :-1]) & (corner == ids[:-1, 1:]) & (corner == ids[1:, 1:])
-    thin_values = np.setdiff1d(ids[ids > 0], corner[is_solid])
-    return len(thin_values) > 4 and max(_ramp_share(ids), _ramp_share(ids.T)) > 0.2
-
-
-def _ramp_share(ids: NDArray[np.integer]) -> float:
-    """The share of the steps along rows that lead at once to a third value."""
-    a = ids[:, :-2]
-    b = ids[:, 1:-1]
-    c = ids[:, 2:]
-    steps = (a != b) & (a >= 0) & (b >= 0)
-    return float((steps & (b != c) & (a != c) & (c >= 0)).sum() / max(20, steps.sum()))
 
 
 Warnings = Iterator[tuple[str, str]]
@@ -175,11 +158,11 @@ def _on_masks(sample: pd.DataFrame) -> Doubts:
             f"{text}; list all values or layers that are no object in data.background",
         )
 
-    is_blurred = sample["is_blurred"].astype(bool)
+    are_blurred = sample["is_blurred"].astype(bool)
     scattered = sample["name"][sample["scattered"] > 0]
     is_often_scattered = sample["scattered"].sum() > _SCATTERED * sample["objects_after"].sum()
-    if is_blurred.mean() > 0.25:
-        text = f"masks such as that of {sample['name'][is_blurred].iloc[0]} look blurred"
+    if are_blurred.mean() > 0.25:
+        text = f"masks such as that of {sample['name'][are_blurred].iloc[0]} look blurred"
         advice = "resize masks by nearest neighbour, or name them with data.masks if they are right"
         yield "masks", f"{text}, which makes objects of their edges; {advice}"
     elif len(scattered) > 2 and is_often_scattered:

@@ -35,7 +35,8 @@ _HEADINGS = {
     "split": ("split", "splits", "subset", "partition"),
     "video": ("video", "video_id", "video_name", "clip", "clip_id", "sequence"),
     "frame": ("frame", "frame_id", "frame_index", "frame_number"),
-    **{name: (name,) for name in ("group", "layout", "classes", "background", "ignore")},
+    "group": ("group", "group_id", "group_name"),
+    **{name: (name,) for name in ("layout", "classes", "background", "ignore")},
 }
 
 
@@ -249,7 +250,9 @@ def _check_headings(rows: _Rows) -> None:
     absent = [name for name, heading in rows.headings.items() if heading is None]
     for heading in table.columns.keys() - set(rows.headings.values()):
         cells = table.columns[heading]
-        meant = difflib.get_close_matches(heading, {"mask", "split", "video", "frame"}, 1, 0.7)
+        meant = difflib.get_close_matches(
+            heading, {"mask", "split", "video", "frame", "group"}, 1, 0.7
+        )
         if all(cell.casefold() in SPLIT_WORDS for cell in cells):
             meant = ["split"]
         elif not meant and all(cell.lower().endswith(".png") for cell in filter(None, cells)):

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from datamodules.batches import FILLER, Batch, CachedSplit, NumberedScenes, collate
 from datamodules.clips import Clip, drawn_clips, require_video_masks, stored_clips, stored_frames
 from datamodules.inspection import survey
-from datamodules.leaks import LeakFinder
+from datamodules.leaks import OF_ANOTHER_ARM, LeakFinder
 from datamodules.loading import BatchSet, scene_loader
 from datamodules.options import PROTOCOLS, DataOptions, DatasetOptions
 from datamodules.order import (
@@ -30,7 +30,7 @@ from datamodules.order import (
 from datamodules.readers.dataset import OwnDataset
 from datamodules.readers.images import fit_image
 from datamodules.readers.opening import open_stored
-from datamodules.readers.signatures import Signatures, joined
+from datamodules.readers.signatures import DIGEST, Signatures, joined
 from datamodules.readers.stored import StoredData, StoredScenes
 from datamodules.sample import ENDLESS, SPLITS, SceneSet, Split
 from datamodules.synthetic.generated import GeneratedScenes
@@ -85,7 +85,7 @@ class SceneDataModule(LightningDataModule):
         self.leak_finder = LeakFinder(self.stored) if self.stored else None
         self.leaks: dict[str, str] = {}  # why each such test image was left out, by its name
         self._is_inspected = False
-        self._seen: Signatures | None = None  # what the test split was last checked against
+        self._seen: Signatures | None = None  # the digests that the test split was last checked for
         self._clips: dict[Split, list[Clip]] = {}
         self._splits = {split: self._open(split) for split in SPLITS}
         self.workers = self.options.workers or 0
@@ -243,17 +243,35 @@ class SceneDataModule(LightningDataModule):
         """The signatures by which copies of them are known. Drawn scenes need none."""
         return self.leak_finder.of_training() if self.leak_finder else None
 
-    def leave_out_leaks(self, trained_on: Signatures | None = None) -> None:
-        """Takes out of the test split what was trained on, here or as `trained_on` says."""
+    def leave_out_leaks(
+        self,
+        trained_on: Signatures | None = None,
+        sources: Sequence[StoredData] = (),
+        also: Collection[str] = (),
+    ) -> None:
+        """Takes out of the test split what was trained on.
+
+        Args:
+            trained_on: The signatures of further training images, beside this data's own.
+            sources: The data sets that hold those images, as far as they are at hand.
+            also: The names of test images to leave out in any case.
+        """
         stored = self.stored
         if not (stored and self.leak_finder) or self.test_on != "test":
             return
-        seen = joined([self.leak_finder.of_training(), trained_on])
-        if self._seen is not None and np.array_equal(seen, self._seen):
+        finders = list(map(LeakFinder, sources))
+        seen = joined(
+            [self.leak_finder.of_training(), trained_on, *(x.of_training() for x in finders)]
+        )
+        asked = joined([self.leak_finder.of_training(), trained_on])[:, DIGEST]
+        if self._seen is not None and np.array_equal(asked, self._seen):
             return
 
-        self._seen = seen
-        reasons = self.leak_finder.leaks(seen)
+        self._seen = asked
+        reasons = {
+            row: OF_ANOTHER_ARM for row in stored.rows_of("test") if stored.name(row) in also
+        }
+        reasons |= self.leak_finder.leaks(seen, finders)
         leaks = {stored.name(row): reason for row, reason in reasons.items()}
         if leaks == self.leaks:
             return

@@ -10,10 +10,10 @@ from PIL import Image
 
 from datamodules.clips import Clip
 from datamodules.discovery.files import (
+    in_order_of_time,
     is_image,
     is_unreadable_picture,
     list_files,
-    natural_key,
     unread_pictures,
 )
 from datamodules.discovery.names import MASK_WORDS, PASS_WORDS, brief, folder_of, stem, words
@@ -30,7 +30,11 @@ def clip_at(path: Path) -> Clip:
         read = read_frames if is_image(path.name) else _video_frames
         return Clip(path.stem, lambda: map(Item, read(path)))
     names = _frame_files(path)
-    return Clip(path.resolve().name, lambda: (Item(read_image(path / name)) for name in names))
+    return Clip(
+        path.resolve().name,
+        lambda: (Item(read_image(path / name)) for name in names),
+        frame_names=[stem(name.rpartition("/")[2]) for name in names],
+    )
 
 
 def _frame_files(folder: Path) -> list[str]:
@@ -56,14 +60,14 @@ def _frame_files(folder: Path) -> list[str]:
     )
     stems = list(map(stem, frames))
     require(len(set(stems)) == len(stems), f"{folder}: holds some frames in two formats")
-    return sorted(frames, key=natural_key)
+    return in_order_of_time(frames)
 
 
 def _video_frames(path: Path) -> Iterator[Image.Image]:
     try:
         import av
     except ImportError as error:
-        raise InputError(f"{path}: reading videos needs `pip install 'mvba[video]'`") from error
+        raise InputError(f"{path}: reading videos needs `pip install av`") from error
 
     # We open the file ourselves, so that a playlist cannot make the decoder fetch anything.
     options = {"protocol_whitelist": "", "max_pixels": str(MAX_PIXELS)}

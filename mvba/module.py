@@ -17,7 +17,7 @@ from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import require
 from mvba.batch import ImageBatch, as_batch, on_device, require_clips, scene_data
 from mvba.building.build import gives_attention
-from mvba.building.own_optimizer import for_trainer, own_optimizer
+from mvba.building.own_optimizer import long_epoch_of, own_optimizer
 from mvba.callbacks.mask_choice import MaskChoice
 from mvba.callbacks.scene_data import FeatureCaching, TrainingImages
 from mvba.callbacks.training_log import TrainingLog
@@ -29,6 +29,7 @@ from mvba.models.decomposition import Decomposition
 from mvba.module_arguments import Built, built_from, built_from_checkpoint, module_settings
 from mvba.nn.weights import seed_all
 from mvba.optim import Optimizer, clip_gradients, schedule
+from mvba.plain import without_numpy
 from mvba.predictor import BeforeAndAfter, Predictor
 from mvba.storage import checkpoint as checkpoints
 from probing.backbones import Backbone
@@ -193,10 +194,10 @@ class MVBAModule(LightningModule):
     # The optimiser.
 
     def configure_optimizers(self) -> Any:
-        own = own_optimizer(self.predictor) if self.config.optimizer.name == "auto" else None
-        if own is None:
+        if self.config.optimizer.name != "auto" or not has(self.model, "configure_optimizers"):
             return Optimizer(self, self.config.optimizer)
-        return [own.optimizer], for_trainer(own.schedulers, self._trainer)
+        own = own_optimizer(self.predictor, long_epoch_of(self._trainer) or self._trainer)
+        return [own.optimizer], own.schedulers
 
     def configure_gradient_clipping(
         self,
@@ -270,6 +271,7 @@ class MVBAModule(LightningModule):
             checkpoint["data"] = asdict(with_whole_paths(data.options))
         elif self.trainer.train_dataloader is not None:
             checkpoint["data"] = None
+        checkpoint |= without_numpy(checkpoint)  # such as a learning rate from a user's schedule
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.admit(checkpoint, "the checkpoint")  # Lightning has read the file itself

@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,24 +46,28 @@ class Results:
             self._require_ours(out, present)
 
     @contextmanager
-    def writing(self, out: Path, keeps_earlier: bool = False) -> Iterator[Path]:
-        """Yields the draft folder to write to. Call it with `out` locked."""
+    def writing(self, out: Path, keeps: Callable[[str], bool] | None = None) -> Iterator[Path]:
+        """Yields the draft folder to write to. Call it with `out` locked.
+
+        `keeps` says which of the earlier files stay, if they are not replaced. By default none do.
+        """
         draft = out / f".{self.kind}.partial"
         try:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
             yield draft
-            self._move_in(draft, out, keeps_earlier)
+            self._move_in(draft, out, keeps)
         except OSError as error:
             raise InputError(f"{out}: cannot write there ({first_line(error)})") from error
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _move_in(self, draft: Path, out: Path, keeps_earlier: bool) -> None:
+    def _move_in(self, draft: Path, out: Path, keeps: Callable[[str], bool] | None) -> None:
         files = (path for path in draft.rglob("*") if path.is_file())
         new = {path.relative_to(draft).as_posix(): [_digest(path)] for path in files}
         old = self._digests(out)
-        stale = set() if keeps_earlier else {*self._present(out), *old} - new.keys()
+        kept = {name: digests for name, digests in old.items() if keeps and keeps(name)}
+        stale = {*old, *([] if keeps else self._present(out))} - new.keys() - kept.keys()
         displaced = sorted(name for name in {*new, *stale} if os.path.lexists(out / name))
         if self._is_older(out):
             _set_aside(out, displaced)
@@ -77,7 +81,7 @@ class Results:
         for name in sorted(new, key=lambda name: name == self.last):
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             os.replace(draft / name, out / name)
-        write_json(self._digest_file(out), (old if keeps_earlier else {}) | new)
+        write_json(self._digest_file(out), kept | new)
 
     def _present(self, out: Path) -> list[str]:
         paths = (path for pattern in self.patterns for path in out.glob(pattern))

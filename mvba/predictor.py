@@ -50,6 +50,7 @@ class Predictor(nn.Module):
         title: Names the model in messages.
         seed: That of its first weights, from which any slots that are added get theirs.
         custom_classes: The user's classes that it was built from, by the model's attribute.
+        code: A digest of each file of the user's that was imported when it was built.
         training_images: The stored images that it was trained on, which no test may hold.
     """
 
@@ -64,6 +65,7 @@ class Predictor(nn.Module):
         title: str = "the model",
         seed: int = 0,
         custom_classes: Mapping[str, ComponentSpec] | None = None,
+        code: Mapping[str, str | None] | None = None,
         training_images: Signatures | None = None,
     ) -> None:
         vars(self)["model"] = model  # not as a child, or the names of its weights would change
@@ -78,6 +80,7 @@ class Predictor(nn.Module):
         self.title = title
         self.seed = seed
         self.custom_classes = dict(custom_classes or {})
+        self.code = dict(code or {})
         self.training_images = training_images
         self.chunk_size: int | None = None  # images at once; it is set when memory runs out
         require(
@@ -235,6 +238,7 @@ class Predictor(nn.Module):
             "title": self.title,
             "seed": self.seed,
             "custom_classes": self.custom_classes,
+            "code": self.code,
             "training_images": self.training_images,
         }
         return type(self)(**(arguments | changes))

@@ -22,6 +22,9 @@ class ModelStages(Backbone):
         super().__init__(name, predictor)
         self.scene_size = predictor.image_size
 
+    def submodules(self) -> dict[str, nn.Module]:
+        return {name: part for name, part in self.module.model.named_modules() if name}
+
     def settings(self) -> object:
         backbone = self.module.backbone
         return [

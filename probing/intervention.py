@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from datamodules.utils.errors import require
 from probing.backbones import Backbone, open_backbone
 from probing.backbones.axes import as_tokens
-from probing.backbones.base import main_tensor
+from probing.backbones.submodules import main_tensor
 
 Edit = Callable[[Any], Any]
 _TRIAL_SIZE = 64

@@ -73,7 +73,7 @@ def probe_all(
             task.check(backbone)
 
     rows: dict[str, list[Row]] = defaultdict(list)
-    notes = [*tasks.notes, *(note for backbone in backbones for note in backbone.notes)]
+    notes = list(tasks.notes)
 
     def measure(backbone: Backbone, some_tasks: Iterable[Task]) -> None:
         subject = Subject(backbone, options, progress, notes)
@@ -100,4 +100,4 @@ def probe_all(
             scores = task.further_scores([x for x in rows[task.table] if x["backbone"] in names])
             ranking += sorted(scores, key=lambda row: -row["score"])
         rows |= {"ranking": ranking, "differences": differences}
-    return Result.of(rows, notes)
+    return Result.of(rows, [*notes, *(note for x in backbones for note in x.notes)])

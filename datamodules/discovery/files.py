@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 
 _IMAGES = (
@@ -13,12 +15,24 @@ _UNREADABLE_PICTURES = (
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf"),
 )
 VIDEOS = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg")
+_NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 _CONTAINERS = (".npy", ".npz", ".mat", ".pt", ".pkl", ".parquet", ".zip", ".tar", ".gz", ".tgz")
 
 
 def natural_key(name: str) -> list[str]:
     """Sorts image_2 before image_10, the same on every system."""
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name]
+
+
+def in_order_of_time(names: Sequence[str]) -> list[str]:
+    """Sorts frames by the numbers in their names, such as 12 or 0.75, if only those differ.
+
+    Frames that are named in any other way keep their order.
+    """
+    stems = {name: os.path.splitext(name)[0] for name in names}
+    if len({_NUMBER.sub("0", stem) for stem in stems.values()}) > 1:
+        return list(names)
+    return sorted(names, key=lambda name: list(map(Decimal, _NUMBER.findall(stems[name]))))
 
 
 def list_files(root: Path) -> list[str]:

@@ -17,6 +17,9 @@ Keys = dict[str, tuple[str, ...]]
 """For each file, the words that an image's path and its mask's have in common."""
 
 
+_MASK_ENDING = re.compile(rf"[_ .-]({'|'.join(sorted(naming.MASK_WORDS))})$", re.IGNORECASE)
+
+
 class Pairing(NamedTuple):
     images: list[str]
     masks: dict[str, str]  # by image; an image that is only trained on may have none
@@ -26,8 +29,10 @@ class Pairing(NamedTuple):
 def pair_up(source: Source, is_partial: bool = False) -> Pairing:
     """With `is_partial`, any image may lack a mask, and is then left out."""
     files = source.images
-    keys = {name: _key(name) for name in files}
+    image_folders = _folders_beside_their_masks(files)
+    keys = {name: _key(_as_if_beside_image(name, image_folders)) for name in files}
     roles = _roles(source, keys)
+    roles.update((name, "mask") for name in files if folder_of(name) in image_folders)
     images, masks = _images_and_masks(source, roles)
     by_class = [name for name in masks if roles[name] == "classes"]
     by_object = [name for name in masks if roles[name] != "classes"] or by_class
@@ -54,6 +59,18 @@ def pair_up(source: Source, is_partial: bool = False) -> Pairing:
     mask_places = f"files such as {beside[0]}" if beside else places(paired.values())
     source.guess("masks", mask_places or "none")
     return Pairing(images, paired, class_masks)
+
+
+def _folders_beside_their_masks(files: list[str]) -> dict[str, str]:
+    """For each folder such as bear_mask/ that lies beside a bear/, that other folder."""
+    folders = set(map(folder_of, files))
+    stripped = {folder: _MASK_ENDING.sub("", folder) for folder in folders}
+    return {x: other for x, other in stripped.items() if other not in (x, "") and other in folders}
+
+
+def _as_if_beside_image(name: str, image_folders: dict[str, str]) -> str:
+    folder = folder_of(name)
+    return image_folders[folder] + name.removeprefix(folder) if folder in image_folders else name
 
 
 def without_unmasked(

@@ -1,5 +1,7 @@
 """A torch Dataset of the user's, as records. Its items are what a user's loader may give."""
 
+import itertools
+import pickle
 import random
 import threading
 import zlib
@@ -16,13 +18,16 @@ from torch.utils.data import Dataset, IterableDataset
 
 from datamodules.discovery.source import Source
 from datamodules.manifest import Record
-from datamodules.readers.base import Item, Reader
+from datamodules.readers.base import Item, Reader, with_values
+from datamodules.readers.masks import RawMask, guess_void, spread_over
+from datamodules.readers.signatures import shows_the_same
 from datamodules.sample import IGNORE, SPLITS, image_and_mask
 from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import InputError, first_line, require
 from datamodules.utils.plugins import ComponentSpec
 
 _MAX_ITEMS = 10**7
+_COMPARED = 3  # the first items of two splits
 _MARKED = 32  # the records that the fingerprint reads
 _FORM = (
     "an item must be a float image 3 x H x W in [0, 1], (image, mask), or a mapping with `image` "
@@ -60,6 +65,12 @@ def _seeded(*key: object) -> Iterator[None]:
             random.setstate(states[2])
 
 
+def _state_of_generators() -> bytes:
+    return torch.get_rng_state().numpy().tobytes() + pickle.dumps(
+        (np.random.get_state(), random.getstate())
+    )
+
+
 class OwnDataset(Reader):
     """A record is called train[3], or train[3, 0] if it is a frame of a clip.
 
@@ -68,7 +79,7 @@ class OwnDataset(Reader):
     """
 
     layout = "dataset"
-    takes = ""
+    takes = "ignore"
     ids_last = True
     names_tell = False
     is_random = True
@@ -80,24 +91,61 @@ class OwnDataset(Reader):
         self.spec = ComponentSpec("data.dataset", str(given.class_path), Dataset, given.init_args)
         self.description = f"the Dataset {self.spec.kind.__name__}"
         require("split" not in given.init_args, "data.dataset.init_args: `split` is set by mvba")
-        self._sets: dict[str, Any] = {split: self._build(split) for split in SPLITS}
+        self._sets: dict[str, Any] = {}
+        self._build_splits()
         self.splits_given = [split for split in SPLITS if len(self._sets[split])]
         require(self.splits_given, f"{self.spec.title} is empty in every split")
         self._unrepeatable: set[str] = set()
         # The last item is kept, since a clip's frames are asked for in turn.
         self._last: tuple[object, _Frames | None] = None, None
 
-    def _build(self, split: str) -> Any:
-        with _seeded(self.source.options.seed):  # alike for all, as `random_split` needs
+    def _build_splits(self) -> None:
+        """Gives each split's constructor a seed of its own, unless they divide one pool.
+
+        A constructor that divides a pool, as `random_split` does, needs one seed for all splits. It
+        shows that: under one seed, two splits draw just the same numbers, and get different scenes.
+        """
+        built = {split: self._build(split, "train") for split in SPLITS}
+        self._sets = {split: dataset for split, (dataset, _) in built.items()}
+        with _seeded(self.source.options.seed):
+            if all(state == _state_of_generators() for _, state in built.values()):
+                return
+        for first, second in itertools.combinations([x for x in SPLITS if len(self._sets[x])], 2):
+            if built[first][1] == built[second][1] and not self._start_alike(first, second):
+                return
+        self._sets |= {split: self._build(split, split)[0] for split in ("val", "test")}
+
+    def _start_alike(self, first: str, second: str) -> bool:
+        """Whether two splits begin with the same scenes, up to any noise that training adds."""
+
+        def is_same(index: int) -> bool:
+            a, b = (self._item(split, index, seed_of="train") for split in (first, second))
+            if a.masks is not None and b.masks is not None:
+                return np.array_equal(a.masks, b.masks)
+            return shows_the_same(Image.fromarray(a.pixels[0]), Image.fromarray(b.pixels[0]))
+
+        return any(
+            map(is_same, range(min(_COMPARED, len(self._sets[first]), len(self._sets[second]))))
+        )
+
+    def _seed_of(self, split: str) -> tuple[object, ...]:
+        """What sets the random numbers of this split apart from those of the others."""
+        seed = self.source.options.seed
+        return (seed,) if split == "train" else (seed, split)
+
+    def _build(self, split: str, seed_of: str) -> tuple[Any, bytes]:
+        """Also returns the state in which the constructor left the global generators."""
+        with _seeded(*self._seed_of(seed_of)):
             dataset = self.spec.build(
                 "a constructor that takes split='train', 'val' or 'test'; a split may be empty",
                 split=split,
             )
+            state = _state_of_generators()
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
             raise self.spec.error("needs __len__ and __getitem__, so that a run can be resumed")
         if len(dataset) > _MAX_ITEMS:
             raise self.spec.error(f"has more {split} items than the limit of {_MAX_ITEMS:,}")
-        return dataset
+        return dataset, state
 
     def records(self) -> list[Record]:
         return [record for split in self.splits_given for record in self._records_of(split)]
@@ -133,9 +181,9 @@ class OwnDataset(Reader):
         self._unrepeatable.add(split)
         self.source.warn("noise", f"{self.spec.title} {problem}; for an exact resume, {advice}")
 
-    def _item(self, split: str, index: int, key: object = None) -> _Frames:
+    def _item(self, split: str, index: int, key: object = None, seed_of: str = "") -> _Frames:
         try:
-            with _seeded(self.source.options.seed, index, key):
+            with _seeded(*self._seed_of(seed_of or split), index, key):
                 return _as_frames(self._sets[split][index])
         except Exception as error:  # a user's code may raise anything
             where = f"{self.spec.title}, item {index} of {split}"
@@ -162,7 +210,21 @@ class OwnDataset(Reader):
                 f"has {length}; training clips must have one length",
             )
         image = Image.fromarray(frames.pixels[frame])
-        return Item(image, None if frames.masks is None else frames.masks[frame])
+        if frames.masks is None:
+            return Item(image)
+        mask = frames.masks[frame]
+        return Item(image, np.where(RawMask(mask).where(record.ignore or ()), IGNORE, mask))
+
+    def completed(self, records: list[Record]) -> list[Record]:
+        """Finds the value that marks void, such as VOC's 255, as for masks in files."""
+
+        def guess() -> list[str]:
+            sample = spread_over([record for record in records if record.masks])
+            masks = [self._frames_of(record).masks for record in sample]
+            as_raw = [RawMask(x[0].clip(min=0)) for x in masks if x is not None]
+            return guess_void(self.source, as_raw, are_classes=False)
+
+        return with_values(self.source, records, "ignore", guess)
 
     @cached_property
     def _first_training_clip(self) -> _Frames:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from datamodules.discovery.files import natural_key
+from datamodules.discovery.files import in_order_of_time
 from datamodules.discovery.groups import called_frame, without_copy_ending, without_plain_folders
 from datamodules.discovery.names import folder_of, is_plain, stem, words
 from datamodules.discovery.source import Source
@@ -48,13 +48,16 @@ def as_videos(records: list[Record]) -> list[Record]:
 
 
 def with_frame_numbers(records: list[Record]) -> list[Record]:
-    """Numbers the frames of each video from 0, in the order of their names."""
-    unnumbered = [record for record in records if record.video and record.frame is None]
-    counts: Counter[str] = Counter()
-    numbers = {}
-    for record in sorted(unnumbered, key=lambda record: natural_key(record.image)):
-        numbers[record.image] = counts[record.video]
-        counts[record.video] += 1
+    """Numbers the frames of each video from 0, by their names or else in their records' order."""
+    unnumbered = defaultdict(list)
+    for record in records:
+        if record.video and record.frame is None:
+            unnumbered[record.video].append(record.image)
+    numbers = {
+        name: number
+        for names in unnumbered.values()
+        for number, name in enumerate(in_order_of_time(names))
+    }
     return [x._replace(frame=numbers[x.image]) if x.image in numbers else x for x in records]
 
 

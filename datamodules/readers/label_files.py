@@ -1,7 +1,8 @@
 """Pairs test images with the label maps that another program made of them, by their names."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from datamodules.discovery.files import is_image, list_files
-from datamodules.discovery.names import brief, is_plain, named_split, stem
+from datamodules.discovery.names import brief, folder_of, is_plain, named_split, stem
 from datamodules.manifest import file_and_part
 from datamodules.options import DataOptions
-from datamodules.readers.images import MAX_PIXELS, crop_box, fit_labels
-from datamodules.readers.masks import read_raw_mask
+from datamodules.readers.images import crop_box, fit_labels
+from datamodules.readers.masks import spread_over
+from datamodules.readers.predictions import Prediction, coco_results, label_map, mask_folder
 from datamodules.readers.stored import StoredData
-from datamodules.utils.errors import InputError, first_line, require
+from datamodules.utils.errors import InputError, require
 
 _OUR_ENDING = "_segments"  # of what `mvba predict` writes
 
@@ -28,23 +30,33 @@ class LabelFiles:
     """
 
     def __init__(
-        self, folder: Path, stored: StoredData | None, drawn: int, options: DataOptions
+        self, source: Path, stored: StoredData | None, drawn: int, options: DataOptions
     ) -> None:
         self.stored = stored
         self.options = options
-        if stored is None:
-            names = {number: [str(number)] for number in range(drawn)}
-        else:
+        rows: Sequence[int] = range(drawn)
+        if stored:
             rows = stored.splits["test"].rows
             if options.frames > 1:  # a frame without a true mask is not scored
                 rows = [row for row in rows if stored.records[row].masks]
-            names = {row: _parts_of_name(stored, row) for row in rows}
-        self.paths = _paired(folder, names)
+        if source.is_dir():
+            names = {row: _parts_of_name(stored, row) if stored else [str(row)] for row in rows}
+            self.predictions = _paired(source, names)
+        else:
+            self.predictions = coco_results(source, stored, rows)
+        if options.frames > 1:
+            is_of_objects = any(not Path(x.source).is_file() for x in self.predictions.values())
+            require(
+                source.is_dir() and not is_of_objects,
+                "--predictions: a video needs a label map for each frame, in which an object keeps "
+                "its label",
+            )
+        _refuse_blurred(list(self.predictions.values()))
 
     def as_scored(self, row: int) -> NDArray[np.integer]:
         """Cropped and sampled as the true mask is."""
         options = self.options
-        labels = read_labels(self.paths[row])
+        labels = self.predictions[row].read()
         size = (options.image_size,) * 2
         if self.stored:
             size = self.stored.reader_of(row).image(self.stored.records[row]).size
@@ -57,7 +69,7 @@ class LabelFiles:
         self, row: int, size: tuple[int, int]
     ) -> tuple[NDArray[np.integer], NDArray[np.bool_]]:
         """The labels at the image's own size, and which of its pixels a model is shown."""
-        labels = read_labels(self.paths[row])
+        labels = self.predictions[row].read()
         left, top, right, bottom = crop_box(*size, self.options.fit, self.options.crop)
         is_seen = np.zeros(size[::-1], bool)
         is_seen[top:bottom, left:right] = True
@@ -76,8 +88,8 @@ class LabelFiles:
         has_its_proportions = abs(width * size[1] / size[0] - height) <= max(1, 0.02 * height)
         require(
             has_its_proportions,
-            f"{self.paths[row]}: it is {width} x {height}, which is neither square nor shaped like "
-            f"its image of {size[0]} x {size[1]}",
+            f"{self.predictions[row].source}: it is {width} x {height}, which is neither square "
+            f"nor shaped like its image of {size[0]} x {size[1]}",
         )
         return True
 
@@ -86,26 +98,6 @@ def _resized(labels: NDArray[np.integer], size: tuple[int, int]) -> NDArray[np.i
     values, places = np.unique(labels, return_inverse=True)
     resized = Image.fromarray(places.astype(np.int32)).resize(size, Image.Resampling.NEAREST)
     return values[np.asarray(resized)]
-
-
-def read_labels(path: Path) -> NDArray[np.integer]:
-    """H x W. Any whole numbers or colours may name the segments. No code in a file is run."""
-    if path.suffix.lower() != ".npy":
-        return read_raw_mask(path).values.astype(np.int64)
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False).squeeze()
-    except (OSError, ValueError, EOFError, AttributeError) as error:
-        raise InputError(f"{path}: not an array of numbers ({first_line(error)})") from error
-    require(array.size <= MAX_PIXELS, f"{path}: larger than the limit of {MAX_PIXELS:,} pixels")
-    require(
-        array.ndim == 2 and array.size,
-        f"{path}: has shape {array.shape}, and a label map is H x W; for a mask of each slot, save "
-        "their argmax",
-    )
-    kind = array.dtype.kind
-    is_whole = kind in "biu" or (kind == "f" and np.isfinite(array).all() and not (array % 1).any())
-    require(is_whole, f"{path}: a label map must hold whole numbers")
-    return np.array(array, np.int64)
 
 
 def _parts_of_name(stored: StoredData, row: int) -> list[str]:
@@ -117,27 +109,67 @@ def _parts_of_name(stored: StoredData, row: int) -> list[str]:
     return stem((stored.root.absolute() / image).as_posix()).split("/")
 
 
-def _paired(folder: Path, names: dict[int, list[str]]) -> dict[int, Path]:
-    """A file has the name of its image, and may lie in any of the folders that the image does."""
-    by_end = defaultdict(list)
-    for file in list_files(folder):
-        if is_image(file) or file.lower().endswith(".npy"):
-            parts = stem(file).removesuffix(_OUR_ENDING).lower().split("/")
-            by_end[parts[-1].lstrip("0")].append((file, parts))
+def _refuse_blurred(predictions: list[Prediction]) -> None:
+    """Judges a sample of them, as `mvba data` judges true masks."""
+    sample = spread_over(predictions)
+    blurred = [prediction.source for prediction in sample if prediction.looks_blurred()]
+    require(
+        len(blurred) <= len(sample) / 4,
+        f"--predictions: maps such as {brief(blurred[:1])} look blurred or soft, which makes "
+        "segments of their edges; take the argmax, and resize by nearest neighbour. If they are "
+        "right, save them as PNGs with a palette",
+    )
+
+
+class _Index:
+    """Finds the files or folders that may be of an image, without a look at all their namesakes."""
+
+    def __init__(self, paths: dict[str, str]) -> None:
+        """`paths` maps each file or folder to the name that it would have as an image."""
+        parts = {path: name.lower().split("/") for path, name in paths.items()}
+        uses = Counter(folder for own in parts.values() for folder in own[:-1])
+        self._entries = defaultdict(list)
+        for path, own in parts.items():
+            # A file can only be of an image that lies in each of its telling folders.
+            telling = [folder for folder in own[:-1] if not is_plain(folder)]
+            rarest = min(telling, key=uses.__getitem__, default=None)
+            self._entries[rarest, own[-1].lstrip("0")].append((path, own))
+
+    def matches(self, name: list[str]) -> list[str]:
+        name = [part.lower() for part in name]
+        keys = [(folder, name[-1].lstrip("0")) for folder in {None, *name[:-1]}]
+        return sorted(_best_matches(name, [x for key in keys for x in self._entries.get(key, [])]))
+
+
+def _paired(folder: Path, names: dict[int, list[str]]) -> dict[int, Prediction]:
+    """An image's label map, or its folder of masks, has its name.
+
+    It may lie in any of the folders that the image does.
+    """
+    listed = [x for x in list_files(folder) if is_image(x) or x.lower().endswith(".npy")]
+    by_folder = defaultdict(list)
+    for file in listed:
+        by_folder[folder_of(file)].append(folder / file)
+    of_maps = _Index({file: stem(file).removesuffix(_OUR_ENDING) for file in listed})
+    of_folders = _Index(
+        {name: stem(name) if is_image(name) else name for name in by_folder if name}
+    )
 
     files: dict[int, str] = {}
     missing = []
-    for row, name in names.items():
-        found = _best_matches([part.lower() for part in name], by_end[name[-1].lower().lstrip("0")])
+    found_maps = {row: of_maps.matches(name) for row, name in names.items()}
+    found_folders = {row: of_folders.matches(name) for row, name in names.items()}
+    are_folders = sum(map(bool, found_folders.values())) > sum(map(bool, found_maps.values()))
+    for row, found in (found_folders if are_folders else found_maps).items():
         require(len(found) < 2, f"--predictions: {' and '.join(found[:2])} are of one image")
         if found:
             files[row] = found[0]
         else:
-            missing.append("/".join(name[-2:]))
+            missing.append("/".join(names[row][-2:]))
     require(
         not missing,
-        f"--predictions: {folder} has no PNG or NPY file for {len(missing):,} of the "
-        f"{len(names):,} test images: {brief(missing)}",
+        f"--predictions: {folder} has no PNG or NPY file, nor a folder of masks, for "
+        f"{len(missing):,} of the {len(names):,} test images: {brief(missing)}",
     )
 
     row_of: dict[str, int] = {}
@@ -145,7 +177,9 @@ def _paired(folder: Path, names: dict[int, list[str]]) -> dict[int, Path]:
         if (other := row_of.setdefault(file, row)) != row:
             both = " and ".join("/".join(names[x][-3:]) for x in (other, row))
             raise InputError(f"--predictions: {file} could be of {both}; keep the images' folders")
-    return {row: folder / file for row, file in files.items()}
+    if are_folders:
+        return {row: mask_folder(by_folder[name]) for row, name in files.items()}
+    return {row: label_map(folder / file) for row, file in files.items()}
 
 
 def _best_matches(name: list[str], candidates: list[tuple[str, list[str]]]) -> list[str]:

@@ -12,7 +12,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from datamodules.discovery.files import list_files
-from datamodules.discovery.names import is_plain
+from datamodules.discovery.names import is_plain, named_split
 from datamodules.readers.images import fit_image, read_image
 from datamodules.readers.signatures import pixel_digest
 from datamodules.sample import Pairs
@@ -93,8 +93,14 @@ def _index_by_end(folder: Path) -> dict[str, list[str]]:
 
 
 def _agree(given: str, actual: str) -> bool:
+    """Whether no folder of the given name says that it is of another file."""
+
+    def may_be(stated: str, found: str) -> bool:
+        splits = {named_split([stated]), named_split([found])} - {None}
+        return stated in (found, ".") or (is_plain(found) and len(splits) < 2)
+
     folders = (column_key(x).replace("\\", "/").split("/")[-2::-1] for x in (given, actual))
-    return all(a in (b, ".") or is_plain(b) for a, b in zip(*folders, strict=False))
+    return all(map(may_be, *folders))
 
 
 def _labels(table: Table, concepts: Sequence[str] | None, groups: str | None) -> Labels:

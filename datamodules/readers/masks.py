@@ -110,6 +110,30 @@ def _is_lossy(path: Path) -> bool:
     return content[index : index + 4] == b"VP8 "
 
 
+def is_blurred(ids: NDArray[np.integer]) -> bool:
+    """Blurring leaves values at the edges, which nowhere fill a square of 2 x 2 pixels."""
+    corner = ids[:-1, :-1]
+    is_solid = (corner == ids[1:, :-1]) & (corner == ids[:-1, 1:]) & (corner == ids[1:, 1:])
+    thin_values = np.setdiff1d(ids[ids > 0], corner[is_solid])
+    return len(thin_values) > 4 and max(_ramp_share(ids), _ramp_share(ids.T)) > 0.2
+
+
+def _ramp_share(ids: NDArray[np.integer]) -> float:
+    """The share of the steps along rows that lead at once to a third value."""
+    a = ids[:, :-2]
+    b = ids[:, 1:-1]
+    c = ids[:, 2:]
+    steps = (a != b) & (a >= 0) & (b >= 0)
+    return float((steps & (b != c) & (a != c) & (c >= 0)).sum() / max(20, steps.sum()))
+
+
+def is_soft(values: NDArray[np.integer]) -> bool:
+    """Whether a map has many values that change by small steps, as probabilities do."""
+    steps = np.concatenate([np.diff(values, axis=axis).ravel() for axis in (0, 1)])
+    steps = np.abs(steps[steps != 0])
+    return len(np.unique(values)) > 32 and float(np.mean(steps <= 3)) > 0.9
+
+
 def object_ids(mask: RawMask, record: Record) -> NDArray[np.integer]:
     """An object's id is its value + 1, since 0 may be an object."""
     ids = np.where(mask.where(record.ignore or ()) | (mask.values < 0), IGNORE, mask.values + 1)
@@ -136,7 +160,7 @@ def with_mask_values(
         return background
 
     def guess_ignore() -> list[str]:
-        ignore = _guess_void(source, sample(), are_classes)
+        ignore = guess_void(source, sample(), are_classes)
         source.guess("ignore", ", ".join(x for x in ignore if is_seen([x])) or "none was seen")
         return ignore
 
@@ -168,7 +192,7 @@ def _guess_background(source: Source, masks: Sequence[RawMask]) -> list[str]:
     return [usual or "0"]
 
 
-def _guess_void(source: Source, masks: Sequence[RawMask], are_classes: bool) -> list[str]:
+def guess_void(source: Source, masks: Sequence[RawMask], are_classes: bool) -> list[str]:
     """The value 255 marks pixels to leave out, as in VOC, if the other values are small ids.
 
     It counts as an object in a black-and-white mask, and in one whose values are evenly spread,

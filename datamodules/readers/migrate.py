@@ -1,10 +1,11 @@
-"""The one way of reading data that is kept only for the runs of an older release."""
+"""The ways of reading data that are kept only for the runs of an older release."""
 
 from typing import Any
 
 from datamodules.discovery.source import Source
 from datamodules.manifest import Record
 from datamodules.readers.coco import Coco
+from datamodules.readers.dataset import OwnDataset
 from datamodules.readers.outlines import Outline, lay_out
 
 
@@ -20,3 +21,10 @@ class CocoInOrder(Coco):
 
     def mask_of(self, record: Record, size: tuple[int, int]) -> tuple[Any, dict[int, Outline]]:
         return lay_out(self.entry_of(record).content, size, self.source.options, by_size=False)
+
+
+class DatasetWithOneSeed(OwnDataset):
+    """A user's Dataset as mvba 0.4 read it, with the same random numbers in every split."""
+
+    def _seed_of(self, split: str) -> tuple[object, ...]:
+        return super()._seed_of("train")

@@ -15,6 +15,7 @@ from datamodules.readers.folder import Folder
 from datamodules.readers.hdf5 import SUFFIXES as HDF5_SUFFIXES
 from datamodules.readers.inventory import account_for_the_rest
 from datamodules.readers.kinship import as_videos, with_frame_numbers, with_kinship
+from datamodules.readers.object_files import with_objects_in_place
 from datamodules.readers.splits import Splitter
 from datamodules.readers.stored import StoredData
 from datamodules.readers.table import LAYOUTS
@@ -27,12 +28,16 @@ _OTHER_WAY = (
 )
 
 
-def open_stored(options: DataOptions, is_draft: bool = False) -> StoredData:
+def open_stored(
+    options: DataOptions, is_draft: bool = False, dataset_reader: type[OwnDataset] = OwnDataset
+) -> StoredData:
     """Opens the data that the options name, which is not drawn."""
     if options.root is not None:
         return open_data(Path(options.root).expanduser(), options, is_draft)
 
-    reader = OwnDataset(Source(Path(), [], options, settled=set(OF_FILES)))
+    reader = dataset_reader(
+        Source(Path(), [], options, is_draft, settled=set(OF_FILES) - {"ignore"})
+    )
     records = Splitter(reader, reader.records(), states_videos=True).split_up()
     records += unlabelled_records(reader.source)
     reader.source.found.forget_stated_splits(reader.splits_given)
@@ -184,7 +189,7 @@ class _Listed(Reader):
 
 
 def _open_manifest(path: Path, options: DataOptions, is_draft: bool) -> StoredData:
-    records = manifest.read_manifest(path)
+    records = with_objects_in_place(manifest.read_manifest(path), path)
     root = manifest.common_folder(records)
     records = [_with_layout(x, options, path) for x in manifest.relative_to(root, records)]
     source = Source(root, [], options, is_draft, settled={"images", "masks"})

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from datamodules.readers.images import read_image
 from datamodules.readers.labelled import SAME_WORDS, locate
 from datamodules.utils.errors import InputError, require
-from datamodules.utils.files import read_json
+from datamodules.utils.files import read_json_value
 from datamodules.utils.tables import FILE_COLUMNS, Table, read_sheet, read_table
 
 _IMAGE_COLUMNS = ("image", "img_name", "image_name", *FILE_COLUMNS)
 _CAPTION_COLUMNS = ("caption", "true_caption", "positive_caption", "positive")
 _FOIL_COLUMNS = ("foil", "negative_caption", "false_caption", "negative")
+_MOST_JSON_BYTES = 64 * 2**20
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 
 
@@ -41,7 +42,9 @@ def _foil_rows(path: Path) -> list[tuple[str, str, str, str]]:
     if path.suffix.lower() == ".json":
         keys = "filename", "caption", "negative_caption"
         rows = []
-        for number, item in read_json(path).items():
+        content = read_json_value(path, _MOST_JSON_BYTES)
+        require(isinstance(content, dict | list), f"{path}: holds no items")
+        for number, item in content.items() if isinstance(content, dict) else enumerate(content):
             is_whole = isinstance(item, dict) and all(isinstance(item.get(x), str) for x in keys)
             require(is_whole, f"{path}: item {number} lacks one of {', '.join(keys)}")
             rows.append((path.stem, item["filename"], item["caption"], item["negative_caption"]))
@@ -97,6 +100,11 @@ def read_dots(path: Path, folder: Path | None) -> DotTrials:
     else:
         size_of = {image: read_image(image).size for image in number_of}
         sizes = np.array([size_of[image] for image in filter(None, found)])
+    require(
+        dots.max() > 1,
+        f"{path}: no dot lies further than 1 from the corner; give them in pixels, and not in "
+        "shares of the image",
+    )
     for row, own, size in zip(rows, dots, sizes, strict=True):
         for name, dot in zip(dot_columns, own, strict=True):
             if not ((dot >= 0) & (dot <= size) & (size > 0)).all():

@@ -1,6 +1,7 @@
 """An opened data set: its records, its splits as scenes of one size, and its fingerprint."""
 
 import hashlib
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,7 @@ from datamodules.sample import IGNORE, SPLITS, Scene, Split
 from datamodules.utils.errors import InputError, UnreadableScene
 
 T = TypeVar("T")
+_CHECKSUMMED = 256
 
 
 class StoredData:
@@ -103,6 +105,16 @@ class StoredData:
         for reader, rows, records in self._by_reader():
             marks |= zip(rows, reader.image_marks(records), strict=True)
         return [marks[row] for row in range(len(self.records))]
+
+    def image_checksums(self) -> dict[str, int]:
+        """Of up to 256 image files, as SPLIT/NAME. The fingerprint knows only their sizes."""
+        rows = [row for split in SPLITS for row in self.rows_of(split)]
+        checksums = {}
+        for row in rows[:: len(rows) // _CHECKSUMMED + 1]:
+            record = self.records[row]
+            if (path := self.root / record.image).is_file():
+                checksums[f"{record.split}/{self.name(row)}"] = zlib.crc32(path.read_bytes())
+        return checksums
 
     def image_times(self, split: Split) -> list[int]:
         """When each image's file was last written. A Dataset of the user's has no files."""

@@ -37,20 +37,25 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 
 def write_json(path: Path, content: object) -> None:
-    write_file(path, json.dumps(content, indent=2) + "\n")
+    """Writes null for a number that is not finite, since JSON has no such numbers."""
+    plain = json.loads(json.dumps(content), parse_constant=lambda _: None)
+    write_file(path, json.dumps(plain, indent=2) + "\n")
 
 
 def read_json(path: Path, limit: int = 64 * 2**20) -> dict[str, Any]:
     """A JSON object from a file of at most `limit` bytes."""
+    content = read_json_value(path, limit)
+    require(isinstance(content, dict), f"{path}: cannot read it (it does not hold a JSON object)")
+    return dict(content)
+
+
+def read_json_value(path: Path, limit: int) -> Any:
     try:
         if path.stat().st_size > limit:
             raise ValueError(f"it is larger than the limit of {limit / 2**20:.0f} MiB")
-        content = json.loads(path.read_bytes())
-        if not isinstance(content, dict):
-            raise ValueError("it does not hold a JSON object")
+        return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: cannot read it ({first_line(error)})") from error
-    return content
 
 
 def read_text(path: Path, limit: int) -> str:

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from datamodules.utils.errors import InputError, first_line, require
-from datamodules.utils.plugins import ComponentSpec
+from datamodules.utils.own_files import imported_files
+from datamodules.utils.plugins import ComponentSpec, file_digest
 from mvba.building.custom import CustomModel, wrapped
 from mvba.building.stages import FORMS, UserStage, on_trial, run_trial_batch
 from mvba.config.architectures import (
@@ -68,8 +69,15 @@ def predictor_of(model: SlotModel, config: Config, home: str | None = None) -> P
         title = model.spec.title
         custom_classes = {"net": model.spec}
 
+    code = {spec.title: spec.digest for spec in custom_classes.values()}
+    code |= {name: file_digest(x) for name, x in imported_files(custom_classes.values()).items()}
     predictor = Predictor(
-        model, config.postprocess, title=title, seed=config.seed, custom_classes=custom_classes
+        model,
+        config.postprocess,
+        title=title,
+        seed=config.seed,
+        custom_classes=custom_classes,
+        code=code,
     )
     if options.masks == "attention" and gives_attention(predictor):
         return predictor.changed(masks_from="attention")

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -119,9 +119,17 @@ class CustomModel(SlotModel):
         terms = {str(name): term.reshape(()).float() for name, term in terms.items()}
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self, trainer: Any) -> Any:
+        """Calls the net's. A LightningModule has this `trainer` meanwhile."""
         with self._blamed("configure_optimizers", "one optimiser, as in Lightning"):
-            return self.net.configure_optimizers()
+            if not isinstance(self.net, LightningModule):
+                return self.net.configure_optimizers()
+            before = self.net._trainer
+            self.net.trainer = trainer
+            try:
+                return self.net.configure_optimizers()
+            finally:
+                self.net.trainer = before
 
     def check_trainable(self) -> None:
         if hooks := sorted(name for name in _UNUSED_HOOKS if _overrides(self.net, name)):
@@ -130,6 +138,13 @@ class CustomModel(SlotModel):
                 "no hook but `forward`, `loss` and `configure_optimizers`; put other work into "
                 f"trainer.callbacks, or set `{hooks[0]} = None` if it may be left out",
             )
+        for counter in (
+            ("current_epoch", "global_step") if isinstance(self.net, LightningModule) else ()
+        ):
+            if reads_attribute(self.net, ("forward", "loss"), counter):
+                raise self.spec.error(
+                    f"reads `{counter}`, which would stay 0", "loss(images, step)"
+                )
         if not has(self, "loss"):
             raise self.spec.error("has neither a `loss` nor a `reconstruction` to train on")
 
@@ -210,6 +225,12 @@ def _overrides(net: nn.Module, name: str) -> bool:
     """Whether the net has such a method, other than the one that every LightningModule has."""
     method = getattr(type(net), name, None)
     return callable(method) and method is not getattr(LightningModule, name)
+
+
+def reads_attribute(instance: object, methods: Iterable[str], attribute: str) -> bool:
+    """Returns whether the code of any of these methods names the attribute."""
+    codes = (getattr(getattr(instance, name, None), "__code__", None) for name in methods)
+    return any(code is not None and attribute in code.co_names for code in codes)
 
 
 def _takes_step(loss: Any) -> bool:

@@ -1,7 +1,6 @@
 """Finds the config of a model that was built in Python, so that its checkpoints can be loaded."""
 
 import inspect
-import json
 import pkgutil
 from functools import partial
 from typing import Any
@@ -21,6 +20,7 @@ from mvba.config.reading import build
 from mvba.config.resolving import complete
 from mvba.dotted import Settings
 from mvba.nn import stages
+from mvba.plain import as_yaml_value
 from mvba.predictor import Predictor
 
 
@@ -77,7 +77,7 @@ def _settings_of_ours(name: str, model: Any) -> Settings:
         elif argument == "backbone":
             settings["model.backbone"] = model.backbone and model.backbone.name
         elif argument != "seed":  # the weights are at hand
-            settings[SET_BY_THE_SUITE.get(argument, f"model.{argument}")] = value
+            settings[SET_BY_THE_SUITE.get(argument, f"model.{argument}")] = as_yaml_value(value)
     return settings
 
 
@@ -104,7 +104,7 @@ def _settings_of_stage(name: str, stage: Any, default: Any) -> Settings:
     require(
         _is_plain(init_args), f"{name}: a checkpoint can keep only plain values as its arguments"
     )
-    plain_args = json.loads(json.dumps(init_args))
+    plain_args = as_yaml_value(init_args)
     return {f"model.{name}.class_path": class_path, f"model.{name}.init_args": plain_args}
 
 
@@ -116,15 +116,13 @@ def _arguments_of(net: nn.Module) -> dict[str, Any]:
     kept = vars(net) | dict(getattr(net, "hparams", {})) | getattr(net, "arguments", {})
     names = inspect.signature(type(net)).parameters
     return {
-        name: json.loads(json.dumps(kept[name]))
-        for name in names
-        if name in kept and _is_plain(kept[name])
+        name: as_yaml_value(kept[name]) for name in names if name in kept and _is_plain(kept[name])
     }
 
 
 def _is_plain(value: Any) -> bool:
     try:
-        json.dumps(value)
+        as_yaml_value(value)
     except TypeError:
         return False
     return True

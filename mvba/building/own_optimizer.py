@@ -1,6 +1,7 @@
 """Takes what the `configure_optimizers` of a user's model returns, in any of Lightning's forms."""
 
 import io
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from datamodules.order import EpochBatches, StepBatches
 from datamodules.scenes import SceneDataModule
 from datamodules.utils.errors import InputError, require
-from mvba.models.base import has
+from mvba.plain import without_numpy
 from mvba.predictor import Predictor
 
 _FORM = (
@@ -26,12 +27,44 @@ class OwnOptimizer(NamedTuple):
     schedulers: list[dict[str, Any]]  # each as Lightning's `lr_scheduler` entry
 
 
-def own_optimizer(model: Predictor) -> OwnOptimizer | None:
-    """Returns None if the model leaves its optimiser to the config."""
-    if not has(model, "configure_optimizers"):
-        return None
+class LongEpoch(NamedTuple):
+    """The length of a run that is one long epoch.
 
-    returned = model.configure_optimizers()
+    A model's `configure_optimizers` sees this as its `trainer`, since asking the real one for its
+    steps would spoil a resume.
+    """
+
+    max_steps: int
+    steps_per_epoch: int  # of one pass through the training scenes
+    steps_per_validation: int
+    accumulate_grad_batches: int = 1
+    world_size: int = 1
+
+    @property
+    def estimated_stepping_batches(self) -> int:
+        return self.max_steps
+
+    @property
+    def max_epochs(self) -> int:
+        return math.ceil(self.max_steps / self.steps_per_epoch)
+
+
+def long_epoch_of(trainer: Trainer | None) -> LongEpoch | None:
+    """Returns None unless this Trainer gets all its steps as one epoch."""
+    data = getattr(trainer, "datamodule", None)
+    if not (trainer and isinstance(data, SceneDataModule) and isinstance(data.order, StepBatches)):
+        return None
+    passes = trainer.accumulate_grad_batches
+    steps_per_epoch = len(EpochBatches(data.order.order)) // passes
+    steps_per_validation = max(1, int(trainer.val_check_interval or 1) // passes)
+    return LongEpoch(
+        trainer.max_steps, steps_per_epoch, steps_per_validation, passes, trainer.world_size
+    )
+
+
+def own_optimizer(model: Predictor, trainer: Trainer | LongEpoch | None) -> OwnOptimizer:
+    """Calls the model's `configure_optimizers`, and refuses what could not act as in Lightning."""
+    returned = model.configure_optimizers(trainer)
     parts = list(_parts(returned))
     optimizers = [part for part in parts if isinstance(part, Optimizer)]
     entries = [
@@ -55,6 +88,8 @@ def own_optimizer(model: Predictor) -> OwnOptimizer | None:
         )
         name = type(entry["scheduler"]).__name__
         require_plain(f"{model.title}: the state of its {name}", entry["scheduler"].state_dict())
+    if isinstance(trainer, LongEpoch):
+        entries = [_counted_in_batches(entry, trainer, model.title) for entry in entries]
     return OwnOptimizer(optimizers[0], entries)
 
 
@@ -76,38 +111,36 @@ def _parts(returned: Any) -> Any:
         yield returned
 
 
-def for_trainer(schedulers: list[dict[str, Any]], trainer: Trainer | None) -> list[dict[str, Any]]:
-    """Returns the schedulers in the form that makes them act as intended under this Trainer."""
-    data = getattr(trainer, "datamodule", None)
-    if not (trainer and isinstance(data, SceneDataModule) and isinstance(data.order, StepBatches)):
-        return schedulers
-    passes = trainer.accumulate_grad_batches
-    steps_per_epoch = len(EpochBatches(data.order.order)) // passes
-    interval = int(trainer.val_check_interval or 1)
-    return [counted_in_batches(entry, passes, steps_per_epoch, interval) for entry in schedulers]
+def _counted_in_batches(entry: dict[str, Any], run: LongEpoch, title: str) -> dict[str, Any]:
+    """Returns the same scheduler for a run in which Lightning ends no epoch.
 
-
-def counted_in_batches(
-    entry: dict[str, Any], passes: int, steps_per_epoch: int, batches_per_validation: int
-) -> dict[str, Any]:
-    """The same scheduler for a run that is one long epoch, in which Lightning ends none.
-
-    One that watches a metric acts at each validation, and one that counts epochs after each pass
-    through the training scenes.
+    One that counts epochs acts after each pass through the training scenes, or at each validation
+    if it watches a metric.
     """
-    frequency = entry.get("frequency", 1)
-    if isinstance(entry["scheduler"], ReduceLROnPlateau):
-        return entry | {"interval": "step", "frequency": frequency * batches_per_validation}
+    steps = entry.get("frequency", 1)
+    is_watching = isinstance(entry["scheduler"], ReduceLROnPlateau)
     if entry.get("interval", "epoch") == "epoch":
-        frequency *= steps_per_epoch
-    return entry | {"interval": "step", "frequency": frequency * passes}
+        steps *= run.steps_per_validation if is_watching else run.steps_per_epoch
+    if is_watching and entry.get("strict", True):
+        section = entry["monitor"].partition("/")[0]
+        require(
+            section in ("train", "val"),
+            f"{title}: its ReduceLROnPlateau watches {entry['monitor']}, which is never logged; "
+            "watch a key such as val/loss or train/loss",
+        )
+        require(
+            section == "train" or steps >= min(run.steps_per_validation, run.max_steps),
+            f"{title}: its ReduceLROnPlateau would read {entry['monitor']} after {steps} steps, "
+            "before the first validation; make its frequency trainer.validate_every",
+        )
+    return entry | {"interval": "step", "frequency": steps * run.accumulate_grad_batches}
 
 
 def require_plain(name: str, state: object) -> None:
     """Checkpoints are never unpickled, so one with other objects in it could not be resumed."""
     buffer = io.BytesIO()
     try:
-        torch.save(state, buffer)
+        torch.save(without_numpy(state), buffer)
         torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     except Exception as error:  # pickling fails in many ways
         raise InputError(f"{name} must hold only tensors and plain values") from error

@@ -14,8 +14,8 @@ def main(argv: list[str]) -> None:
         "evaluate", __doc__, Config, prefix=("data.", "model.", "postprocess", "seed", "wandb.")
     )
     parser.add_model_source(is_optional=True)
-    about = "in place of MODEL, score these label maps (PNG or NPY), named as the test images are"
-    parser.add_argument("--predictions", type=path, metavar="DIR", help=about)
+    about = "in place of MODEL, score a folder of label maps or masks, or a COCO results file"
+    parser.add_argument("--predictions", type=path, metavar="PATH", help=about)
     parser.add_argument("--out", type=path, metavar="DIR", help="default: inside the run folder")
     parser.add_argument("--alpha", type=float, help="score with this α in place of the model's own")
     about = f"also score these, and the drop under each: all, or some of {', '.join(SHIFTS)}"

@@ -9,9 +9,16 @@ from datamodules.utils.errors import require
 from datamodules.utils.plugins import ComponentSpec, is_class_path
 from mvba.building.build import build_predictor
 from mvba.config.effects import training_changes
+from mvba.console import note
 from mvba.nn.weights import seeded
 from mvba.predictor import Predictor
-from mvba.storage.checkpoint import Restored, checkpoint_file, locate, restore, seed_weights
+from mvba.storage.checkpoint import (
+    Restored,
+    checkpoint_file,
+    locate,
+    restore,
+    seed_weights_as_recorded,
+)
 from probing.backbones import Backbone, open_backbone
 from probing.device import pick_device
 from probing.options import ProbeOptions
@@ -31,8 +38,9 @@ def open_models(
     if steps and 0 not in steps.values():
         first = next(iter(sources.values()))
         assert isinstance(first, Restored)
-        sources = {"step 0": _before_training(first)} | sources
-        steps["step 0"] = 0
+        if untrained := _before_training(first):
+            sources = {"step 0": untrained} | sources
+            steps["step 0"] = 0
 
     *_, last = sources
     require(
@@ -79,11 +87,13 @@ def _steps_of_one_run(sources: list[tuple[str, object]], is_asked: bool) -> dict
     return steps if is_one_run and len(set(steps.values())) == len(steps) else {}
 
 
-def _before_training(trained: Restored) -> Predictor:
+def _before_training(trained: Restored) -> Predictor | None:
     """The first weights follow from the run's seed, or from the run that it started from."""
     model = build_predictor(trained.config, trained.checkpoint.get("home"))
-    if trained.config.trainer.init_from:
-        seed_weights(model, trained.config.trainer.init_from)
+    source = trained.config.trainer.init_from
+    if source and not seed_weights_as_recorded(model, trained.checkpoint):
+        note(f"step 0 is left out, since {source} may no longer hold the run's first weights")
+        return None
     return model.eval()
 
 

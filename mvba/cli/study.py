@@ -30,7 +30,7 @@ from mvba.study.folder import StudyFolder
 from mvba.study.launch import run_cells, wandb_group
 from mvba.study.options import Plan, StudyConfig
 from mvba.study.published import PaperResults, read_published, save_beside
-from mvba.study.rescoring import evaluation_for, shifts_for
+from mvba.study.rescoring import evaluations_on_same_images, shifts_for
 from mvba.study.scores import read_scores, require_same_images
 from mvba.study.search import Search, choose
 from mvba.study.terms import as_scored
@@ -89,6 +89,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig, list[C
     arms = {cell.title: cell.config for cell in cells}
     refuse_unused(list(arms.values()), overrides, files, start=stored)
     check_arms(config, cells, plan, begun=folder.info()["cells"])
+    given.keys = list(overrides)
     return given, folder, config, cells, plan
 
 
@@ -107,7 +108,10 @@ def main(argv: list[str]) -> int:
     if given.cell is None:
         COMPARISON.check(folder.path)
     if not given.report_only:
-        try_models([cell for cell in chosen if not folder.run(cell).exists()])
+        try_models(
+            [cell for cell in chosen if not folder.run(cell).exists()],
+            given.keys if given.cell is None else (),
+        )
     with locked(folder.path, _PATIENCE):
         folder.require_unchanged(cells)
         folder.write(config, cells, plan)
@@ -164,9 +168,10 @@ def _report(
     compared = search.winners if search else cells
     finished = [cell for cell in compared if cell.number in numbers]
     metrics = LOWER_IS_BETTER | HIGHER_IS_BETTER
+    evaluations = evaluations_on_same_images([(folder.run(x), x.config) for x in finished])
     inputs = [
-        replace(read_scores(evaluation_for(folder.run(cell), cell.config), metrics), arm=cell.arm)
-        for cell in finished
+        replace(read_scores(evaluation, metrics), arm=cell.arm)
+        for cell, evaluation in zip(finished, evaluations, strict=True)
     ]
     runs = [(cell.arm, folder.run(cell).path) for cell in compared]
     beside = published and save_beside(folder.path, published, inputs, runs)

@@ -1,6 +1,9 @@
 """Which options act in a given config, and so which changes make another experiment."""
 
+from collections.abc import Iterable
+
 from datamodules.options import OF_FILES, STORED_ONLY, DataOptions
+from datamodules.utils.errors import require
 from datamodules.utils.plugins import class_name
 from mvba.config.architectures import is_ours
 from mvba.config.model_options import is_model_argument
@@ -33,6 +36,16 @@ def unused_keys(config: Config) -> dict[str, str]:
     return unused
 
 
+def refuse_keys_of_our_optimizer(keys: Iterable[str], title: str) -> None:
+    """Raises if any of these keys would not reach a model that has an optimiser of its own."""
+    for key in keys:
+        require(
+            not key.startswith("optimizer.") or key in ("optimizer.name", "optimizer.clip"),
+            f"{key} would have no effect: {title} has an optimiser of its own; set optimizer.name "
+            "to use ours, or pass the value to the model in model.architecture.init_args",
+        )
+
+
 def acting_settings(config: Config) -> Settings:
     """The settings that are true of this run: no key that its model or its data would ignore."""
     unused = unused_keys(config)
@@ -58,7 +71,7 @@ def _unused_in_data(data: DataOptions) -> dict[str, str]:
         )
         if data.root is None:
             unused |= dict.fromkeys(OF_FILES, "it is for the files of data.root, and not a Dataset")
-            del unused["seed"], unused["unlabelled"]
+            del unused["seed"], unused["unlabelled"], unused["ignore"]
         if data.fit == "stretch":
             unused["crop"] = "data.fit is stretch"
         return unused

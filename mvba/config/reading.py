@@ -25,6 +25,7 @@ from mvba.config.model_options import is_model_argument
 from mvba.config.options import ARCHITECTURE, Config, as_dict, from_dict, merged, settings_of
 from mvba.dotted import Settings, flatten, nested
 from mvba.migrate.names import RENAMED_KEYS
+from mvba.plain import as_yaml_value, without_numpy
 from mvba.postprocess.options import ABOUT_NAMES, NAMES
 
 DocumentedKey = tuple[str, str, str]  # a key, its default and its meaning
@@ -209,7 +210,7 @@ def _callback_entry(item: Any) -> dict[str, Any]:
     init_args = dict(entry.pop("init_args", None) or {})
     if entry or not isinstance(class_path, str):
         raise ValueError
-    return {"class_path": class_path, "init_args": json.loads(json.dumps(init_args))}
+    return {"class_path": class_path, "init_args": as_yaml_value(init_args)}
 
 
 def _as_plain(value: Any) -> Any:
@@ -218,7 +219,7 @@ def _as_plain(value: Any) -> Any:
         return class_path_of(value)
     if isinstance(value, Path):
         return str(value)
-    return list(value) if isinstance(value, tuple) else value
+    return list(value) if isinstance(value, tuple) else without_numpy(value)
 
 
 def _converted(kind: type, key: str, given: Any, source: str) -> Any:
@@ -231,7 +232,7 @@ def _converted(kind: type, key: str, given: Any, source: str) -> Any:
             return value
         # And it would try to import each `class_path` inside a mapping.
         if isinstance(value, dict) and any(get_origin(x) is dict for x in allowed):
-            return json.loads(json.dumps(value))
+            return as_yaml_value(value)
         parsed = (
             _parser(kind, is_model_argument(key))
             .parse_object({key: value}, defaults=False)
@@ -239,7 +240,7 @@ def _converted(kind: type, key: str, given: Any, source: str) -> Any:
         )
         if parsed is None:
             raise TypeError
-        return json.loads(json.dumps(parsed))  # checkpoints hold plain values
+        return as_yaml_value(parsed)  # checkpoints hold plain values
     except (ArgumentError, TypeError, KeyError, ValueError) as error:
         expected = "a class or its name" if key.endswith(".class_path") else _type_name(hint)
         shown = " ".join(repr(given).split())[:80]
@@ -276,6 +277,8 @@ def _from_shorthand(hint: Any, value: Any) -> Any:
     if is_text and hint is Any:
         with suppress(ValueError):
             return json.loads(value)
+        with suppress(yaml.YAMLError):  # such as {2: second}, whose key JSON cannot hold
+            return yaml.safe_load(value) if value.startswith(("{", "[")) else value
     if get_origin(hint) is not dict and str in allowed and type(value) in (int, float):
         return str(value)
     return value

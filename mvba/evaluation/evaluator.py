@@ -1,6 +1,6 @@
 """Scores any model, on its own test set or on other data."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, replace
 from io import StringIO
@@ -90,6 +90,7 @@ class Evaluator:
     """Scores one opened model.
 
     `slots` takes the place of the model's own number, and `arguments` of its constructor's.
+    The test images named `left_out` are not scored.
     """
 
     def __init__(
@@ -99,9 +100,11 @@ class Evaluator:
         slots: int | None = None,
         arguments: Settings | None = None,
         split: Split = "test",
+        left_out: Collection[str] = (),
     ) -> None:
         require(split in ("test", "val"), f"--split: {split!r} is not test or val")
         self.split = split
+        self.left_out = left_out
         self.opened = opened
         self.device = pick_device(device, "--device")
         self.slots = slots
@@ -136,7 +139,7 @@ class Evaluator:
             before = read_json(base / "summary.json")
             after = read_json(folder / "summary.json")
             rows += drop_rows(name, slots, before, after)
-        with EVALUATION.writing(base, keeps_earlier=True) as draft:
+        with EVALUATION.writing(base, keeps=lambda _: True) as draft:
             write_table(draft / "shifts.csv", pd.DataFrame(rows, columns=COLUMNS))
 
     def _shifts(self, names: Sequence[str]) -> dict[str, Settings]:
@@ -159,7 +162,7 @@ class Evaluator:
         data = SceneDataModule(config.data, stored=stored, test_on=self.split)
         say(f"Data: {data.describe()}")
         data.inspect([self.split], is_whole=False)
-        leave_out_training_images(opened, data, is_own_data)
+        leave_out_training_images(opened, data, is_own_data, self.left_out)
         config, model = self._changed_model(config, slots)
         out, to_lock = self._destination(out, config, data, is_own_data)
         EVALUATION.check(out)

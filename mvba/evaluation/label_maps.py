@@ -53,7 +53,11 @@ class Predictions(SlotModel):
 def open_predictions(
     folder: Path, settings: Settings, configs: Files, slots: int | None
 ) -> OpenedModel:
-    require(folder.is_dir(), f"--predictions: {folder} is not a folder")
+    is_results_file = folder.is_file() and folder.suffix.lower() == ".json"
+    require(
+        folder.is_dir() or is_results_file,
+        f"--predictions: {folder} is not a folder, nor a JSON file of COCO results",
+    )
     asked = merged(read_settings(configs), settings)
     settings = dict(settings)
     backbone_name = settings.pop("model.backbone", asked.get("model.backbone"))

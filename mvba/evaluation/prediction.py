@@ -67,10 +67,12 @@ def predict(model: Predictor, images: dict[Path, str], out: Path, framing: DataO
     already holds for other images are kept.
     """
     frame_counts = {path: read_image(path).info["frames"] for path in images}  # names a bad file
-    with locked(out, _PATIENCE), PREDICTION.writing(out, keeps_earlier=True) as draft:
+    with locked(out, _PATIENCE):
         listed = _earlier_results(out, images)
-        frames = _named_frames(images, frame_counts, listed)
-        _write_results(model, frames, listed, draft, framing)
+        of_others = set(listed)
+        with PREDICTION.writing(out, lambda file: file.rpartition("_")[0] in of_others) as draft:
+            frames = _named_frames(images, frame_counts, listed)
+            _write_results(model, frames, listed, draft, framing)
 
 
 def _write_results(

@@ -1,5 +1,6 @@
 """Opens the data that a model is scored on, without what that model was trained on."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,34 +64,48 @@ def _has_further_images(kept: StoredData) -> bool:
     return False
 
 
-def leave_out_training_images(opened: OpenedModel, data: SceneDataModule, is_own: bool) -> None:
-    """`is_own` says that this is the data that the model's run began with."""
+def leave_out_training_images(
+    opened: OpenedModel, data: SceneDataModule, is_own: bool, also: Collection[str] = ()
+) -> None:
+    """Takes the model's training images out of the test split, and the images named `also`.
+
+    `is_own` says that this is the data that the model's run began with.
+    """
     if not (data.stored and data.leak_finder and len(data.scenes("test"))):
         return
 
     known = opened.model.training_images
-    if known is not None and is_own:
-        data.leak_finder.training_images = known
-    if known is None and opened.checkpoint.get("data") and not is_own:
-        opened.model.add_training_images(_read_training_images(opened, data.stored))
-    data.leave_out_leaks(opened.model.training_images)
+    sources = []
+    if is_own and known is not None:
+        data.leak_finder.recall(known)
+    elif not is_own and opened.checkpoint.get("data"):
+        opened.model.add_training_images(_synthetic_training_images(opened, data.stored))
+        sources = _training_data(opened, is_needed=known is None)
+    data.leave_out_leaks(opened.model.training_images, sources, also)
 
 
-def _read_training_images(opened: OpenedModel, scored: StoredData) -> Signatures | None:
-    """For a checkpoint that does not hold them: one of drawn scenes, or of an older release."""
+def _synthetic_training_images(opened: OpenedModel, scored: StoredData) -> Signatures | None:
+    """Generates them again, if the test images are of their size."""
     trained = opened.config.data
-    if trained.is_drawn:  # only an exact copy of a drawing is known, so other sizes need no look
-        is_of_its_size = scored.splits["test"].item(0).image.size == (trained.image_size,) * 2
-        if not (is_of_its_size and trained.train_scenes):
-            return None
-        scenes = SceneDataModule(trained).scenes("train")
-        return joined(signature_of(Image.fromarray(scenes[i].image)) for i in range(len(scenes)))
-
-    if trained.root is None:  # a Dataset is never imported for this
+    if not (trained.is_drawn and trained.train_scenes):
         return None
+    if scored.splits["test"].item(0).image.size != (trained.image_size,) * 2:
+        return None
+    scenes = SceneDataModule(trained).scenes("train")
+    return joined(signature_of(Image.fromarray(scenes[i].image)) for i in range(len(scenes)))
+
+
+def _training_data(opened: OpenedModel, is_needed: bool) -> list[StoredData]:
+    """The files that the model was trained on, if they can still be read."""
+    trained = opened.config.data
+    if trained.root is None:  # a Dataset is never imported for this
+        return []
     try:
         kept = kept_data(opened.record, trained).stored if opened.record else None
-        return SceneDataModule(trained, stored=kept).training_images()
+        source = SceneDataModule(trained, stored=kept)
+        source.training_images()
     except InputError as error:
-        warn(f"copies of the model's training images cannot be looked for ({error})")
-        return None
+        if is_needed:
+            warn(f"copies of the model's training images cannot be looked for ({error})")
+        return []
+    return [source.stored] if source.stored else []

@@ -25,7 +25,7 @@ from mvba.evaluation.properties import property_accuracies
 from mvba.metrics import LINKED_BY, RAW
 from mvba.module import MVBAModule
 from mvba.out_folder import EVALUATION
-from mvba.postprocess.options import in_words
+from mvba.postprocess.options import PostprocessOptions, in_words
 from mvba.postprocess.tracked import CARRIED
 from mvba.report.evaluation import against_baselines, with_raw, write_evaluation_report
 from mvba.report.pictures import ALL_VALUES, picture_arrays
@@ -78,6 +78,11 @@ class Evaluation:
         model = self.module.predictor
         if "properties" in self.data.options.extra_scores:
             self.table = self.table.join(property_accuracies(model, self.data))
+            if model.postprocess.steps(is_video=False):
+                raw = property_accuracies(
+                    model.changed(postprocess=PostprocessOptions()), self.data
+                )
+                self.table = self.table.join(raw.add_prefix(RAW))
 
         scorer = BaselineScorer(self.data, self.module.device, model.postprocess)
         baselines, baseline_settings = scorer.score_all(model.model)

@@ -23,7 +23,7 @@ def drop_rows(
     """A row for each metric that both summaries have. A positive drop is a loss."""
     rows: list[tuple[object, ...]] = []
     for metric in after:
-        if metric in before:
+        if None not in (before.get(metric), after[metric]):
             rise = after[metric] - before[metric]
             drop = rise if metric in LOWER_IS_BETTER else -rise
             rows.append((shift, slots, metric, before[metric], after[metric], drop))

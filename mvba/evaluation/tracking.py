@@ -67,16 +67,20 @@ def predict_clips(model: Predictor, clips: list[Clip], out: Path, framing: DataO
         with TemporaryDirectory(".partial", ".", out) as hidden:
             draft = Path(hidden, "clip")
             draft.mkdir()
-            write_gif(draft / "overlay.gif", _saved(itertools.chain(first, frames), draft))
+            write_gif(draft / "overlay.gif", _saved(itertools.chain(first, frames), clip, draft))
             names = itertools.chain([clip.name], (f"{clip.name}-{n}" for n in itertools.count(2)))
             folder = draft.rename(next(out / name for name in names if not (out / name).exists()))
         say(f"Tracked {clip.name}: {folder / 'overlay.gif'}")
 
 
-def _saved(frames: Iterator[tuple[Item, dict[Way, Labels]]], folder: Path) -> Iterator[Image.Image]:
+def _saved(
+    frames: Iterator[tuple[Item, dict[Way, Labels]]], clip: Clip, folder: Path
+) -> Iterator[Image.Image]:
+    """Saves each label map under its frame's name or number, and yields the frame's overlay."""
     for number, (item, labels) in enumerate(frames):
         (segments,) = labels.values()
-        write_file(folder / f"{number:05}_segments.png", png(segment_image(segments)))
+        name = clip.frame_names[number] if clip.frame_names else f"{number:05}"
+        write_file(folder / f"{name}_segments.png", png(segment_image(segments)))
         picture = overlay(item.image, segments)
         shown_width = picture.width * item.image.info.get("pixel_aspect", 1)
         scale = min(1, _ANIMATION_SIDE / max(shown_width, picture.height))

@@ -28,7 +28,8 @@ def reconstruction_scores(rebuilt: Tensor, images: Tensor) -> dict[str, Tensor]:
     return {
         "mse": mse,
         "l1": absolute.mean(1),
-        "psnr": -10 * mse.log10(),
+        "psnr": -10
+        * mse.clamp(min=1e-10).log10(),  # so that an exact image has 100 dB, and not inf
         "ssim": ssim(x, y),
         "paper_mse": paper_mse,
         "paper_l1": (absolute / std).mean(1),

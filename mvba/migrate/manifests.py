@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from datamodules.discovery.groups import group_names, telling_paths, videos_by_name
 from datamodules.discovery.names import folder_of, named_split, splits_in
@@ -18,6 +19,7 @@ from datamodules.options import OF_FILES, DataOptions
 from datamodules.readers.base import Reader
 from datamodules.readers.coco import Coco
 from datamodules.readers.kinship import with_frame_numbers, with_kinship
+from datamodules.readers.migrate import DatasetWithOneSeed
 from datamodules.readers.opening import (
     list_layout,
     open_records,
@@ -57,6 +59,12 @@ def data_as_it_was(
                         whole = _with_the_rest(reader, attempt, listed) + unlabelled
                         return open_records(source.root, options, whole, reader.description)
     return None
+
+
+def dataset_as_it_was(options: DataOptions, fingerprint: str, damaged: Any) -> StoredData | None:
+    """A user's Dataset with the seeds of mvba 0.4, if those give the fingerprint."""
+    data = open_stored(options, dataset_reader=DatasetWithOneSeed)
+    return data if data.fingerprint(damaged) == fingerprint else None
 
 
 def _listings(reader: Reader, records: list[Record]) -> Iterator[list[Record]]:

@@ -7,6 +7,7 @@ from typing import Any
 from mvba.dotted import nested
 from mvba.migrate.configs import upgraded_config
 
+_SIGNATURE_WIDTH = 60  # in version 3
 _FIRST_WINDOW_COLUMNS = ("loss", "error", "alpha_where", "alpha_what")
 _FILES_OF_RESULTS = {  # each list is enough to know a folder by
     "evaluation": [
@@ -34,6 +35,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
     (checkpoint.get("data") or {}).pop("rules", None)
     if "data_fingerprint" in checkpoint:  # all that it kept of its run.json
         checkpoint["run"] = {"data_fingerprint": checkpoint.pop("data_fingerprint")}
+    if "training_images" in checkpoint:
+        checkpoint["training_images"] = _without_hashes(checkpoint["training_images"])
     if version == 2:
         return
 
@@ -42,6 +45,14 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
         weights[key.replace("model.loss.", "model.loss_term.", 1)] = weights.pop(key)
     if "running_means" not in checkpoint:
         checkpoint["running_means"] = _running_means(checkpoint)
+
+
+def _without_hashes(signatures: Any) -> Any:
+    """Drops each image's perceptual hash, which proves nothing. Its digest finds exact copies."""
+    upgraded = signatures.new_zeros(len(signatures), _SIGNATURE_WIDTH)
+    upgraded[:, 0] = signatures[:, 0] == 0  # whether it is blank
+    upgraded[:, 1:3] = signatures[:, 1:3]
+    return upgraded
 
 
 def _running_means(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,6 +91,14 @@ def upgraded_info(info: dict[str, Any]) -> dict[str, Any]:
     info = {"first_format_version": info["format_version"]} | info
     if "code" in info and "sources" not in info:
         info["sources"] = _sources_of(info["code"])
+    if any("name" in source for source in info.get("sources", [])):
+        # Version 2 had digests of parts of files there, and those of whole files under `code`.
+        code = info.get("code", {})
+        info["sources"] = [
+            {"title": x["title"], "file": x["file"], "digest": code[x["title"]]}
+            for x in info["sources"]
+            if code.get(x["title"])
+        ]
     return info
 
 
@@ -98,9 +117,9 @@ def _sources_of(code: Mapping[str, str]) -> list[dict[str, str]]:
     """Up to mvba 0.3, a run.json had only a digest of the file of each class of the user's."""
     sources = []
     for title, digest in code.items():
-        file, _, name = title.partition(": ")[2].rpartition(":")
+        file = title.partition(": ")[2].rpartition(":")[0]
         if digest and file.endswith(".py"):
-            sources.append({"title": title, "file": file, "name": name, "digest": digest})
+            sources.append({"title": title, "file": file, "digest": digest})
     return sources
 
 

@@ -79,7 +79,7 @@ class ComplexAutoEncoder(SlotModel):
 
     @keeps_arguments
     def __init__(
-        self, image_size: int = 32, slots: int = 3, width: int = 32, code_size: int = 64
+        self, image_size: int = 32, slots: int = 5, width: int = 32, code_size: int = 64
     ) -> None:
         super().__init__(image_size, slots)
         wide = 2 * width

@@ -95,6 +95,13 @@ def admit(content: Any, source: object) -> None:
 def write_checkpoint(path: Path, content: Checkpoint) -> None:
     buffer = io.BytesIO()  # torch reports a full disk as an obscure RuntimeError
     torch.save(content, buffer)
+    buffer.seek(0)
+    # Checkpoints are never unpickled, so one with other objects in it could not be read again.
+    if objects := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
+        raise InputError(
+            f"{path}: not saved, since it would hold {', '.join(sorted(objects))}; the state of an "
+            "optimiser, a scheduler or a callback must be tensors and plain values"
+        )
     write_file(path, buffer.getvalue())
 
 
@@ -142,7 +149,7 @@ def origin_of(model: Predictor) -> Checkpoint:
     if model.backbone:
         origin["backbone_digest"] = model.backbone.digest
     if specs := list(model.custom_classes.values()):
-        origin["code"] = {spec.title: spec.digest for spec in specs}
+        origin["code"] = model.code
         origin["home"] = specs[0].home or str(Path.cwd())
     return origin
 
@@ -275,6 +282,17 @@ def seed_weights(model: Predictor, source: str) -> FirstWeights:
         "artifact": address and str(address),
     }
     return FirstWeights([*sorted(lacking), *(f"the added slots' {x}" for x in untrained)], origin)
+
+
+def seed_weights_as_recorded(model: Predictor, checkpoint: Checkpoint) -> bool:
+    """Gives a model the weights that this checkpoint's run started from, if they still exist."""
+    source = checkpoint["config"]["trainer"]["init_from"]
+    recorded = checkpoint.get("run", {}).get("started_from", {})
+    try:
+        origin = seed_weights(model, source).origin
+    except InputError:
+        return False
+    return source in SHIPPED_MODELS or origin["weights"] == recorded.get("weights")
 
 
 def _require_same_shapes(

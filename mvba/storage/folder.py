@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
 from datamodules.utils.errors import InputError, first_line, require, require_known_version
-from datamodules.utils.files import read_json, write_file, write_json
+from datamodules.utils.files import read_json, read_text, write_file, write_json
 from mvba.config.architectures import model_name
 from mvba.config.files import read_configs
 from mvba.config.options import Config, settings_of
@@ -178,7 +179,7 @@ class RunFolder:
     def write(self, config: Config, info: dict[str, Any]) -> None:
         info = {"first_format_version": RUN_VERSION} | info | {"format_version": RUN_VERSION}
         write_json(self.path / "run.json", info)
-        write_file(self.path / "config.yaml", to_yaml(config))
+        write_config(self.path / "config.yaml", config)
 
     def record(self, facts: dict[str, Any]) -> None:
         write_json(self.path / "run.json", self.info() | facts)
@@ -272,6 +273,19 @@ class RunFolder:
             for path in folder.glob(".*.partial"):
                 if re.fullmatch(r"\..+\.\d+\.partial", path.name):
                     path.unlink(missing_ok=True)
+
+
+def write_config(path: Path, config: Config) -> None:
+    """Writes a folder's config. If a user has edited the one that it replaces, a copy is kept."""
+    text = to_yaml(config)
+    if path.exists():
+        before = read_text(path, 2**20)
+        values = yaml.safe_load(before)
+        if values == yaml.safe_load(text):
+            return
+        if before != yaml.safe_dump(values, sort_keys=False, allow_unicode=True):
+            write_file(unused_path(path.with_suffix(".edited.yaml")), before)
+    write_file(path, text)
 
 
 def run_name(config: Config) -> str:

@@ -16,7 +16,7 @@ from datamodules.options import DataOptions
 from datamodules.readers.opening import folder_of_data, open_records, open_stored
 from datamodules.readers.stored import StoredData
 from datamodules.utils.errors import InputError, require
-from mvba.migrate.manifests import data_as_it_was
+from mvba.migrate.manifests import data_as_it_was, dataset_as_it_was
 from mvba.storage.folder import RunFolder
 
 
@@ -49,6 +49,7 @@ def keep_data(run: RunFolder, stored: StoredData, damaged: Any = None) -> dict[s
         "unlabelled": stored.options.unlabelled or [],
         "description": stored.description,
         "fingerprint": stored.fingerprint(damaged),
+        "checksums": stored.image_checksums(),
     }
 
 
@@ -61,7 +62,10 @@ def kept_data(run: RunRecord, options: DataOptions) -> KeptData:
         return KeptData(None, options.is_drawn and fingerprint is None)
     if options.root is None:  # a Dataset has no files to list
         stored = open_stored(options)
-        return KeptData(stored, stored.fingerprint(damaged) == fingerprint)
+        if stored.fingerprint(damaged) == fingerprint:
+            return KeptData(stored, True)
+        migrated = dataset_as_it_was(options, fingerprint, damaged)
+        return KeptData(migrated or stored, migrated is not None)
 
     about = info.get("manifest")
     root = Path(options.root)
@@ -110,7 +114,12 @@ def _records_in(manifest: bytes) -> list[Record]:
 
 def _has_fingerprint(stored: StoredData, about: dict[str, Any], damaged: Any) -> bool:
     try:
-        return bool(stored.fingerprint(damaged) == about["fingerprint"])
+        if stored.fingerprint(damaged) != about["fingerprint"]:
+            return False
+        then = {
+            x: value for x, value in about.get("checksums", {}).items() if x not in (damaged or {})
+        }
+        return not then or then.items() <= stored.image_checksums().items()
     except (OSError, ValueError):  # such as an HDF5 file that is not there
         return False
 

@@ -83,5 +83,8 @@ def _is_another_seed(group: list[RunScores], scores: RunScores) -> bool:
             return False
     if trained[0]["data_fingerprint"] != trained[1]["data_fingerprint"]:
         return False
+    code = first.meta.get("code", {}), scores.meta.get("code", {})
+    if any(code[0][name] != code[1][name] for name in code[0].keys() & code[1].keys()):
+        return False
     # Files of weights may have any names. Of a run, last.ckpt is not best.ckpt.
     return not first.meta["step"] or first.meta["checkpoint"] == scores.meta["checkpoint"]

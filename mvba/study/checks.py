@@ -5,7 +5,7 @@ from typing import Any
 
 from datamodules.utils.errors import require
 from mvba.config.architectures import custom_classes
-from mvba.config.effects import experiment_changes, with_arguments
+from mvba.config.effects import experiment_changes, refuse_keys_of_our_optimizer, with_arguments
 from mvba.config.options import Config
 from mvba.config.reading import checked
 from mvba.config.resolving import refuse_unused, unused_in
@@ -87,20 +87,28 @@ def _same_experiment(a: Cell, b: Cell) -> str | None:
     return None
 
 
-def try_models(cells: Sequence[Cell]) -> None:
-    """Builds each arm's model that may be refused: a user's, or one that is to be restarted."""
-    for arm, config in {cell.title: cell.config for cell in cells}.items():
+def try_models(cells: Sequence[Cell], given: Collection[str]) -> None:
+    """Builds each arm's model and callbacks, if they may be refused. `given` are the options."""
+    arms = {cell.title: cell for cell in cells}
+    with_own_optimizer = []
+    for title, cell in arms.items():
+        config = cell.config
         callbacks = config.trainer.callbacks
-        if not (
-            custom_classes(config.model)
-            or config.model.stages()
-            or callbacks
-            or config.postprocess.restarts
-        ):
+        is_changed = custom_classes(config.model) or config.model.stages()
+        if not (is_changed or callbacks or config.postprocess.restarts):
             continue
-        from mvba.building.build import build_predictor
-        from mvba.callbacks.custom import build_callbacks  # Lightning is slow to import
+        from mvba.building.build import build_predictor  # Lightning is slow to import
+        from mvba.callbacks.custom import build_callbacks
+        from mvba.models.base import has
 
-        with naming_arm(arm):
-            build_predictor(config).check_trainable()
-            build_callbacks(callbacks)
+        with naming_arm(title):
+            model = build_predictor(config)
+            model.check_trainable()
+            build_callbacks(callbacks).check()
+            if config.optimizer.name == "auto" and has(model, "configure_optimizers"):
+                refuse_keys_of_our_optimizer(
+                    [*cell.overrides, *checked(cell.candidate)], model.title
+                )
+                with_own_optimizer.append(model.title)
+    if arms and len(with_own_optimizer) == len(arms):
+        refuse_keys_of_our_optimizer(given, with_own_optimizer[0])

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.utils.errors import InputError, require, require_known_version
-from datamodules.utils.files import read_json, read_text, write_file, write_json
+from datamodules.utils.files import read_json, read_text, write_json
 from mvba.config.effects import training_changes
 from mvba.config.files import read_configs
 from mvba.config.options import settings_of
-from mvba.config.reading import build, to_yaml
+from mvba.config.reading import build
 from mvba.dotted import Settings
 from mvba.loggers.wandb_run import random_id
 from mvba.migrate.configs import as_stored, kept_settings
 from mvba.migrate.results import upgraded_info
 from mvba.storage.code import edited_code
-from mvba.storage.folder import RunFolder, is_locked, lock_holder
+from mvba.storage.folder import RunFolder, is_locked, lock_holder, write_config
 from mvba.study.design import Cell
 from mvba.study.options import Plan, StudyConfig
 
@@ -79,7 +79,7 @@ class StudyFolder:
         info.setdefault("first_format_version", STUDY_VERSION)
         info |= {"format_version": STUDY_VERSION, "cells": self.number(cells), "analysis": analysis}
         write_json(self.path / "study.json", info)
-        write_file(self.config_file, to_yaml(config))
+        write_config(self.config_file, config)
 
     def status(self, cell: Cell) -> tuple[str, str]:
         """Returns new, running, cut off, finished, failed, diverged or changed, and the details."""
@@ -113,13 +113,20 @@ class StudyFolder:
         self._require_same_data(cells)
 
     def _require_same_data(self, cells: list[Cell]) -> None:
-        """Data that has moved must still be what the cells began with."""
+        """Raises unless the data is still what the cells began with. It may have moved."""
         checked = set()
         for cell in cells:
             data = cell.config.data
             run = self.run(cell)
-            has_moved = data.root and run.exists() and run.config().data.root != data.root
-            if has_moved and (key := (repr(data), run.info()["data_fingerprint"])) not in checked:
+            if data.is_drawn or not run.exists():
+                continue
+            is_removed = (
+                data.root and run.config().data.root == data.root and not Path(data.root).exists()
+            )
+            if (
+                not is_removed
+                and (key := (repr(data), run.info()["data_fingerprint"])) not in checked
+            ):
                 from mvba.storage.run_data import require_kept_data  # rarely needed
 
                 require_kept_data(run, data, run.path)

@@ -68,6 +68,8 @@ def paper_table(analysis: Analysis) -> PaperTable:
         caption += " The last row needs no training."
     if any("norm." in heading(metric) for metric in metrics):
         caption += " (norm.) is on standardised pixels."
+    if len({run.test_set for runs in analysis.arms.values() for run in runs} - {None}) > 1:
+        caption += " The rows are of different test sets, as their names or configs say."
     caption += f" {analysis.terms.sentence()}"
     if is_refined:
         caption += " The raw rows are without it."

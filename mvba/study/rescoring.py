@@ -1,6 +1,7 @@
 """Scores a finished cell again where the study asks for other terms or shifts than it has."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -17,19 +18,48 @@ if TYPE_CHECKING:
     from mvba.evaluation.evaluator import Evaluator
 
 
-def evaluation_for(run: RunFolder, config: Config) -> Path:
-    """The folder of an evaluation of this run's last step, with the post-processing of `config`."""
+def evaluations_on_same_images(runs: Sequence[tuple[RunFolder, Config]]) -> list[Path]:
+    """Returns an evaluation of each run, without the test images that any of them trained on."""
+
+    def test_data(config: Config) -> str:
+        return repr((config.data.root, config.data.dataset))
+
+    left_out: dict[str, set[str]] = defaultdict(set)
+    for run, config in runs:
+        left_out[test_data(config)] |= _left_out(run.evaluation)
+    return [evaluation_for(run, config, left_out[test_data(config)]) for run, config in runs]
+
+
+def evaluation_for(run: RunFolder, config: Config, left_out: Collection[str] = ()) -> Path:
+    """The folder of an evaluation of this run's last step, with the post-processing of `config`.
+
+    It leaves out just the test images named `left_out`, and those that the run trained on.
+    """
     step = read_evaluation_meta(run.evaluation)["step"]
+    scored = _scored(run.evaluation) if left_out else set()
+    unwanted = {name for name in left_out if name in scored or config.data.frames > 1}
     beside = run.path / "evaluation-study"
     for folder in (run.evaluation, beside):
         if (folder / "meta.json").exists():
             meta = read_evaluation_meta(folder)
-            if meta["step"] == step and _has_same_terms(config_from(meta["config"]), config):
+            has_images = _left_out(folder) == _left_out(run.evaluation) | unwanted
+            has_terms = _has_same_terms(config_from(meta["config"]), config)
+            if meta["step"] == step and has_terms and has_images:
                 return folder
 
-    say(f"Scoring {run.path} again, with the study's post-processing")
+    say(f"Scoring {run.path} again, with the study's post-processing and test images")
     with redirect_stdout(StringIO()):
-        return _evaluator(run, config).evaluate(beside)
+        return _evaluator(run, config, unwanted).evaluate(beside)
+
+
+def _left_out(evaluation: Path) -> set[str]:
+    file = evaluation / "left_out.csv"
+    return set(pd.read_csv(file, dtype=str)["file"]) if file.exists() else set()
+
+
+def _scored(evaluation: Path) -> set[str]:
+    """The names of its test images, or of its videos."""
+    return set(pd.read_csv(evaluation / "per_image.csv", dtype=str).get("file", ()))
 
 
 def shifts_for(run: RunFolder, config: Config, names: Sequence[str]) -> pd.DataFrame:
@@ -48,11 +78,11 @@ def _has_same_terms(a: Config, b: Config) -> bool:
     return a.postprocess.steps(is_video) == b.postprocess.steps(is_video)
 
 
-def _evaluator(run: RunFolder, config: Config) -> "Evaluator":
+def _evaluator(run: RunFolder, config: Config, left_out: Collection[str] = ()) -> "Evaluator":
     from mvba.evaluation.evaluator import Evaluator  # Lightning is slow to import
     from mvba.evaluation.sources import open_model
 
     terms = {f"postprocess.{key}": x for key, x in settings_of(config.postprocess).items()}
     opened = open_model(run.path, terms, allow_imports=True)  # the study itself named its classes
     opened.config.data = config.data  # its files may have moved
-    return Evaluator(opened, config.trainer.accelerator)
+    return Evaluator(opened, config.trainer.accelerator, left_out=left_out)

@@ -4,7 +4,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pandas as pd
@@ -59,16 +59,30 @@ def with_runs_below(paths: Sequence[Path]) -> list[Path]:
 
 
 def read_inputs(paths: Sequence[Path], metrics: Collection[str]) -> list[RunScores]:
-    """A file with both `index` and an id pairs by the id, unless another input has no id."""
+    """Pairs rows by the images that they name, unless some input has only an `index`."""
     inputs = [scores for path in paths for scores in _read(path, metrics)]
-    if len({scores.key for scores in inputs} - {None}) > 1:
-        inputs = [scores for path in paths for scores in _read(path, metrics, prefers_index=True)]
+    by_image = [scores for scores in inputs if scores.key]
+    # Evaluations of one test set have the same index, and maybe other paths.
+    if all(scores.meta for scores in by_image) or any(scores.key == "index" for scores in by_image):
+        return [scores for path in paths for scores in _read(path, metrics, prefers_index=True)]
+
+    if len({frozenset(scores.table.index) for scores in by_image}) > 1:
+        # One may have 000139.jpg with its folder, and another 139.
+        shortened = [scores.table.index.map(_bare_name) for scores in by_image]
+        has_folders = [any("/" in str(name) for name in scores.table.index) for scores in by_image]
+        if all(index.is_unique for index in shortened) and not all(has_folders):
+            for scores, index in zip(by_image, shortened, strict=True):
+                scores.table = scores.table.set_axis(index).sort_index()
     return inputs
+
+
+def _bare_name(name: object) -> str:
+    return PurePosixPath(str(name).replace("\\", "/")).stem.lstrip("0")
 
 
 def read_scores(path: Path, metrics: Collection[str]) -> RunScores:
     """Reads a run folder, an evaluation folder, or the CSV file of one checkpoint."""
-    inputs = _read(path, metrics)
+    inputs = _read(path, metrics, prefers_index=True)
     require(len(inputs) == 1, f"{path}: it holds the scores of several runs")
     return inputs[0]
 
@@ -84,7 +98,7 @@ def _read(path: Path, metrics: Collection[str], prefers_index: bool = False) -> 
 
     columns = pd.read_csv(folder / "per_image.csv", nrows=0)
     metrics = {*metrics, *filter(is_of_further_masks, columns)}
-    (scores,) = _read_csv(folder / "per_image.csv", metrics, prefers_index=True)
+    (scores,) = _read_csv(folder / "per_image.csv", metrics, prefers_index)
     scores.source = path
     scores.folder = folder
     scores.meta = read_evaluation_meta(folder)
@@ -160,8 +174,10 @@ def _key_column(table: Table, prefers_index: bool) -> str | None:
         has_means = {"arm", "seed"} <= table.columns.keys()
         return None if has_means else table.need("index")
     if named[0] == "index" and len(named) > 1 and not prefers_index:
-        row_numbers = [str(row) for row in range(len(table.lines))]
-        if table.columns["index"] == row_numbers:  # reset_index() numbers rows in any order
+        indices, names = (set(table.columns[name]) for name in named[:2])
+        if len(names) == len(indices) or table.columns["index"] == list(
+            map(str, range(len(table.lines)))
+        ):
             return named[1]
     return named[0]
 

@@ -5,6 +5,7 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
+from datamodules.options import DataOptions
 from datamodules.utils.errors import InputError
 from mvba.config.effects import experiment_changes
 from mvba.config.options import Config
@@ -39,7 +40,17 @@ def has_work(folder: RunFolder, config: Config, may_extend: bool) -> bool:
             f"{folder.path} is finished, and its results are not those of today's code: "
             f"{', '.join(edited)} has changed since; use another --out to train it anew"
         )
+    _require_same_data(folder, stored.data, config.data)
     return False
+
+
+def _require_same_data(folder: RunFolder, stored: DataOptions, asked: DataOptions) -> None:
+    """A finished run stays finished when its data has been removed, but not when it is other."""
+    is_removed = asked.root == stored.root and asked.root and not Path(asked.root).exists()
+    if not (asked.is_drawn or is_removed):
+        from mvba.storage.run_data import require_kept_data  # slow to import
+
+        require_kept_data(folder, asked, folder.path)
 
 
 def provenance() -> dict[str, object]:

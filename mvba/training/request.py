@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,6 +25,7 @@ class Request(NamedTuple):
     config: Config
     resume: Resume
     may_extend: bool = False  # whether `trainer.max_steps` may be above the stored run's
+    given: Collection[str] = ()  # the keys that a new run got as options, and not from files
 
 
 @contextmanager
@@ -84,7 +85,7 @@ def _begun(
             pass  # this is the trial's first start
         except InputError as error:
             warn(f"{error}; starting at step 0")
-    return Request(config, Resume(folder))
+    return Request(config, Resume(folder), given=given.keys())
 
 
 def _address_of_trial() -> Address | None:

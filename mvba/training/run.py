@@ -9,14 +9,15 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch import callbacks as stock
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules.readers.stored import StoredData
 from datamodules.sample import SPLIT_NAMES, SPLITS
 from datamodules.scenes import SceneDataModule
-from datamodules.utils.errors import InputError, UnreadableScene, require
+from datamodules.utils.errors import InputError, UnreadableScene, first_line, require
 from datamodules.utils.files import write_json
 from mvba.building.build import build_predictor
-from mvba.building.own_optimizer import own_optimizer
+from mvba.building.own_optimizer import LongEpoch, own_optimizer
 from mvba.callbacks.checkpoints import Checkpointer
 from mvba.callbacks.custom import build_callbacks
 from mvba.callbacks.health import Health
@@ -24,6 +25,7 @@ from mvba.callbacks.panels import ScenePanels
 from mvba.callbacks.progress import ProgressReport
 from mvba.callbacks.steps import RateMonitor, StopOnDivergence
 from mvba.config.architectures import custom_classes, model_name
+from mvba.config.effects import refuse_keys_of_our_optimizer
 from mvba.config.options import OptimizerOptions, config_from
 from mvba.console import note, say, warn
 from mvba.evaluation.scoring import Evaluation
@@ -35,7 +37,7 @@ from mvba.module_arguments import Built
 from mvba.runtime import hardware
 from mvba.runtime.signals import handling_stops, stop_now
 from mvba.storage import checkpoint as checkpoints
-from mvba.storage.code import describe_sources
+from mvba.storage.code import describe_sources, edited_code
 from mvba.storage.folder import FolderBusy, RunFolder, locked, run_name
 from mvba.storage.run_data import RunRecord, keep_data, record_of, require_kept_data
 from mvba.training.graphed import module_for
@@ -53,6 +55,7 @@ class TrainingRun:
         self.config = config = request.config
         self.resume = request.resume
         self.may_extend = request.may_extend
+        self.given = request.given
         self.folder = request.resume.folder
         self.is_rank_zero = is_rank_zero
         has_custom_class = bool(custom_classes(config.model))
@@ -100,6 +103,8 @@ class TrainingRun:
             except UnreadableScene as error:
                 self._report_damage(error)
                 raise
+            except MisconfigurationException as error:  # as for a key that is never logged
+                raise InputError(first_line(error)) from error
 
     def _step(self) -> int:
         return self.trainer.global_step
@@ -146,9 +151,10 @@ class TrainingRun:
             self.data.inspect(is_whole=not existing)
 
     def _leave_out_leaks(self) -> None:
-        """It is done now, so that a test split of which nothing is left stops the run at once."""
-        if self.data.leak_finder and "training_images" in self.checkpoint:
-            self.data.leak_finder.training_images = self.model.training_images
+        """Removes training images from the test split now, so that an empty split fails early."""
+        known = self.model.training_images
+        if self.data.leak_finder and self.checkpoint and known is not None:
+            self.data.leak_finder.recall(known)
         if self.is_rank_zero:
             self.data.leave_out_leaks(self.model.training_images)
 
@@ -162,7 +168,13 @@ class TrainingRun:
         self.model.check_trainable()
         self._check_optimizer()
         self.custom = build_callbacks(config.trainer.callbacks, home)
+        if not existing:  # a stored run goes on as it began
+            self.custom.check()
         self.origin = checkpoints.origin_of(self.model)
+        if existing and self.is_rank_zero:  # of the other files, the checkpoint warns
+            known = self.origin.get("code", {}) | self.custom.digests
+            for title in edited_code(existing.info()).keys() - known.keys():
+                warn(f"{title}: its file has changed since this run began")
         self.first_step = self.checkpoint.get("global_step", 0)
         if self.checkpoint:
             checkpoints.check_origin(self.origin, self.checkpoint, quiet=True)
@@ -183,9 +195,13 @@ class TrainingRun:
                 self._say(f"Optimiser: {options.name}, as optimizer.name says, not the model's own")
             return
 
-        own = own_optimizer(self.model)
-        if own is None:
+        if not has(self.model, "configure_optimizers"):
             return
+        refuse_keys_of_our_optimizer(self.given, self.model.title)
+        trainer = self.config.trainer
+        steps_per_epoch = len(self.data.order)
+        length = trainer.max_steps, steps_per_epoch, trainer.validate_every
+        own = own_optimizer(self.model, LongEpoch(*length, trainer.accumulate, trainer.processes))
         self.own_optimizer = type(own.optimizer).__name__
         clipping = f"clipped at {options.clip:g}" if options.clip else "not clipped"
         self._say(f"Optimiser: the model's own {self.own_optimizer}, with gradients {clipping}")
@@ -204,6 +220,14 @@ class TrainingRun:
         if self.is_rank_zero and trained.trainer.callbacks != self.config.trainer.callbacks:
             warn("trainer.callbacks are not those that this run was saved with")
         is_extended = self.config.trainer.max_steps > trained.trainer.max_steps
+        for state in self.checkpoint.get("lr_schedulers", []):
+            require(
+                state.get("total_steps", math.inf) >= self.config.trainer.max_steps
+                or not is_extended,
+                "trainer.max_steps: the model's own schedule ends at step "
+                f"{state.get('total_steps')}, so the run cannot be extended; start from its "
+                "weights with trainer.init_from",
+            )
         self.has_stopped_early = self.checkpoint.get("stopped_early", False) and not is_extended
 
     def _keep_results(self, folder: RunFolder) -> None:
@@ -230,7 +254,7 @@ class TrainingRun:
         ]
         if specs:
             info.setdefault("home", str(Path.cwd()))
-            info["sources"] = describe_sources(specs)
+            info["sources"] = describe_sources(specs, Path(info["home"]))
         start = {"step": self.first_step, "max_steps": self.config.trainer.max_steps, **now}
         starts = [*info.get("starts", []), start]
         info |= {**now, "data_fingerprint": self.fingerprint, "starts": starts}
@@ -273,7 +297,8 @@ class TrainingRun:
         info["manifest"] = keep_data(folder, stored, info.get("damaged"))
 
     def _fit_and_evaluate(self, logger: RunLogger) -> None:
-        built = Built(self.config, self.model, bool(self.custom.callbacks), logs_test_loss=False)
+        is_watched = bool(self.custom.callbacks or self.own_optimizer)  # as by a plateau scheduler
+        built = Built(self.config, self.model, is_watched, logs_test_loss=False)
         device = self.hardware["accelerator"]
         module = module_for(built, device, self.custom.callbacks, quiet=not self.is_rank_zero)
         evaluation = Evaluation(module, self.data)

@@ -32,6 +32,7 @@ def open_backbone(
     if isinstance(source, Backbone):
         require(weights is None, f"weights: {source.name} brings its own")
         return source
+    source = getattr(source, "_orig_mod", source)  # what torch.compile has wrapped
     tuned = None if weights is None else Weights(Path(weights), weights_key)
     if isinstance(source, nn.Module) and tuned:
         source = copy.deepcopy(source)
@@ -41,6 +42,8 @@ def open_backbone(
     else:
         backbone = _open(source, layers, tuned, to_answer)
         backbone.is_named = True
+    if not isinstance(backbone, Hooked) and not hasattr(backbone.module, "pretrained_cfg"):
+        backbone.named_submodules = layers or ()
     backbone.notes = [*backbone.notes, *(tuned.notes if tuned else ())]
     return backbone
 

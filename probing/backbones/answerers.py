@@ -9,6 +9,7 @@ from torch import Tensor
 from datamodules.utils.errors import InputError, first_line, require
 from probing.backbones.base import Backbone
 from probing.backbones.hooked import top_layers
+from probing.backbones.submodules import nameable
 from probing.device import evaluating, exact_float32
 
 SCORE_FORM = "score(images, prompts, answers), which gives log-likelihoods, B x answers"
@@ -23,9 +24,12 @@ class Answerer(Backbone):
 
     def layer_paths(self, wanted: Sequence[str] | None) -> dict[str, str]:
         """The name of each layer's module."""
-        known = dict(self.module.named_modules())
+        known = self.submodules()
         for layer in wanted or []:
-            require(layer in known, f"layers: {self.name} has no layer {layer!r}")
+            require(
+                layer in known,
+                f"layers: {self.name} has no layer {layer!r}; it has {nameable(known)}",
+            )
         return {layer: layer for layer in wanted or top_layers(self.module)}
 
     def text_start(self) -> int | None:

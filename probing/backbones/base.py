@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,11 +14,14 @@ from torch import Tensor, nn
 from datamodules.batches import as_floats
 from datamodules.readers.images import fit_image
 from datamodules.utils.errors import InputError, first_line, require
+from probing.backbones.axes import MOST_SLOTS, as_tokens, find_axes
 from probing.backbones.digests import digest, source_digest
+from probing.backbones.extra_tokens import ExtraTokens
 from probing.backbones.readouts import Activation, read
+from probing.backbones.submodules import nameable, record
 from probing.device import evaluating, exact_float32
 
-__all__ = ["Activation", "Backbone", "DualEncoder", "from_map", "main_tensor", "stacked"]
+__all__ = ["Activation", "Backbone", "DualEncoder", "from_map", "stacked"]
 T = TypeVar("T")
 
 
@@ -42,17 +45,6 @@ def from_map(features: Tensor) -> Activation:
     return Activation(features.flatten(2).mT)
 
 
-def main_tensor(output: Any) -> Any:
-    """A layer's features, where it returns them among other things."""
-    if isinstance(output, tuple | list):
-        return output[0] if output else None
-    parts = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
-    for name in ("last_hidden_state", "slots", "features"):
-        if isinstance(parts.get(name), Tensor):
-            return parts[name]
-    return output
-
-
 class Backbone:
     """Subclasses give `activations`, and set what differs from these defaults."""
 
@@ -64,6 +56,8 @@ class Backbone:
     has_slots = False
     is_named = False  # whether it runs a library's code alone, so that its weights identify it
     scene_size: int | None = None  # of the scenes that it was trained on, if it resizes to that
+    extra_tokens = ExtraTokens()
+    named_submodules: Sequence[str] = ()  # to be read beside the layers of `activations`
     notes: Sequence[str] = ()
 
     def __init__(self, name: str, module: nn.Module) -> None:
@@ -80,6 +74,23 @@ class Backbone:
         Both must come from one pass, since a second may put the objects into other slots.
         """
         return self.activations(inputs), None
+
+    def submodules(self) -> dict[str, nn.Module]:
+        """Returns the submodules that `layers` may name."""
+        return {name: part for name, part in self.module.named_modules() if name}
+
+    def require_layers(self, wanted: Sequence[str] | None, found: Iterable[str]) -> None:
+        """Refuses a name that is not among those `found`, and lists the names that would do."""
+        for name in wanted or []:
+            require(
+                name in found,
+                f"layers: {self.name} has no layer {name!r}; it has {', '.join(found)}, and the "
+                f"submodules {nameable(self.submodules())}",
+            )
+
+    def note(self, text: str) -> None:
+        """Adds a sentence to the report, once."""
+        self.notes = list(dict.fromkeys([*self.notes, text]))
 
     def to_the_end(self) -> "Backbone":
         """The same model, read up to its last layer, whichever layers were asked for."""
@@ -98,9 +109,19 @@ class Backbone:
         )
 
         def image(pictures: list[Image.Image]) -> Any:
-            return module.encode_image(stacked(pictures, side).to(self.device))
+            return module.encode_image(self._inputs(stacked(pictures, side)))
 
-        return DualEncoder(module, image, module.encode_text, side)
+        def text(texts: list[str]) -> Any:
+            try:
+                return module.encode_text(texts)
+            except (TypeError, AttributeError) as error:
+                raise InputError(
+                    f"{task}: encode_text of {self.name} is given a list of strings, and fails "
+                    f"({first_line(error)}); if it takes tokens, wrap the model in a module whose "
+                    "encode_text calls the tokenizer first"
+                ) from error
+
+        return DualEncoder(module, image, text, side)
 
     def settings(self) -> object:
         """Whatever changes the features, besides weights, code and the attributes above."""
@@ -112,7 +133,31 @@ class Backbone:
 
     def run(self, images: Tensor) -> dict[str, Activation]:
         """`activations` of float images in [0, 1]."""
-        return self._call(self.activations, images)
+        return self._call(self._with_named_submodules, images)
+
+    def _with_named_submodules(self, inputs: Tensor) -> dict[str, Activation]:
+        """Where layers and submodules are named together, they stay in the user's order."""
+        known = self.submodules() if self.named_submodules else {}
+        parts = {name: known[name] for name in self.named_submodules if name in known}
+        if not parts:
+            return self.activations(inputs)
+        own_names = self.activations(inputs[:1]).keys()  # a first pass may try other sizes
+        parts = {name: part for name, part in parts.items() if name not in own_names}
+        outputs, layers = record(parts, self.activations, inputs, required=parts)
+        missing = [name for name in parts if name not in outputs]
+        require(not missing, f"layers: {self.name} never calls {', '.join(missing)}")
+
+        def outputs_of(images: Tensor) -> dict[str, Tensor]:
+            return record(parts, self.activations, images)[0]
+
+        for name, axes in find_axes(outputs, outputs_of, inputs, self.name, None).items():
+            tokens = as_tokens(outputs[name], axes.channels)
+            are_slots = self.has_slots and outputs[name].ndim == 3 and not axes.grows
+            are_slots &= tokens.shape[1] <= MOST_SLOTS
+            layers[name] = self.extra_tokens.split(tokens) or Activation(tokens, None, are_slots)
+        if parts and own_names & set(self.named_submodules):
+            return {name: layers[name] for name in self.named_submodules if name in layers}
+        return layers
 
     def slots_and_masks(self, images: Tensor) -> tuple[str, Tensor, Tensor | None]:
         """The name of the last layer of slots, its slots, and their masks if there are any."""
@@ -168,7 +213,7 @@ class Backbone:
         side = self.fixed_size or math.ceil(images.shape[2] / self.patch) * self.patch
         images = images.to(self.device)
         if side != images.shape[2]:
-            images = F.interpolate(images, side, mode="bilinear", antialias=not images.is_mps)
+            images = F.interpolate(images, side, mode="bilinear", antialias=True)
         if self._reorders_channels:
             images = images[:, list(self.order)]
         mean = images.new_tensor(self.mean).view(-1, 1, 1)
@@ -187,6 +232,7 @@ class Backbone:
             torch.default_generator.manual_seed(seed)
             twin.module = self.fresh_module().to(self.device)
         twin.name = f"{self.name} (untrained)"
+        twin.notes = ()
         return twin
 
     def fresh_module(self) -> nn.Module:
@@ -201,8 +247,13 @@ class Backbone:
     def weights_digest(self) -> str:
         return digest([*self.module.named_parameters(), *self.module.named_buffers()])
 
+    def _units(self) -> object:
+        return self.mean, self.std
+
     def identity(self) -> str:
         """Changes with anything that changes the features of given pixels, but a user's code."""
-        units = self.mean, self.std, self.order, self.patch, self.fixed_size
+        units = self._units(), self.order, self.patch, self.fixed_size
         code = type(self).__name__, repr(self.module), source_digest("probing/**/*.py")
-        return repr([units, code, self.weights_digest(), self.settings(), self.device.type])
+        submodules = [name for name in self.named_submodules if name in self.submodules()]
+        settings = self.settings(), submodules and list(self.named_submodules)
+        return repr([units, code, self.weights_digest(), settings, self.device.type])

@@ -1,18 +1,19 @@
 """Any nn.Module, read at its named layers."""
 
 import copy
-import math
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from datamodules.utils.errors import require
+from datamodules.utils.errors import InputError, require
 from probing.backbones.axes import MOST_SLOTS, Axes, as_tokens, find_axes
-from probing.backbones.base import Activation, Backbone, main_tensor
+from probing.backbones.base import Activation, Backbone, DualEncoder
+from probing.backbones.extra_tokens import find_extra_tokens, is_square
+from probing.backbones.normalisation import normalises_itself, stated_by
+from probing.backbones.submodules import is_batch, nameable, record
 
 SLOTS = "slots"
 """The layer that stands for the `slots` which a model returns."""
@@ -20,36 +21,59 @@ _OUTPUT = "output"
 
 
 class Hooked(Backbone):
-    """It gets images in [0, 1]. An output is a vector, tokens or a map, channels first or last.
+    """Reads the submodules of any module. An output is a vector, tokens or a map.
 
-    Token 0 of a model that does not say so is taken for [CLS] only when that readout is asked for.
+    The module gets images in [0, 1], unless it states a normalisation that it does not apply.
     """
 
-    prefix = 0  # tokens before the patches, where the model says
-    has_cls = False
     channels: int | None = None  # the axis of its maps' channels, where the model says
     may_have_slots = True
 
     def __init__(self, name: str, module: nn.Module, layers: Sequence[str] | None) -> None:
         super().__init__(name, module)
-        self._known = [key for key, _ in module.named_modules() if key]
+        self._known = list(self.submodules())
         for layer in layers or []:
-            listed = ", ".join(self._known[:20] + (["..."] if len(self._known) > 20 else []))
             require(
                 layer in (*self._known, SLOTS),
-                f"layers: {name} has no layer {layer!r}; it has {listed}",
+                f"layers: {name} has no layer {layer!r}; it has {nameable(self._known)}",
             )
         self._named = list(layers or [])  # these must be readable, and others may be left out
         self._layers = list(layers or top_layers(module) or [""])
         self._reads_output = False
         self._first_is_cls = False
         self._axes: dict[int, dict[str, Axes]] = {}  # by the size of the images
+        if stated := stated_by(module):
+            self.fixed_size = stated.size
+        self._stated = stated
+        self._is_normalisation_settled = stated is None
 
     def settings(self) -> object:
         return sorted(self._layers)
 
+    def _units(self) -> object:
+        return self._stated or super()._units()  # the same before and after it is settled
+
+    def dual_encoder(self, task: str, side: int) -> DualEncoder:
+        encoder = super().dual_encoder(task, self.fixed_size or side)
+        self._settle_normalisation(getattr(self.module, "encode_image"), encoder.side)  # noqa: B009
+        return encoder
+
+    def _call(self, method: Callable[[Tensor], Any], images: Tensor) -> Any:
+        self._settle_normalisation(self.module, images.shape[2])
+        return super()._call(method, images)
+
+    def _settle_normalisation(self, forward: Callable[[Tensor], Any], side: int) -> None:
+        """Takes on the normalisation that the module states, unless it applies that itself."""
+        if self._stated is None or self._is_normalisation_settled:
+            return
+        trial = partial(normalises_itself, self.module, forward)
+        if not super()._call(trial, torch.zeros(2, 3, side, side)):
+            self.mean = self._stated.mean
+            self.std = self._stated.std
+        self._is_normalisation_settled = True
+
     def embed(self, images: Tensor, readout: str) -> dict[str, Tensor]:
-        self._first_is_cls = readout == "cls" and not self.prefix
+        self._first_is_cls = readout == "cls"
         return super().embed(images, readout)
 
     def to_the_end(self) -> Backbone:
@@ -64,6 +88,9 @@ class Hooked(Backbone):
         side = inputs.shape[2]
         if side not in self._axes:
             self._axes[side] = find_axes(outputs, self._outputs, inputs, self.name, self.channels)
+            if not any(self.extra_tokens) and _may_have_extra_tokens(outputs, self._axes[side]):
+                self.extra_tokens = find_extra_tokens(self.module, inputs)
+            self._note_left_out(outputs)
         return {
             name: self._activation(name, output, self._axes[side][name])
             for name, output in outputs.items()
@@ -82,10 +109,10 @@ class Hooked(Backbone):
         tokens = as_tokens(output, axes.channels)
         if output.ndim != 3:
             return Activation(tokens)
-        if self._first_is_cls:
+        if separated := self.extra_tokens.split(tokens):
+            return separated
+        if self._first_is_cls and not any(self.extra_tokens):
             return Activation(tokens, tokens[:, 0])
-        if self.prefix and _is_square(tokens.shape[1] - self.prefix):
-            return Activation(tokens[:, self.prefix :], tokens[:, 0] if self.has_cls else None)
         are_slots = self.may_have_slots and self._are_slots(name, tokens.shape[1], axes)
         return Activation(tokens, are_slots=are_slots)
 
@@ -101,55 +128,51 @@ class Hooked(Backbone):
         if axes.grows is False:
             return True
         kind = type(self.module.get_submodule(name if name in self._known else "")).__name__
-        return "slot" in f"{name} {kind}".lower() or not any(map(_is_square, (count, count - 1)))
+        return "slot" in f"{name} {kind}".lower() or not any(map(is_square, (count, count - 1)))
+
+    def _note_left_out(self, outputs: Mapping[str, Tensor]) -> None:
+        if left_out := [name for name in self._layers if name and name not in outputs]:
+            self.note(
+                f"{self.name} is not measured at {nameable(left_out)}: its forward pass does not "
+                "call them, or they give no batch of features. Name their parts with layers."
+            )
 
     def _outputs(self, inputs: Tensor) -> dict[str, Tensor]:
-        outputs: dict[str, Tensor] = {}
-
-        def is_readable(output: object) -> bool:
-            return isinstance(output, Tensor) and output.ndim > 1 and len(output) == len(inputs)
-
-        def keep(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-            tensor = main_tensor(output)
-            if is_readable(tensor):
-                outputs.pop(name, None)  # of a layer that is called twice, the last call counts
-                outputs[name] = tensor.clone()  # the next layer may work in place
-            else:
-                require(
-                    name not in self._named,
-                    f"layers: the output of {name!r} is not a tensor with the batch on its first "
-                    "axis",
-                )
-
-        with ExitStack() as hooks:
-            for name in self._layers:
-                if name != SLOTS or name in self._known:
-                    hook = partial(keep, name or _OUTPUT)
-                    hooks.enter_context(self.module.get_submodule(name).register_forward_hook(hook))
-            returned = self.module(inputs)
+        names = [name for name in self._layers if name != SLOTS or name in self._known]
+        parts = {name or _OUTPUT: self.module.get_submodule(name) for name in names}
+        outputs, returned = record(parts, self.module, inputs, self._named)
 
         slots = _part(returned, SLOTS)
         wants_slots = not self._named or SLOTS in self._named or self._reads_output
-        if wants_slots and slots is not None and is_readable(slots) and SLOTS not in outputs:
-            outputs[SLOTS] = slots
-        if self._reads_output and is_readable(returned) and returned.ndim < 4:
+        if wants_slots and slots is not None and is_batch(slots, inputs):
+            outputs.setdefault(SLOTS, slots)
+        if self._reads_output and is_batch(returned, inputs) and returned.ndim < 4:
             is_new = not any(torch.equal(returned, output) for output in outputs.values())
             if is_new:
                 outputs[_OUTPUT] = returned
         missing = [name for name in self._named if name not in outputs]
-        require(not missing, f"layers: {self.name} never calls {', '.join(missing)}")
-        require(outputs, f"layers: no part of {self.name} gives a tensor; name some with layers")
+        if missing or not outputs:
+            problem = f"never calls {', '.join(missing)}" if missing else "has no child to read"
+            called, _ = record(self.submodules(), self.module, inputs)
+            raise InputError(
+                f"layers: {self.name} {problem}; its submodules that give a tensor are: "
+                f"{nameable(called) or 'none'}"
+            )
         return outputs
+
+
+def _may_have_extra_tokens(outputs: Mapping[str, Tensor], axes: Mapping[str, Axes]) -> bool:
+    """Says whether a layer has tokens that fill no square grid, and are not known to be slots."""
+    return any(
+        output.ndim == 3 and not is_square(output.shape[1]) and axes[name].grows is not False
+        for name, output in outputs.items()
+    )
 
 
 def _part(returned: object, name: str) -> Tensor | None:
     """One entry of a dict or a Decomposition."""
     part = returned.get(name) if isinstance(returned, Mapping) else getattr(returned, name, None)
     return part if isinstance(part, Tensor) else None
-
-
-def _is_square(count: int) -> bool:
-    return count > 0 and math.isqrt(count) ** 2 == count
 
 
 def top_layers(module: nn.Module) -> list[str]:

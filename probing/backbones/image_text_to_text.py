@@ -14,6 +14,7 @@ from datamodules.utils.errors import InputError, require
 from probing.backbones.answerers import Answerer
 from probing.backbones.base import Activation
 from probing.backbones.digests import digest
+from probing.backbones.submodules import nameable
 
 _INSTRUCTION = "Answer the question using a single word or phrase."
 _USUAL_SIZE = 448
@@ -68,11 +69,15 @@ class ImageTextToText(Answerer):
         require(blocks is not None, f"backbone {self.name}: its language model has no blocks")
         path = next(name for name, part in self.module.named_modules() if part is blocks)
         paths = {f"block{number + 1}": f"{path}.{number}" for number in range(count)}
+        submodules = [name for name in self.submodules() if name.startswith(f"{path}.")]
         for layer in wanted or []:
             require(
-                layer in paths, f"layers: {self.name} has block1 to block{count}, not {layer!r}"
+                layer in paths or layer in submodules,
+                f"layers: {self.name} has block1 to block{count}, not {layer!r}; their submodules "
+                f"are {nameable(submodules)}",
             )
-        return {layer: path for layer, path in paths.items() if not wanted or layer in wanted}
+        blocks_wanted = {name: x for name, x in paths.items() if not wanted or name in wanted}
+        return blocks_wanted | {name: name for name in submodules if name in (wanted or ())}
 
     def text_start(self) -> int | None:
         return self._text_start

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from datamodules.utils.errors import InputError
 from probing.backbones.base import Activation, Backbone, from_map
+from probing.backbones.extra_tokens import ExtraTokens
 from probing.backbones.hooked import Hooked
 from probing.backbones.weights import Weights, load_strictly
 
@@ -60,8 +61,8 @@ def adapt_timm(name: str, model: Any, layers: Sequence[str] | None) -> Backbone:
     if is_inner or not (hasattr(model, "forward_intermediates") or _gives_maps(model)):
         backbone = hooked = Hooked(name, model, layers)
         hooked.may_have_slots = False
-        hooked.prefix = getattr(model, "num_prefix_tokens", 0)
-        hooked.has_cls = getattr(model, "cls_token", None) is not None
+        has_cls = getattr(model, "cls_token", None) is not None
+        hooked.extra_tokens = ExtraTokens(getattr(model, "num_prefix_tokens", 0), 0, has_cls)
         hooked.channels = 3 if getattr(model, "output_fmt", "") == "NHWC" else None
     config = model.pretrained_cfg
     backbone.mean = config["mean"]

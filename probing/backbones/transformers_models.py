@@ -21,9 +21,14 @@ from datamodules.utils.errors import InputError, first_line, require
 from datamodules.utils.files import read_json
 from probing.backbones.axes import Axes, as_tokens, find_axes
 from probing.backbones.base import Activation, Backbone, DualEncoder, stacked
+from probing.backbones.extra_tokens import ExtraTokens
 from probing.backbones.image_text_to_text import ImageTextToText
+from probing.backbones.submodules import nameable
 from probing.backbones.weights import Weights, is_head, refuse_misfits
 
+_TOWERS = ("vision_model", "vision_encoder")
+_INPUTS = {"pixel_values", "pixel_values_videos"}
+_SWITCHES = ("interpolate_pos_encoding", "skip_predictor")
 _UNREAD = ("pooler", "classifier", "head", "fc", "text_model", "projection", "logit", "mask_token")
 # They borrow another family's processor, whose defaults are not those that they were trained with.
 _IMAGENET = ("dino", "vit_mae", "vit_msn", "resnet", "regnet", "swin", "convnext", "deit", "hiera")
@@ -146,8 +151,8 @@ class Transformers(Backbone):
     random_weights: Sequence[str] = ()  # beyond its layers: those that the checkpoint did not hold
 
     def __init__(self, name: str, model: Any, address: str) -> None:
-        parts = [getattr(model, "vision_model", model.base_model), model]
-        parts = [part for part in parts if "pixel_values" in _arguments(part)]
+        towers = [getattr(model, key) for key in _TOWERS if hasattr(model, key)]
+        parts = [x for x in (*towers, model.base_model, model) if _INPUTS & {*_arguments(x)}]
         require(parts, f"backbone {name}: not a vision model")
         super().__init__(name, parts[0])
         self.whole = model
@@ -157,6 +162,12 @@ class Transformers(Backbone):
         config = self.module.config
         patch = getattr(config, "patch_size", 1)
         self.patch = patch if isinstance(patch, int) else patch[0]
+        self._path = next(name for name, part in model.named_modules() if part is self.module)
+        has_cls = self._count("cls_token", "class_embedding")
+        before = has_cls + self._count("distillation_token", "register_tokens")
+        self.extra_tokens = ExtraTokens(before, self._count("detection_tokens"), bool(has_cls))
+        if config.model_type.startswith("sam"):  # its position embedding has one size
+            self.fixed_size = getattr(config, "image_size", None)
         self.processor = None
         try:
             self.processor = _fetch(AutoImageProcessor, address)
@@ -181,6 +192,11 @@ class Transformers(Backbone):
             f"mean {self.mean}, std {self.std}."
         ]
 
+    def submodules(self) -> dict[str, nn.Module]:
+        """Returns those of the vision tower, by their names in it and in the whole model."""
+        parts = super().submodules()
+        return parts | {f"{self._path}.{name}": x for name, x in parts.items() if self._path}
+
     def settings(self) -> object:
         return self.module.config.to_json_string(), transformers.__version__
 
@@ -195,6 +211,9 @@ class Transformers(Backbone):
 
     def _pixel_arguments(self, inputs: Tensor) -> dict[str, Tensor]:
         """A tower for any proportions, as SigLIP 2's NaFlex, takes a row of patches."""
+        if "pixel_values_videos" in self._takes:  # the image is held still for one tubelet
+            frames = self.module.config.tubelet_size
+            return {"pixel_values_videos": inputs[:, None].expand(-1, frames, -1, -1, -1)}
         if "spatial_shapes" not in self._takes:
             return {"pixel_values": inputs}
         squares = inputs.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch)
@@ -208,7 +227,7 @@ class Transformers(Backbone):
         }
 
     def _states(self, inputs: Tensor) -> dict[str, Tensor]:
-        extra: dict[str, Any] = {k: True for k in ["interpolate_pos_encoding"] if k in self._takes}
+        extra: dict[str, Any] = {key: True for key in _SWITCHES if key in self._takes}
         config = self.module.config
         count = math.prod(n // self.patch for n in inputs.shape[2:])
         with ExitStack() as stack:
@@ -218,7 +237,7 @@ class Transformers(Backbone):
                 extra["noise"] = torch.arange(count, device=inputs.device).expand(len(inputs), -1)
             out = self.module(**self._pixel_arguments(inputs), output_hidden_states=True, **extra)
         states = getattr(out, "reshaped_hidden_states", None) or getattr(out, "hidden_states", None)
-        require(states, f"backbone {self.name}: gives no hidden states, so its layout is unknown")
+        require(states, self._way_out("it gives no hidden states"))
         return {f"stage{index}": state for index, state in enumerate(states or ())}
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
@@ -231,21 +250,25 @@ class Transformers(Backbone):
                 name: Activation(as_tokens(state, self._axes[side][name].channels))
                 for name, state in states.items()
             }
-        has_cls = self._count("cls_token", "class_embedding")
+        before, after, has_cls = self.extra_tokens
         count = (side // self.patch) ** 2
-        first = has_cls + self._count("distillation_token", "register_tokens")
-        total = first + count + self._count("detection_tokens")  # which follow the patches
         require(
-            all(state.ndim == 3 and state.shape[1] == total for state in states.values()),
-            f"backbone {self.name}: its token layout is unknown, so its patches cannot be told "
-            "from its other tokens; wrap it in an nn.Module of your own, and name its layers",
+            all(x.ndim == 3 and x.shape[1] == before + count + after for x in states.values()),
+            self._way_out("its patches cannot be told from its other tokens"),
         )
         return {
             f"block{index}": Activation(
-                state[:, first : first + count], state[:, 0] if has_cls else None
+                state[:, before : before + count], state[:, 0] if has_cls else None
             )
             for index, state in enumerate(list(states.values())[1:], 1)
         }
+
+    def _way_out(self, problem: str) -> str:
+        return (
+            f"backbone {self.name}: {problem}; wrap it in an nn.Module of your own whose forward "
+            "takes images in [0, 1], and name its layers, which are among "
+            f"{nameable(super().submodules())}"
+        )
 
     def dual_encoder(self, task: str, side: int) -> DualEncoder:
         model = self.whole

@@ -42,15 +42,19 @@ class Weights:
                 f"{path}: damaged, or more than weights and settings ({first_line(error)}); save "
                 "the state dict alone, with torch.save or as safetensors"
             ) from error
-        self._tensors = dict(_flat(content))
+        self._tensors = {_uncompiled(key): tensor for key, tensor in _flat(content)}
         require(self._tensors, f"{path}: not a state dict")
 
     def __str__(self) -> str:
         return str(self.path)
 
     def state(self, wanted: Collection[str]) -> State:
-        """The part whose keys are those `wanted`, less whatever comes before each of them."""
-        known = set(wanted)
+        """Returns the weights under the keys `wanted`, whichever parts were or are compiled."""
+        key_of = {_uncompiled(key): key for key in wanted}
+        return {key_of.get(key, key): x for key, x in self._part(set(key_of)).items()}
+
+    def _part(self, known: set[str]) -> State:
+        """Returns the part whose keys are those `known`, less what comes before each of them."""
         hits = Counter[str]()
         for key in self._tensors:
             starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
@@ -86,6 +90,10 @@ class Weights:
             for key, value in self._tensors.items()
             if key.startswith(prefix) and not key.startswith(inner)
         }
+
+
+def _uncompiled(key: str) -> str:
+    return key.replace("_orig_mod.", "")
 
 
 def _flat(content: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:

@@ -47,11 +47,7 @@ def embedder(
             return backbone.embed(as_floats(pixels), readout)
 
         features = store.get(pixels, compute) if store else compute()
-        for name in layers or []:
-            require(
-                name in features,
-                f"layers: {backbone.name} has no layer {name!r}; it has {', '.join(features)}",
-            )
+        backbone.require_layers(layers, features)
         features = {
             name: values for name, values in features.items() if not layers or name in layers
         }

@@ -1,6 +1,5 @@
 """Every layer's patch tokens, kept on disk and read back a chunk of images at a time."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,10 +10,10 @@ from torch import Tensor
 
 from datamodules.batches import as_floats
 from datamodules.synthetic.stimuli import Images
-from datamodules.utils.errors import require
 from probing.backbones import Backbone
 from probing.features.cache import Features
 from probing.features.embedding import chunks, require_finite, store_for
+from probing.features.grids import grid_layers, is_grid
 
 
 class TokenChunks:
@@ -36,9 +35,8 @@ class TokenChunks:
             self.rows.append(rows)
             self._files.append(store.path(pixels))
             progress(rows.stop)
-        for name in layers or []:
-            require(name in features, f"layers: {backbone.name} has no patches at {name!r}")
-        self.shapes = {n: x.shape[1:] for n, x in features.items() if not layers or n in layers}
+        names = grid_layers("patches", backbone, features, layers)
+        self.shapes = {name: features[name].shape[1:] for name in names}
 
     def __getitem__(self, chunk: int) -> Features:
         with safetensors.safe_open(self._files[chunk], "pt") as file:
@@ -47,11 +45,9 @@ class TokenChunks:
 
 def _tokens(backbone: Backbone, pixels: Tensor) -> Features:
     features = {
-        name: _halved(x.patches).cpu()
+        name: _halved(x.patches).cpu() if is_grid(x) else torch.empty(0)
         for name, x in backbone.run(as_floats(pixels)).items()
-        if not x.are_slots and 1 < math.isqrt(x.patches.shape[1]) ** 2 == x.patches.shape[1]
     }
-    require(features, f"patches: no layer of {backbone.name} is a grid of places")
     require_finite(features, backbone.name)
     return features
 

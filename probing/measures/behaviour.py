@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import stats
 from torch import Tensor
 
 from datamodules.sample import Pairs
@@ -88,3 +89,25 @@ def auc(level: NDArray[np.integer], positive: NDArray[np.integer], weights: NDAr
     above, below = (np.bincount(level, weights * (positive == label)) for label in (1, 0))
     total = above.sum() * below.sum()
     return float((above * (below.cumsum() - below / 2)).sum() / total) if total else np.nan
+
+
+def auc_pseudo_values(
+    scores: NDArray[np.floating], is_positive: NDArray[np.bool_], groups: NDArray[np.integer]
+) -> NDArray[np.floating]:
+    """Returns a value for each group, whose mean is the AUC and whose spread gives its error.
+
+    They are sums of DeLong's placement values, as Obuchowski (1997) uses them for clustered data.
+    """
+    group = np.unique(groups, return_inverse=True)[1]
+    count = len(set(group))
+    if is_positive.all() or not is_positive.any():
+        return np.full(count, np.nan)
+    ranks = stats.rankdata(scores)
+    positives, negatives = is_positive.sum(), (~is_positive).sum()
+    negatives_below = (ranks[is_positive] - stats.rankdata(scores[is_positive])) / negatives
+    positives_above = 1 - (ranks[~is_positive] - stats.rankdata(scores[~is_positive])) / positives
+    area = negatives_below.mean()
+    influences = np.zeros(len(scores))
+    influences[is_positive] = (negatives_below - area) / positives
+    influences[~is_positive] = (positives_above - area) / negatives
+    return np.asarray(area + count * np.bincount(group, influences))

@@ -20,7 +20,7 @@ def p_above(gaps: ArrayLike) -> float:
     """The one-sided p of a mean above 0. A gap is a score less its rival's, on an independent unit.
 
     Gaps of one size get the exact sign test. Others get the t test, but no p below what the signs
-    of so few units could give.
+    of so few units could give. A long left tail would inflate t, so it is corrected for that.
     """
     known = np.asarray(gaps, float)
     known = known[~np.isnan(known)].round(6)  # rounding errors are no evidence
@@ -29,8 +29,17 @@ def p_above(gaps: ArrayLike) -> float:
         return 1.0
     if np.ptp(sizes) == 0:
         return float(stats.binom.sf((known > 0).sum() - 1, len(sizes), 0.5))
-    by_t = stats.ttest_1samp(known, 0, alternative="greater").pvalue
-    return max(float(by_t), 0.5 ** len(sizes))
+    t = known.mean() / stats.sem(known)
+    # A small sample tends to miss such a tail, so its skewness is lowered by one standard error.
+    skewness = stats.skew(known, bias=False) - math.sqrt(6 / len(known))
+    corrected = min(t, _without_skew(t, skewness, len(known)))
+    return max(float(stats.t.sf(corrected, len(known) - 1)), 0.5 ** len(sizes))
+
+
+def _without_skew(t: float, skewness: float, count: int) -> float:
+    """Applies Hall's (1992) transformation, which removes the skewness of a t statistic."""
+    a = skewness / (3 * math.sqrt(count))
+    return t + a * t**2 + a**2 * t**3 / 3 + a / 2
 
 
 def p_above_rate(hits: ArrayLike, rate: float) -> float:

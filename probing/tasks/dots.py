@@ -23,9 +23,11 @@ from datamodules.readers.published_tests import read_dots
 from datamodules.synthetic.stimuli import Canvas
 from datamodules.utils.errors import InputError, require
 from probing.backbones import Backbone
+from probing.backbones.submodules import nameable
 from probing.features.cache import Features
 from probing.features.embedding import require_finite
-from probing.measures.behaviour import auc
+from probing.features.grids import grid_layers, is_grid
+from probing.measures.behaviour import auc, auc_pseudo_values
 from probing.measures.units import best_on_validation, percentile_interval
 from probing.measures.verdicts import p_above
 from probing.options import Files, ProbeOptions
@@ -77,14 +79,11 @@ class DotTask(FurtherTask):
             key = torch.cat([pixels.flatten(), dots.flatten().view(torch.uint8)])
             likenesses = store(key, partial(_likenesses, backbone, pixels, dots))
             require_finite(likenesses, backbone.name)
-            for layer, values in likenesses.items():
-                by_layer[layer][trials] = values.numpy().round(6)
+            layers = grid_layers(self.table, backbone, likenesses, self.options.layers)
+            for layer in layers:
+                by_layer[layer][trials] = likenesses[layer].numpy().round(6)
             report(image + 1)
 
-        wanted = self.options.layers or list(by_layer)
-        for layer in wanted:
-            require(layer in by_layer, f"layers: {backbone.name} has no patches at {layer!r}")
-        layers = [layer for layer in by_layer if layer in wanted]
         rows = []
         for number, layer in enumerate(layers, 1):
             row = self._row(backbone.name, layer, by_layer[layer])
@@ -120,12 +119,13 @@ class DotTask(FurtherTask):
         return {"distance": -self.trials.distances, "pixels": colours}
 
     def _against_rivals(self, likeness: Likeness) -> Row:
-        """Within each image, the AUC must beat that of each rival, and 0.5."""
+        """Tests the AUC against that of each rival, and against 0.5, with images as the units."""
         rivals = [*self._rivals.values(), np.zeros(len(likeness))]
-        own = self._auc_by_image(likeness)
+        every = np.arange(len(self.images))
+        own = self._auc_by_image(likeness, every)
         return {
             "unbound": max(self._auc(rival, np.arange(len(rival))) for rival in rivals),
-            "p": max(p_above(own - self._auc_by_image(rival)) for rival in rivals),
+            "p": max(p_above(own - self._auc_by_image(rival, every)) for rival in rivals),
         }
 
     def _row(self, name: str, layer: str, likeness: Likeness) -> Row:
@@ -140,10 +140,9 @@ class DotTask(FurtherTask):
 
         validation = every[::3]
         test = np.setdiff1d(every, validation)
-        by_image = self._auc_by_image(likeness)
         on_validation = np.array([correlation(self._trials_in(validation))])
         return row | {
-            "units": Units(by_image[validation], by_image[test]),
+            "units": Units(*(self._auc_by_image(likeness, x) for x in (validation, test))),
             "rt_units": Units(on_validation, on_validation[:0]),
             "rt_on_test": self._with_interval(correlation, test, "score", "ci_low", "ci_high"),
         }
@@ -188,8 +187,19 @@ class DotTask(FurtherTask):
         levels = np.unique(likeness[trials], return_inverse=True)[1]
         return auc(levels, self.trials.is_same[trials].astype(int), np.ones(len(trials)))
 
-    def _auc_by_image(self, likeness: Likeness) -> NDArray[np.floating]:
-        return np.array([self._auc(likeness, trials) for trials in self.trials_of])
+    def _auc_by_image(
+        self, likeness: Likeness, images: NDArray[np.integer]
+    ) -> NDArray[np.floating]:
+        """Returns the AUC within each image, if most images have trials of both kinds.
+
+        Otherwise trials are compared across images, and each image gets its part in that AUC.
+        """
+        is_same = self.trials.is_same
+        has_both_kinds = [len(set(is_same[trials])) == 2 for trials in self.trials_of]
+        if np.mean(has_both_kinds) > 0.5:
+            return np.array([self._auc(likeness, self.trials_of[image]) for image in images])
+        trials = self._trials_in(images)
+        return auc_pseudo_values(likeness[trials], is_same[trials], self.trials.image_of[trials])
 
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
@@ -247,8 +257,9 @@ def _likenesses(backbone: Backbone, pixels: Tensor, dots: Tensor) -> Features:
 
     likenesses = {}
     for name, layer in layers.items():
-        side = math.isqrt(layer.patches.shape[1])
-        if not layer.are_slots and 1 < side**2 == layer.patches.shape[1]:
+        likenesses[name] = torch.empty(0)
+        if is_grid(layer):
+            side = math.isqrt(layer.patches.shape[1])
             first, second = _under(layer.patches[0].T.unflatten(1, (side, side)), dots)
             likenesses[name] = F.cosine_similarity(first, second)
     if masks is not None:
@@ -256,7 +267,9 @@ def _likenesses(backbone: Backbone, pixels: Tensor, dots: Tensor) -> Features:
         first, second = _under(masks if are_labels else masks[0], dots)
         likenesses[MASKS] = (first == second if are_labels else first * second).sum(1).double()
     require(
-        likenesses, f"dots: {backbone.name} has no masks, and no layer that is a grid of places"
+        any(map(len, likenesses.values())),
+        f"dots: {backbone.name} has no masks, and no layer that is a grid of places; choose "
+        f"layers from {nameable(backbone.submodules())}",
     )
     return likenesses
 

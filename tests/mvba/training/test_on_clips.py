@@ -100,18 +100,19 @@ def test_a_users_loader_of_clips_trains_as_ours_does():
 
 
 def test_training_and_tracking_carry_the_same_slots():
-    model = tiny_module(**{"postprocess": "none"}).model
+    predictor = tiny_module().predictor
+    model = predictor.model
     clips = [as_frames(drawn("val", index)[0][:3]) for index in range(2)]
     features = model.encoder(model.prepare(torch.cat(clips)))
     model.clip_frames = 3
     maps = model.group_clips(features).maps
     way = Way("carried")
     for frames, due in zip(clips, maps.split(3), strict=True):
-        tracked = Tracked(model, [way])
+        tracked = Tracked(predictor, [way])
         outs = [out for piece in frames.split(2) for out in tracked(piece)[way]]
         in_pieces = torch.cat([out.attention for out in outs])
         torch.testing.assert_close(in_pieces, due)
-        assert not torch.allclose(model.decompose(frames).attention[1:], due[1:], atol=1e-3)
+        assert not torch.allclose(predictor.decompose(frames).attention[1:], due[1:], atol=1e-3)
     (gradient,) = torch.autograd.grad(maps[2].square().sum(), features)
     assert gradient.flatten(1).any(1).tolist() == [True] * 3 + [False] * 3
 

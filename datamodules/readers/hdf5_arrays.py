@@ -13,7 +13,7 @@ from PIL import Image
 
 from datamodules.discovery.source import Source
 from datamodules.manifest import Record, file_and_part
-from datamodules.readers.base import Item
+from datamodules.readers.base import Item, with_values
 from datamodules.readers.images import MAX_PIXELS, to_rgb
 from datamodules.readers.layers import layer_ids, with_layer_numbers
 from datamodules.readers.masks import RawMask, object_ids, spread_over, with_mask_values
@@ -59,6 +59,11 @@ class Hdf5Arrays:
             all(isinstance(array, h5py.Dataset) for array in arrays),
             f"{self.path}: has no array {' or '.join(filter(None, [images, masks]))}",
         )
+        require(
+            not _is_single_image(arrays[0]),
+            f"{self.path}: {images} has shape {arrays[0].shape}, which is a single image; groups "
+            "of one image each are not read, so stack the images into one array N x H x W x 3",
+        )
         lead = arrays[0].shape[: 2 if arrays[0].ndim == 5 else 1]
         for array in arrays:
             where = f"{self.path}: {array.name} has shape {array.shape}"
@@ -101,10 +106,23 @@ class Hdf5Arrays:
 
         if self.masks is None:
             return records
-        if not self.is_layered:
-            return with_mask_values(self.source, records, lambda record: self._raw(planes(record)))
+        background = self._stated_background()
+        if self.is_layered:
+            return with_layer_numbers(self.source, records, planes, background)
+        if background and len(planes(records[0])) == 1:
+            values = list(map(str, background))
+            records = with_values(self.source, records, "background", lambda: values)
+        return with_mask_values(self.source, records, lambda record: self._raw(planes(record)))
+
+    def _stated_background(self) -> range | None:
+        """Returns the entities that are background in a multi-object set. They come first."""
+        group = open_file(self.path)[self.images].parent
+        if "visibility" in group and "num_actual_objects" in group:
+            count = np.sum(group["visibility"][0]) - np.sum(group["num_actual_objects"][0])
+            if count > 1:
+                return range(int(count))
         is_room = "objects_room" in str(self.path).lower().replace("-", "_")
-        return with_layer_numbers(self.source, records, planes, range(4) if is_room else None)
+        return range(4) if is_room else None
 
     def get(self, name: str, row: Row) -> NDArray[Any]:
         try:
@@ -161,6 +179,14 @@ class Hdf5Arrays:
         shapes = self.get(str(self.shapes), row[:1]).tolist() if is_numbered else []
         classes = {number: str(shape) for number, shape in enumerate(shapes, 1)}
         return Item(self.image(address(record.image)[2]), ids, classes=classes)
+
+
+def _is_single_image(array: h5py.Dataset) -> bool:
+    """Says whether an array is H x W x C, or is 3 x H x W in a numbered group."""
+    is_in_numbered_group = re.search(r"\d$", array.parent.name)
+    return array.ndim == 3 and bool(
+        array.shape[2] in (1, 3, 4) or (array.shape[0] == 3 and is_in_numbered_group)
+    )
 
 
 def _are_layers(sample: list[NDArray[Any]]) -> bool:

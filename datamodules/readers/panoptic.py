@@ -61,6 +61,11 @@ class Panoptic(Annotated):
         file = record.masks[1]
         _, segments = self.entry_of(record).content
         mask = read_raw_mask(self.root / file)
+        height, width = mask.values.shape
+        require(
+            (width, height) == tuple(size),
+            f"{self.root / file}: it is {width} x {height}, but its image is {size[0]} x {size[1]}",
+        )
         values, places = np.unique(mask.values, return_inverse=True)
         ids = []
         outline_of = {}

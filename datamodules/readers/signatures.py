@@ -23,8 +23,9 @@ _THUMBNAIL = slice(6, None)  # its bytes, eight in a column
 _SIDE = 12
 WIDTH = 6 + _SIDE * _SIDE * 3 // 8
 
-_NEIGHBOURS = 4  # the nearest thumbnails that are proposed for each way of mirroring
 _COMPONENTS = 12  # the principal components of the thumbnails, in which they are searched
+_SEARCHED = 48  # the thumbnails that this search returns, for each way of mirroring
+_NEIGHBOURS = 4  # those of them that differ least, which are proposed
 _PROPOSED_GAP = 40  # the most by which two thumbnails may differ, in grey levels, to be proposed
 _PROPOSED_RMS = 12
 _PROVEN_GAP = 4  # the same to count as a copy, if there are no more pixels to compare
@@ -97,15 +98,18 @@ def candidates(signatures: Signatures, known: Signatures) -> Iterator[Candidate]
     radius = _PROPOSED_RMS * len(axes) ** 0.5
     for mirror, mirror_axes in enumerate(_MIRROR_AXES):
         ours = np.flip(_thumbnails(signatures), mirror_axes)
-        nearest = tree.query(projected(ours), _NEIGHBOURS, eps=1, distance_upper_bound=radius)[1]
-        for row, place in zip(*np.nonzero(nearest < len(theirs)), strict=True):
-            other = nearest[row, place]
-            size = signatures[row, LOSSLESS_SIZE]
-            if size and size == known[known_rows[other], LOSSLESS_SIZE]:
+        near = tree.query(projected(ours), _SEARCHED, eps=2, distance_upper_bound=radius)[1]
+        for row, found in enumerate(near):
+            others = found[found < len(theirs)]
+            if size := signatures[row, LOSSLESS_SIZE]:
+                others = others[known[known_rows[others], LOSSLESS_SIZE] != size]
+            if not len(others):
                 continue
-            gap = np.abs(ours[row].astype(np.int16) - theirs[other]).max()
-            if gap <= _PROPOSED_GAP:
-                yield Candidate(int(row), int(known_rows[other]), mirror, bool(gap <= _PROVEN_GAP))
+            gaps = np.abs(theirs[others] - ours[row].astype(np.int16)).max((1, 2, 3))
+            for place in np.argsort(gaps, kind="stable")[:_NEIGHBOURS]:
+                if gaps[place] <= _PROPOSED_GAP:
+                    agree = bool(gaps[place] <= _PROVEN_GAP)
+                    yield Candidate(row, int(known_rows[others[place]]), mirror, agree)
 
 
 def _thumbnails(signatures: Signatures) -> NDArray[np.uint8]:

@@ -22,7 +22,7 @@ from datamodules.sample import SPLIT_WORDS, SPLITS, Split
 from datamodules.utils.errors import InputError, first_line, require
 from datamodules.utils.files import read_text
 
-_LABEL_LINE = re.compile(r"\s*\d+(\.0*)?([ \t,]+-?[\d.e-]+){4}")
+_LABEL_LINE = re.compile(r"\s*\d[\d.eE+]*([ \t,]+-?[\d.eE+-]+){4}")
 _MAX_LABEL_BYTES = 2**24
 _MAX_YAML_BYTES = 2**20
 _YAML_SUFFIXES = (".yaml", ".yml")

@@ -37,7 +37,7 @@ def find_extra_tokens(module: nn.Module, inputs: Tensor) -> ExtraTokens:
     Those are learned tokens, whatever their parameters are called.
     """
     noise = torch.rand(inputs.shape[1:], generator=torch.Generator().manual_seed(0))
-    two_images = torch.stack([inputs[0], 0.5 * inputs[0] + 0.5 * noise.to(inputs)])
+    two_images = torch.stack([inputs[0], inputs[0] + 0.5 * noise.to(inputs)])
     found: list[tuple[int, int]] = []
 
     def look(_module: nn.Module, given: tuple[Any, ...]) -> None:

@@ -67,10 +67,11 @@ def adapt_timm(name: str, model: Any, layers: Sequence[str] | None) -> Backbone:
     config = model.pretrained_cfg
     backbone.mean = config["mean"]
     backbone.std = config["std"]
-    if getattr(model, "dynamic_img_size", False):
-        backbone.patch = model.patch_embed.patch_size[0]
+    inner = getattr(model, "model", model)  # `features_only` wraps a ViT
+    if getattr(inner, "dynamic_img_size", False):
+        backbone.patch = inner.patch_embed.patch_size[0]
     elif config.get("fixed_input_size"):
-        built_for = getattr(getattr(model, "patch_embed", None), "img_size", None)
+        built_for = getattr(getattr(inner, "patch_embed", None), "img_size", None)
         backbone.fixed_size = (built_for or config["input_size"])[-1]
     return backbone
 

@@ -238,7 +238,10 @@ class Transformers(Backbone):
             out = self.module(**self._pixel_arguments(inputs), output_hidden_states=True, **extra)
         states = getattr(out, "reshaped_hidden_states", None) or getattr(out, "hidden_states", None)
         require(states, self._way_out("it gives no hidden states"))
-        return {f"stage{index}": state for index, state in enumerate(states or ())}
+        numbered = {f"stage{index}": state for index, state in enumerate(states or ())}
+        if torch.equal(numbered["stage0"], inputs):  # some list the image as their first state
+            del numbered["stage0"]
+        return numbered
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
         states = self._states(inputs)

@@ -1,6 +1,5 @@
 """No test score counts a training image, its copy, or a frame of a training video."""
 
-import io
 import shutil
 from pathlib import Path
 
@@ -8,12 +7,11 @@ import lightning
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 
 import mvba
+from benchmarks import leaks
 from datamodules import InputError
-from datamodules.readers.images import read_image
-from datamodules.readers.signatures import has_copy, signature_of
 from tests.datamodules.readers.writers import WRITERS, drawn, opened, put, save
 from tests.support import TINY, read
 
@@ -150,20 +148,27 @@ def test_files_named_as_copies_are_left_out():
     assert kept_tests(opened()) == ["test/d.png"]
 
 
-def saved_again(image, quality):
-    image.save(file := io.BytesIO(), "JPEG", quality=quality)
-    return Image.open(file)
+@pytest.mark.parametrize("images", [leaks.synthetic_scenes, leaks.scans])
+def test_changed_copies_are_left_out_and_no_other_images(images):
+    assert not any(leaks.errors(images(), 12).values())
+
+
+def test_other_objects_before_one_backdrop_are_no_copies():
+    backdrop = Image.fromarray(np.random.default_rng(0).integers(0, 256, (7, 7, 3), np.uint8))
+    assert not any(leaks.errors(leaks.fixed_camera(backdrop), 12).values())
 
 
 @pytest.mark.slow
 def test_photographs_are_known_in_any_size_and_no_others_are(coco_sample):
-    def signatures(images):
-        return np.stack(list(map(signature_of, images)))
+    assert not any(leaks.errors(leaks.photographs(coco_sample), 30).values())
 
-    photos = [read_image(path) for path in sorted(coco_sample.glob("val2017/*"))]
-    known = signatures(photos)
-    changes = [ImageOps.mirror, lambda x: x.resize((224, 224)), lambda x: saved_again(x, 70)]
-    for change in changes:
-        assert has_copy(signatures(map(change, photos)), known).mean() > 0.95
-    others = signatures(map(read_image, coco_sample.glob("train2017/*")))
-    assert not has_copy(others, known).any()
+
+def test_a_manifests_group_id_keeps_a_patient_in_one_split():
+    rows = ["image,Group ID"]
+    for number, scene in enumerate(SCENES):
+        save(scene.image, f"data/{number}.png")
+        rows.append(f"{number}.png,patient{number % 20}")
+    put("data/list.csv", "\n".join(rows))
+    data = opened("data/list.csv")
+    train, test = ({int(x[:-4]) % 20 for x in data.names(split)} for split in ("train", "test"))
+    assert test and train.isdisjoint(test)

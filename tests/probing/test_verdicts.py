@@ -36,12 +36,18 @@ def test_the_binder_alone_gets_the_verdict(name):
 
 
 def test_p_values_equal_scipys():
-    gaps = np.random.RandomState(0).normal(0.3, 1, 40).round(3)
+    gaps = (np.random.RandomState(0).exponential(size=40) - 0.8).round(3)  # no long left tail
     assert p_above(gaps) == pytest.approx(stats.ttest_1samp(gaps, 0, alternative="greater").pvalue)
     by_signs = stats.binomtest(7, 9, alternative="greater").pvalue
     assert p_above([1] * 7 + [-1] * 2 + [0] * 5) == pytest.approx(by_signs)
     by_hits = stats.binomtest(7, 9, 0.25, alternative="greater").pvalue
     assert p_above_rate([1] * 7 + [0] * 2, 0.25) == pytest.approx(by_hits)
+
+
+def test_a_long_left_tail_does_not_inflate_the_error_rate():
+    samples = 1 - np.random.default_rng(1).chisquare(1, (1000, 30))
+    by_t = stats.ttest_1samp(samples, 0, axis=1, alternative="greater").pvalue
+    assert np.mean([p_above(gaps) <= 0.05 for gaps in samples]) < 0.075 < np.mean(by_t <= 0.05)
 
 
 def test_three_units_are_never_enough():
@@ -59,8 +65,7 @@ def test_a_slot_must_beat_a_constant_guess_too():
     merits = np.random.RandomState(0).normal(size=(2, 50))
     slot = Score(0.002, 0, 0, None, unbound=-0.05, p=1e-6, merits=merits[0])
     row = _against_rivals(slot, Score(0.0, 0, 0, None, merits=merits[1]))
-    due = stats.ttest_rel(*merits, alternative="greater").pvalue
-    assert row == {"unbound": 0, "p": pytest.approx(due, abs=1e-4)}
+    assert row == {"unbound": 0, "p": p_above(merits[0] - merits[1])}
 
 
 def recordings(seed):

@@ -1,5 +1,6 @@
 """`evaluate --predictions` scores what another program wrote, as it would score that model."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from pycocotools import mask as coco_masks
 
 import mvba
-from tests.datamodules.readers.writers import COLOURS, WRITERS, drawn, save
+from tests.datamodules.readers.writers import COLOURS, WRITERS, drawn, put, save
 from tests.support import read
 
 pytestmark = pytest.mark.slow
@@ -109,3 +111,38 @@ def test_tracks_are_scored_with_their_own_labels(cli):
     clips = pd.read_csv(out / "per_clip.csv")
     assert clips["id_switches"].tolist() == [0, 2] and clips["frame_mbo"].tolist() == [1, 1]
     assert clips["video_mbo"].tolist() == pytest.approx([1, 1 / 3])
+
+
+def test_a_folder_of_masks_for_each_image_is_a_label_map(cli):
+    WRITERS["index masks"](EACH, list)
+    for number, scene in enumerate(TESTS):
+        for label in np.unique(scene.mask[scene.mask > 0]):
+            save(255 * (scene.mask == label).astype(np.uint8), f"theirs/{number}/{label}.png")
+    evaluate(cli, *DATA).ok()
+    assert read("scores/summary.json")["mbo"] == 1
+
+
+def test_maps_that_were_enlarged_smoothly_are_refused(cli):
+    WRITERS["index masks"](EACH, list)
+    for number, scene in enumerate(TESTS):
+        smooth = Image.fromarray(COLOURS[scene.mask].astype(np.uint8)).resize((64, 64))
+        save(np.asarray(smooth), f"theirs/{number}.png")
+    said = evaluate(cli, *DATA)
+    assert said.status == 1 and "look blurred" in said.err
+
+
+def test_cocos_results_are_paired_by_image_id(cli):
+    images, objects = [], []
+    for number, scene in enumerate(TESTS):
+        save(scene.image, f"data/val2017/{number}.png")
+        images.append({"id": 90 - number, "file_name": f"{number}.png", "width": 16, "height": 16})
+        for label in np.unique(scene.mask[scene.mask > 0]):
+            outline = coco_masks.encode(np.asfortranarray(scene.mask == label))
+            outline["counts"] = outline["counts"].decode()
+            about = {"id": len(objects), "image_id": 90 - number, "category_id": 1, "score": 0.5}
+            objects.append(about | {"segmentation": outline})
+    truth = {"images": images, "annotations": objects, "categories": [{"id": 1, "name": "thing"}]}
+    put("data/annotations/instances_val2017.json", json.dumps(truth))
+    put("results.json", json.dumps(objects[::-1]))
+    cli("evaluate", "--predictions=results.json", *DATA, "--out=scores").ok()
+    assert read("scores/summary.json")["mbo"] == 1

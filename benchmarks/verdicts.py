@@ -3,23 +3,24 @@
 import argparse
 import time
 
-from benchmarks.planted import CASES, outcome
+from benchmarks.planted import CASES, RIVALS_ONLY, outcome
 
 
 def main() -> None:
+    every = CASES | RIVALS_ONLY
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=100)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--only", nargs="+", choices=every, default=every)
     arguments = parser.parse_args()
 
-    print(f"| task | false alarms in {arguments.seeds} seeds | binders found | seconds a seed |")
-    print("|---|---|---|---|")
+    print("case,seeds,false alarms,binders found,seconds a seed")
     for name in arguments.only:
         start = time.process_time()
-        outcomes = [outcome(CASES[name], seed) for seed in range(arguments.seeds)]
+        outcomes = [outcome(every[name], seed, name in CASES) for seed in range(arguments.seeds)]
         false_alarms, found = map(sum, zip(*outcomes, strict=True))
         seconds = (time.process_time() - start) / arguments.seeds
-        print(f"| {name} | {false_alarms} | {found} | {seconds:.1f} |", flush=True)
+        counts = f"{arguments.seeds},{false_alarms},{found if name in CASES else ''}"
+        print(f'"{name}",{counts},{seconds:.1f}', flush=True)
 
 
 if __name__ == "__main__":

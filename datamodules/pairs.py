@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 from datamodules.batches import as_floats
 from datamodules.sample import Pairs
 from datamodules.synthetic.bags import Bag, BagMaker, Looks
-from datamodules.synthetic.stimuli import Canvas, Drawn, Placed, place
+from datamodules.synthetic.joins import joined_as
+from datamodules.synthetic.stimuli import Canvas
 from datamodules.utils.draws import Draws
 from datamodules.utils.errors import require
 
@@ -36,6 +37,9 @@ class PairDataModule(LightningDataModule):
         layouts: Layouts for each bag.
         split: `images` tests on new layouts; `combinations` on objects never seen in training.
         room_for: Make objects small enough for this many, so that counts can be compared.
+        canvas: The images' size, colours, shapes and seed.
+        batch_size: Pairs in a batch.
+        stimuli: What joins a colour to a shape: `filled`, `cored`, or `tethered` for two objects.
     """
 
     def __init__(
@@ -50,6 +54,7 @@ class PairDataModule(LightningDataModule):
         room_for: int = 2,
         canvas: Canvas | None = None,
         batch_size: int = 64,
+        stimuli: str = "filled",
     ) -> None:
         super().__init__()
         require(split in ("images", "combinations"), "split must be images or combinations")
@@ -61,8 +66,8 @@ class PairDataModule(LightningDataModule):
         self.batch_size = batch_size
         self.canvas = canvas or Canvas()
         self._maker = maker = BagMaker(self.canvas, objects, features)
-        self._box = self.canvas.box(max(objects, room_for))
-        self.images = Drawn(self.canvas.side, [])
+        self._join = joined_as(stimuli, self.canvas, max(objects, room_for))
+        self.images = self._join.images()
         if split == "images":
             held = max(2, 3 * layouts // 8)
             self._bags = dict.fromkeys(("train", "test"), maker.draw(bags))
@@ -86,31 +91,14 @@ class PairDataModule(LightningDataModule):
         }
 
     def _add_layout(self, draws: Draws, bag: Bag) -> int:
-        """Returns `first`. The images follow at first + 4 binding + 2 placement + copy."""
-        corners = self._layout(draws)
+        """Adds eight images, at first + 4 binding + 2 placement + copy, and returns `first`."""
+        layout = self._join.layout(draws, self._maker.objects)
         first = len(self.images)
         for looks in bag:
-            for spots in (corners, [corners[1], corners[0], *corners[2:]]):
+            for spots in (layout, [layout[1], layout[0], *layout[2:]]):
                 for _copy in range(2):
-                    placed: list[Placed] = [
-                        place(draws, look, spot, self._box, (0.5, 1.0))
-                        for look, spot in zip(looks, spots, strict=True)
-                    ]
-                    self.images.objects.append(tuple(placed))
+                    self.images.objects.append(self._join.placed(draws, looks, spots))
         return first
-
-    def _layout(self, draws: Draws) -> list[tuple[int, int]]:
-        """Corners of boxes that do not touch. All shapes get one box, so place tells no shape."""
-        room = self.canvas.side - self._box
-        while True:
-            corners: list[tuple[int, int]] = []
-            for _ in range(100):
-                x = draws.integer(0, room)
-                y = draws.integer(0, room)
-                if all(max(abs(x - u), abs(y - v)) > self._box for u, v in corners):
-                    corners.append((x, y))
-                if len(corners) == self._maker.objects:
-                    return draws.shuffled(corners)
 
     def pairs(self, variant: str, split: str) -> Pairs:
         """Each image of the `train` or `test` split, with as many same as different partners."""

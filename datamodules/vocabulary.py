@@ -17,6 +17,8 @@ COLOURS: dict[str, Colour] = {
     "purple": (128, 0, 255),
 }
 SHAPES = ("circle", "square", "triangle", "diamond", "cross")
+STIMULI = ("filled", "cored", "tethered")
+"""The ways in which a probing image joins a colour to a shape."""
 
 
 def parse_colour(name: str, option: str = "data.colours") -> Colour:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from probing.monitor import BindingMonitor
     from probing.pipeline import probe
     from probing.report import plot
+    from probing.stored import load
 
 __all__ = [
     "BindingMonitor",
@@ -19,6 +20,7 @@ __all__ = [
     "PairProbe",
     "binding_score",
     "intervene",
+    "load",
     "measure_binding",
     "plot",
     "probe",
@@ -33,5 +35,6 @@ __getattr__, __dir__, _ = lazy_loader.attach(
         "monitor": ["BindingMonitor"],
         "pipeline": ["probe"],
         "report": ["plot"],
+        "stored": ["load"],
     },
 )

@@ -11,12 +11,15 @@ import numpy as np
 from datamodules.readers.labelled import read_feature_labels
 from datamodules.utils.errors import InputError, first_line, require
 from probing.measures.arrays import Repeats, balanced_design, row_digests
-from probing.options import ProbeOptions
+from probing.options import Files, ProbeOptions
 from probing.result import Result
-from probing.tasks.base import Progress
-from probing.tasks.objects import layer_rows
+from probing.tasks.base import Progress, Task
+from probing.tasks.objects import ObjectTask, layer_rows
 
 MAX_LAYER_BYTES = 2 * 2**30
+_WITHOUT_IMAGES = (
+    "These activations came without images, so there are no baselines and no pair probe."
+)
 
 
 class _Layers(Mapping[str, Any]):
@@ -49,14 +52,26 @@ class _Layers(Mapping[str, Any]):
         return len(self.names)
 
 
-def probe_activations(
-    path: Path, labels: Path, options: ProbeOptions, progress: Progress
-) -> tuple[Result, list[str]]:
-    """The result, and the concepts' names."""
-    layers = _Layers(path, options.layers)
-    concepts, stimuli, spare, notes = read_feature_labels(labels, options.concepts, options.groups)
-    repeats = Repeats(stimuli, {**spare, "features": row_digests(layers, f"{path.name}, layer")})
-    design = balanced_design(concepts, options.seed, labels, repeats)
-    rows = layer_rows(path.name, layers, design, options, progress)
-    note = "These activations came without images, so there are no baselines and no pair probe."
-    return Result.of({"layers": rows}, [*notes, *design.notes(), note]), list(concepts)
+class ActivationTask(ObjectTask):
+    """The task `objects` on an .npz file, which has no images to show."""
+
+    def __init__(self, path: Path, labels: Path, options: ProbeOptions) -> None:
+        Task.__init__(self, options, Files())
+        self.path = path
+        self.layers = _Layers(path, options.layers)
+        columns = options.concepts, options.groups
+        concepts, stimuli, spare, notes = read_feature_labels(labels, *columns)
+        digests = row_digests(self.layers, f"{path.name}, layer")
+        repeats = Repeats(stimuli, {**spare, "features": digests})
+        self.design = balanced_design(concepts, options.seed, labels, repeats)
+        self.concepts = list(concepts)
+        self.notes = [*notes, *self.design.notes(), _WITHOUT_IMAGES]
+
+    def result(self, progress: Progress) -> Result:
+        """Measures each array of the file."""
+        rows = layer_rows(self.path.name, self.layers, self.design, self.options, progress)
+        self.judge(rows)
+        return Result.of({self.table: rows}, self.notes)
+
+    def samples(self) -> dict[str, Any]:
+        return {}

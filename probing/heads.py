@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,38 +16,49 @@ from probing.device import evaluating
 
 
 class Head(LightningModule):
-    """A batch is the head's inputs and then their labels. Logs the loss and `metrics`."""
+    """The base of every probe head. A batch is the head's inputs and then their labels.
+
+    It logs the loss and any `metrics`.
+    """
 
     lr: float
     weight_decay: float
 
-    def __init__(self, metrics: MetricCollection) -> None:
+    def __init__(self, metrics: MetricCollection | None = None) -> None:
         super().__init__()
         self.metrics = metrics
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Returns the loss of what `forward` gave."""
         raise NotImplementedError
 
-    def chances(self, logits: Tensor) -> Tensor:
-        """The logits as `metrics` take them."""
+    def batch_loss(self, batch: Any) -> Tensor:
+        """Returns the loss of a batch."""
+        return self.loss(self(*batch[:-1]), batch[-1])
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Turns the logits into what `metrics` take."""
         return logits
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
-        loss = self.loss(self(*batch[:-1]), batch[-1])
+        loss = self.batch_loss(batch)
         self.log("train/loss", loss, prog_bar=True, batch_size=len(batch[-1]))
         return loss
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> None:
-        logits = self(*batch[:-1])
-        labels = batch[-1]
-        loss = self.loss(logits, labels)
-        self.log(f"{self._stage()}/loss", loss, batch_size=len(labels), sync_dist=True)
-        self.metrics.update(self.chances(logits), labels.long())
+        if self.metrics is None:
+            loss = self.batch_loss(batch)
+        else:
+            logits = self(*batch[:-1])
+            loss = self.loss(logits, batch[-1])
+            self.metrics.update(self.probabilities(logits), batch[-1].long())
+        self.log(f"{self._stage()}/loss", loss, batch_size=len(batch[-1]), sync_dist=True)
 
     def on_validation_epoch_end(self) -> None:
-        for name, value in self.metrics.compute().items():
-            self.log(f"{self._stage()}/{name}", value, sync_dist=True)
-        self.metrics.reset()
+        if self.metrics is not None:
+            for name, value in self.metrics.compute().items():
+                self.log(f"{self._stage()}/{name}", value, sync_dist=True)
+            self.metrics.reset()
 
     test_step = validation_step
     on_test_epoch_end = on_validation_epoch_end
@@ -56,27 +68,38 @@ class Head(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Not fused: Lightning cannot clip a fused optimiser's gradients under mixed precision.
-        return torch.optim.AdamW(self.parameters(), self.lr, weight_decay=self.weight_decay)
+        return self.optimizer(fused=False)
+
+    def optimizer(self, fused: bool = True) -> torch.optim.Optimizer:
+        """Returns a new optimiser of this head."""
+        return torch.optim.AdamW(
+            self.parameters(), self.lr, weight_decay=self.weight_decay, fused=fused
+        )
+
+    def update(self, optimizer: torch.optim.Optimizer, batch: Any) -> None:
+        """Takes one training step without a Trainer."""
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            self.batch_loss(batch).backward()
+        optimizer.step()
 
     def fit(self, batches: Iterable[tuple[Tensor, ...]]) -> None:
-        """What `Trainer.fit` does, for use inside another Trainer's run, whose signal handlers
-        and ranks a second one would take over.
+        """Trains on these batches, as `Trainer.fit` would.
+
+        It is for use inside another Trainer's run, whose signal handlers and ranks a second Trainer
+        would take over.
         """
-        optimizer = torch.optim.AdamW(
-            self.parameters(), self.lr, weight_decay=self.weight_decay, fused=True
-        )
-        for *inputs, labels in batches:
-            optimizer.zero_grad()
-            with torch.enable_grad():
-                self.loss(self(*inputs), labels).backward()
-            optimizer.step()
+        optimizer = self.optimizer()
+        for batch in batches:
+            self.update(optimizer, batch)
         self.requires_grad_(False)
 
     def _stage(self) -> str:
         return "test" if self.trainer.testing else "val"
 
 
-def _initial(rows: int, columns: int, seed: int) -> Tensor:
+def small_weights(rows: int, columns: int, seed: int) -> Tensor:
+    """Returns a random matrix to start a head from."""
     generator = torch.Generator().manual_seed(seed)
     return 0.1 * (torch.randn(rows, columns, generator=generator) / math.sqrt(rows))
 
@@ -91,8 +114,8 @@ class MLPProbe(Head):
         accuracy = MulticlassAccuracy(classes, average="micro")
         super().__init__(MetricCollection({"accuracy": accuracy}))
         self.save_hyperparameters()
-        self.first = nn.Parameter(_initial(dim, hidden, seed))
-        self.second = nn.Parameter(_initial(hidden, classes, seed + 1))
+        self.first = nn.Parameter(small_weights(dim, hidden, seed))
+        self.second = nn.Parameter(small_weights(hidden, classes, seed + 1))
         self.shift, self.bias = (nn.Parameter(torch.zeros(size)) for size in (hidden, classes))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -133,7 +156,7 @@ class PairProbe(Head):
         super().__init__(MetricCollection({"auc": BinaryAUROC(), "accuracy": BinaryAccuracy()}))
         self.save_hyperparameters(ignore="backbone")
         self._frozen = [backbone] if backbone is not None else []  # a list hides it from torch
-        self.projection = nn.Parameter(_initial(dim, rank, seed).repeat(layers, 1, 1))
+        self.projection = nn.Parameter(small_weights(dim, rank, seed).repeat(layers, 1, 1))
         self.bias = nn.Parameter(torch.zeros(layers, 1))
         self.norm = nn.BatchNorm1d(dim, eps=1e-10, momentum=None, affine=False)
 
@@ -161,18 +184,19 @@ class PairProbe(Head):
         same = labels.to(logits).expand_as(logits)
         return F.binary_cross_entropy_with_logits(logits, same, reduction="none").mean(-1).sum()
 
-    def chances(self, logits: Tensor) -> Tensor:
+    def probabilities(self, logits: Tensor) -> Tensor:
         # Not a sigmoid, which would tie all large logits at 1. This rises, and is 0.5 at 0.
         return 0.5 + 0.5 * F.softsign(torch.atleast_2d(logits)[-1].float())
 
 
-class PatchProbe(nn.Module):
+class PatchProbe(Head):
     """logit(same object) = c - |Wᵀ(a - b)|², for each two of an image's tokens: N x C -> N x N.
 
-    Tokens are standardised as those of `sample` are.
+    A batch is (tokens, objects). Tokens are standardised as those of `sample` are.
     """
 
     lr = 3e-3
+    weight_decay = 0.3
     mean: Tensor
     spread: Tensor
 
@@ -182,7 +206,7 @@ class PatchProbe(nn.Module):
         least = 0.1 * spread[spread > 0].median() if spread.any() else 1.0
         self.register_buffer("mean", mean)
         self.register_buffer("spread", spread.clamp(min=least))
-        self.projection = nn.Parameter(_initial(sample.shape[1], rank, seed))
+        self.projection = nn.Parameter(small_weights(sample.shape[1], rank, seed))
         self.bias = nn.Parameter(torch.ones(()))
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -18,16 +18,17 @@ from probing.backbones import open_backbone
 from probing.options import options_and_files
 from probing.pipeline import probe_all
 from probing.plotting.training import PREFIX, over_training
-from probing.result import FURTHER_TABLES, Result
-from probing.tasks import choose_tasks, task_classes
+from probing.result import TABLES, Result
+from probing.tasks import ask_questions, choose_tasks, task_classes
 
 _LIGHT: dict[str, Any] = {"single_images": 576, "bags": 36, "layouts": 4, "variants": ["original"]}
 _LIGHT |= {"surrogates": 0, "mlp": False, "pair_steps": 200, "patch_images": 100, "cache": None}
+_LIGHT |= {"bit_scenes": 600, "bit_steps": 200}
 
 
 def _scores(result: Result) -> Iterator[tuple[str, str, float]]:
     """Yields the backbone, LAYER/NAME and the value of each score that applies."""
-    for task in task_classes():
+    for task in task_classes().values():
         table = getattr(result, task.table)
         for backbone, name, value in task.logged(table) if len(table) else ():
             if not math.isnan(value):
@@ -63,7 +64,7 @@ def summary_values(result: Result) -> dict[str, float]:
 
 def log_tables(logger: Any, result: Result, step: int) -> None:
     """Logs each table that has rows, if the logger takes tables."""
-    for name in ("layers", "pairs", *FURTHER_TABLES) if hasattr(logger, "log_table") else ():
+    for name in [x for x in TABLES if x != "angles"] if hasattr(logger, "log_table") else ():
         if len(table := getattr(result, name)):
             logger.log_table(key=f"{PREFIX}{name}", dataframe=table, step=step)
 
@@ -76,8 +77,8 @@ class BindingMonitor(Callback):
     Args:
         every: Steps between measurements.
         select: Picks the part of the LightningModule to probe; by default all of it.
-        settings: Arguments of `probe`, such as `labels`. The defaults here are lighter: about
-            1,700 images.
+        settings: Arguments of `probe`, such as `tasks=["bits"]`. The defaults here are
+            lighter: about 1,700 images.
     """
 
     replayable = True  # it only looks, so `mvba train` keeps its CUDA graph
@@ -141,7 +142,7 @@ class BindingMonitor(Callback):
         """A model that draws noise must train as it would without being probed."""
         with isolate_rng(include_cuda=pl_module.device.type == "cuda"):
             backbone = open_backbone(
-                self.select(pl_module), self.options.layers, to_answer=self._tasks.ask_questions
+                self.select(pl_module), self.options.layers, to_answer=ask_questions(self._tasks)
             )
             return probe_all([backbone], self._tasks, self.options, with_baselines=False)
 

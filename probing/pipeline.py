@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from probing.backbones.baselines import BASELINES
 from probing.device import pick_device
 from probing.measures.units import compare_models
 from probing.options import ProbeOptions, options_and_files
+from probing.plotting.words import listed
 from probing.result import Result, Row
-from probing.tasks import Tasks, choose_tasks
+from probing.tasks import ask_questions, choose_tasks
 from probing.tasks.base import Progress, Subject, Task, quiet
 
 
@@ -32,11 +34,22 @@ def probe(
     items: str | Path | None = None,
     **settings: Any,
 ) -> Result:
-    """Measure binding in each layer of a model, beside the baselines.
+    """Measures binding in each layer of a model, beside the baselines.
 
-    `backbone` is a timm or Hugging Face name, a model's folder, or an nn.Module; or a mapping
-    of several by name, which are then compared. The other arguments
-    are the options of `mvba probe`, such as `layers=["block6"]` or `objects=[2, 4]`.
+    Args:
+        backbone: A timm or Hugging Face name, a model's folder, or an nn.Module. A mapping of
+            several by name ranks them.
+        weights: A file of weights for the backbone.
+        weights_key: Which model of that file to take, such as "teacher".
+        labels: A CSV file of your images and their concepts, for the task `objects`.
+        pairs: A CSV file of your pairs of images, for the task `pairs`.
+        images: The folder of the images that those files name.
+        scenes: Stored scenes with masks, for `patches` and `properties`.
+        items: A published test, for `foils` or `dots`.
+        **settings: The options of `mvba probe`, such as `tasks=["bits"]` or `layers=["block6"]`.
+
+    Returns:
+        A table for each task, as in `result.bits`.
     """
     files = {"labels": labels, "pairs": pairs, "images": images, "scenes": scenes, "items": items}
     options, own_files = options_and_files(settings | files)
@@ -47,7 +60,7 @@ def probe(
     with ExitStack() as stack:
         for name, source in given.items():
             opened = open_backbone(
-                source, options.layers, weights, weights_key, tasks.ask_questions
+                source, options.layers, weights, weights_key, ask_questions(tasks)
             )
             opened.name = name or opened.name
             if not isinstance(source, nn.Module) or options.device != "auto":
@@ -59,11 +72,12 @@ def probe(
 
 def probe_all(
     backbones: Sequence[Backbone],
-    tasks: Tasks,
+    tasks: list[Task],
     options: ProbeOptions,
     progress: Progress = quiet,
     with_baselines: bool = True,
 ) -> Result:
+    """Runs each task on each backbone and on the baselines, and ranks the backbones."""
     names: list[str] = []
     for backbone in backbones:
         is_free = backbone.name not in (*names, *BASELINES)
@@ -73,12 +87,17 @@ def probe_all(
             task.check(backbone)
 
     rows: dict[str, list[Row]] = defaultdict(list)
-    notes = list(tasks.notes)
+    notes = [note for task in tasks for note in task.notes]
+    ranking_options = options
+    if options.readout == "auto" and len({repr(backbone.module) for backbone in backbones}) > 1:
+        ranking_options = replace(options, readout="set")
+        if ranked := [task.table for task in tasks if task.ranks_by_readout]:
+            notes.append(f"In {listed(ranked)}, all models get the same readout, which is set.")
 
     def measure(backbone: Backbone, some_tasks: Iterable[Task]) -> None:
-        subject = Subject(backbone, options, progress, notes)
         for task in some_tasks:
-            rows[task.table] += task.measure(subject)
+            own_options = ranking_options if task.ranks_by_readout else options
+            rows[task.table] += task.measure(Subject(backbone, own_options, progress, notes))
 
     for backbone in backbones:
         measure(backbone, tasks)
@@ -94,7 +113,7 @@ def probe_all(
     for task in tasks:
         task.judge(rows[task.table])
 
-    if len(backbones) > 1 or tasks.further:
+    if len(backbones) > 1 or {task.table for task in tasks} - {"layers", "pairs"}:
         ranking, differences = compare_models(itertools.chain(*rows.values()), names)
         for task in tasks:
             scores = task.further_scores([x for x in rows[task.table] if x["backbone"] in names])

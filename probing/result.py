@@ -8,13 +8,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from probing.options import FURTHER_TASKS
+from probing.options import TASKS
 
-PAIR_COLUMNS = ["backbone", "layer", "variant", "auc", "accuracy", "auc_low", "auc_high"]
-PAIR_COLUMNS += ["objects", "control", "depth", "test_pairs", "unbound", "p", "p_holm", "binds"]
-LAYER_COLUMNS = ["backbone", "layer", "score", "rank_matched", "tail_energy", "delta_accuracy"]
-LAYER_COLUMNS += ["conjunction_share", "bound", "depth"]
-FURTHER_TABLES = (*FURTHER_TASKS, "ranking", "differences")
+TABLES = (*("layers" if x == "objects" else x for x in TASKS), "angles", "ranking", "differences")
+"""Each task's table has the task's name, except that `objects` has `layers`."""
+
+# These tables always have these columns first, also when they have no rows.
+_FIRST_COLUMNS = {
+    "pairs": "backbone layer variant auc accuracy auc_low auc_high objects control depth "
+    "test_pairs unbound p p_holm binds",
+    "angles": "backbone layer number radians",
+}
+_EMPTY_LAYERS = "backbone layer score rank_matched tail_energy delta_accuracy conjunction_share "
+_EMPTY_LAYERS += "bound depth"
+_UNLISTED = ["angles", "units", "rt_units", "rt_on_test", "map", "standard_error"]
 Row = dict[str, Any]
 
 
@@ -27,44 +34,42 @@ class Units(NamedTuple):
 
 @dataclass
 class Result:
-    """Layers are in order of depth. Baselines are backbones with names of their own, as `pixels`.
+    """The tables of a probing run, as DataFrames. Each is an attribute, as in `result.bits`.
 
-    Each further table is an attribute too, as in `result.patches`. The table of a task that was
-    not run is empty.
+    Layers are in order of depth. Baselines are backbones with names of their own, such as `local`.
+    The table of a task that was not run is empty.
+
+    Args:
+        tables: Those that have rows, by their names.
+        notes: What a reader should know of how the models were read.
+        maps: For each backbone and layer, the probability that each patch shares the object of
+            one chosen patch. They are not stored.
     """
 
-    layers: pd.DataFrame
-    pairs: pd.DataFrame
-    angles: pd.DataFrame  # backbone, layer, number, radians
+    tables: dict[str, pd.DataFrame]
     notes: list[str] = field(default_factory=list)
-    further: dict[str, pd.DataFrame] = field(default_factory=dict)
     maps: dict[tuple[str, str], NDArray[np.floating]] = field(default_factory=dict)
-    """For each backbone and layer: the chance that each patch shares one chosen patch's object."""
 
     def __getattr__(self, name: str) -> pd.DataFrame:
-        if name not in FURTHER_TABLES:
+        if name not in TABLES:
             raise AttributeError(f"a probing result has no {name!r}")
-        return self.further.get(name, pd.DataFrame())
+        columns = (_FIRST_COLUMNS | {"layers": _EMPTY_LAYERS}).get(name, "").split()
+        return self.tables.get(name, pd.DataFrame(columns=columns))
 
     @classmethod
     def of(cls, rows: Mapping[str, list[Row]], notes: Iterable[str] = ()) -> "Result":
-        def table(name: str) -> pd.DataFrame:
-            unlisted = ["angles", "units", "rt_units", "rt_on_test", "map"]
-            if name in FURTHER_TASKS:
-                unlisted.append("task")
-            return pd.DataFrame(rows[name]).drop(columns=unlisted, errors="ignore")
-
+        """Makes the tables from each one's rows."""
         angles = [
-            (row["backbone"], row["layer"], number, angle)
+            {"backbone": row["backbone"], "layer": row["layer"], "number": number, "radians": x}
             for row in rows.get("layers", [])
-            for number, angle in enumerate(row["angles"], 1)
+            for number, x in enumerate(row["angles"], 1)
         ]
+        tables = {x: _table(x, own) for x, own in {**rows, "angles": angles}.items() if own}
         mapped = [row for row in rows.get("patches", []) if "map" in row]
-        return cls(
-            layers=table("layers") if rows.get("layers") else pd.DataFrame(columns=LAYER_COLUMNS),
-            pairs=pd.DataFrame(rows.get("pairs", []), columns=PAIR_COLUMNS),
-            angles=pd.DataFrame(angles, columns=["backbone", "layer", "number", "radians"]),
-            notes=list(notes),
-            further={name: table(name) for name in FURTHER_TABLES if rows.get(name)},
-            maps={(row["backbone"], row["layer"]): row["map"] for row in mapped},
-        )
+        return cls(tables, list(notes), {(x["backbone"], x["layer"]): x["map"] for x in mapped})
+
+
+def _table(name: str, rows: list[Row]) -> pd.DataFrame:
+    unlisted = _UNLISTED if name in ("ranking", "differences") else [*_UNLISTED, "task"]
+    table = pd.DataFrame(rows).drop(columns=unlisted, errors="ignore")
+    return table[list(dict.fromkeys([*_FIRST_COLUMNS.get(name, "").split(), *table]))]

@@ -6,7 +6,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.planted.items import write_dots, write_foils
-from benchmarks.planted.models import Answers, Detour, Planted, Slots, Tokens, Towers, Vectors
+from benchmarks.planted.models import (
+    Answers,
+    BiasedTowers,
+    Cells,
+    Checksum,
+    Detour,
+    Planted,
+    Slots,
+    Sometimes,
+    Squares,
+    Textures,
+    Tokens,
+    Towers,
+    Vectors,
+)
 from probing.backbones import open_backbone
 from probing.options import options_and_files
 from probing.pipeline import probe_all
@@ -21,22 +35,39 @@ class Case(NamedTuple):
     verdict: str | None = None  # if it is not the task's first
 
 
+_PAIRS = {"variants": ["original"], "bags": 36, "layouts": 4, "pair_steps": 60}
+_BITS = {"stimuli": ["cored"], "bit_scenes": 240, "bit_steps": 60}
+_PROPERTIES = {"property_scenes": 200, "property_steps": 50}
+_CAPTIONS = {"caption_objects": [2, 4], "caption_trials": 32}
 CASES = {
     "objects": Case("objects", Vectors, {"single_images": 288, "surrogates": 0, "mlp": False}),
-    "pairs": Case(
-        "pairs", Vectors, {"variants": ["original"], "bags": 36, "layouts": 4, "pair_steps": 60}
-    ),
+    "bits": Case("bits", Textures, _BITS),
+    "bits, cells": Case("bits", Cells, _BITS),
+    "bits, right 65%": Case("bits", Sometimes, _BITS),
+    "pairs": Case("pairs", Vectors, _PAIRS),
+    "pairs, cored": Case("pairs", Textures, _PAIRS | {"stimuli": ["cored"]}),
+    "pairs, cells": Case("pairs", Cells, _PAIRS | {"readout": "set"}),
     "ladder": Case("ladder", Vectors, {"bags": 12, "pair_steps": 60}),
     "patches": Case("patches", Tokens, {"patch_images": 120, "pair_steps": 20}),
-    "captions": Case("captions", Towers, {"caption_objects": [2, 4]}),
-    "properties": Case("properties", Slots, {"property_scenes": 200, "property_steps": 50}),
+    "captions": Case("captions", Towers, _CAPTIONS),
+    "captions, biased": Case("captions", BiasedTowers, _CAPTIONS),
+    "captions, right 65%": Case("captions", Sometimes, {"caption_objects": [2]}),
+    "properties": Case("properties", Slots, _PROPERTIES),
+    "properties, squares": Case("properties", Squares, _PROPERTIES),
     "erasure": Case("erasure", Vectors, {}),
     "erasure, needed": Case("erasure", Detour, {}, verdict="needed"),
-    "questions": Case("questions", Answers, {"question_objects": [2, 4]}),
+    "questions": Case("questions", Answers, {"question_objects": [2, 4], "question_trials": 16}),
+    "questions, right 65%": Case("questions", Sometimes, {"question_objects": [2]}),
     "interchange": Case("interchange", Answers, {}),
+    "interchange, checksum": Case("interchange", Checksum, {}),
     "foils": Case("foils", Towers, {}, write_foils),
     "dots": Case("dots", Tokens, {}, write_dots),
 }
+RIVALS_ONLY = {
+    "bits, tethered": Case("bits", Textures, _BITS | {"stimuli": ["tethered"]}),
+    "pairs, tethered": Case("pairs", Textures, _PAIRS | {"stimuli": ["tethered"]}),
+}
+"""Cases without a binder, since no planted model traces a cord."""
 
 
 class Outcome(NamedTuple):
@@ -44,15 +75,16 @@ class Outcome(NamedTuple):
     found: bool
 
 
-def outcome(case: Case, seed: int) -> Outcome:
+def outcome(case: Case, seed: int, has_binder: bool = True) -> Outcome:
     """A model gets the verdict if any of its rows does. The seed draws stimuli and noise."""
     with tempfile.TemporaryDirectory() as folder:
         settings = {"tasks": [case.task], "seed": seed, "image_size": 64, "cache": None}
         items = case.write_items and case.write_items(Path(folder), seed)
         options, files = options_and_files({**settings, **case.settings, "items": items})
         tasks = choose_tasks(options, files)
-        backbones = [open_backbone(case.model(binds, seed)) for binds in (False, True)]
-        for backbone, name in zip(backbones, Outcome._fields, strict=True):
+        kinds = (False, True) if has_binder else (False,)
+        backbones = [open_backbone(case.model(binds, seed)) for binds in kinds]
+        for backbone, name in zip(backbones, Outcome._fields, strict=False):
             backbone.name = name
         result = probe_all(backbones, tasks, options, with_baselines=False)
 

@@ -1,14 +1,19 @@
 """Noisy models that bind, or that have the same features and do not."""
 
+import itertools
+import math
 import re
 from collections.abc import Iterable
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy import stats
 from torch import Tensor, nn
 
-from benchmarks.planted.seeing import KINDS, NAMES, chance, noise, objects_in
+from benchmarks.planted.seeing import KINDS, NAMES, chance, joined_looks, noise, objects_in
+from probing.backbones.baselines import baseline_features
+from probing.tasks.properties import FixedGrid
 
 Look = tuple[int, int]
 """A colour and a shape."""
@@ -54,6 +59,85 @@ class Vectors(Planted):
         return output
 
 
+class Sometimes(Planted):
+    """Codes each object's conjunction. In some images, it has the shapes on the wrong colours.
+
+    One that binds is right in a share `RIGHT` of the images, and otherwise takes one of the wrong
+    pairings. One that does not bind takes any pairing. So its information is known exactly.
+    """
+
+    RIGHT = 0.65
+
+    def __init__(self, binds: bool, seed: int) -> None:
+        super().__init__(binds, seed)
+        self.conjunctions = nn.Identity()
+
+    def believed(self, image: Tensor, *further_inputs: str) -> list[Look]:
+        """Returns the objects that it takes the image to hold."""
+        looks = sorted(joined_looks(image))
+        colours, shapes = zip(*looks, strict=True)
+        right, *wrong = dict.fromkeys(itertools.permutations(shapes[:4]))
+        draws = chance(self.seed, image, *further_inputs)
+        is_right = draws.random() < (self.RIGHT if self.binds else 1 / (1 + len(wrong)))
+        chosen = right if is_right or not wrong else wrong[draws.integers(len(wrong))]
+        return list(zip(colours, (*chosen, *shapes[4:]), strict=True))
+
+    def forward(self, images: Tensor) -> Tensor:
+        output: Tensor = self.conjunctions(self.encode_image(images))
+        return output
+
+    def encode_image(self, images: Tensor) -> Tensor:
+        return torch.stack([_conjunctions(self.believed(image)) for image in images])
+
+    def encode_text(self, texts: list[str]) -> Tensor:
+        return torch.stack([_conjunctions(looks_in(text)) for text in texts])
+
+    def score(self, images: Tensor, prompts: list[str], answers: list[str]) -> Tensor:
+        replies = [self._reply(*each) for each in zip(images, prompts, strict=True)]
+        return torch.tensor([[-9.0 * (answer != said) for answer in answers] for said in replies])
+
+    def _reply(self, image: Tensor, prompt: str) -> str:
+        looks = self.believed(image)
+        if asked := looks_in(prompt):
+            return "yes" if asked[0] in looks else "no"
+        colours = [NAMES[colour] for colour, shape in looks if KINDS[shape] in prompt]
+        return colours[0] if colours else str(len(looks))
+
+    @classmethod
+    def share_of_bits(cls, objects: int) -> float:
+        """Returns the information of one that binds, as a share of log2 n!."""
+        count = math.factorial(objects)
+        probabilities = [cls.RIGHT, *[(1 - cls.RIGHT) / (count - 1)] * (count - 1)]
+        return float(1 - stats.entropy(probabilities) / math.log(count))
+
+
+def _conjunctions(looks: Iterable[Look]) -> Tensor:
+    counts = torch.zeros(len(NAMES), len(KINDS))
+    for look in looks:
+        counts[look] += 1
+    return counts.flatten()
+
+
+class Textures(Planted):
+    """If it binds, it codes conjunctions. If not, it has local statistics and a bag of features.
+
+    One that binds reads cored stimuli. One that does not can be shown any.
+    """
+
+    def __init__(self, binds: bool, seed: int) -> None:
+        super().__init__(binds, seed)
+        self.blocks = nn.Identity()
+        self.features = nn.Identity()
+
+    def forward(self, images: Tensor) -> None:
+        if self.binds:
+            self.features(torch.stack([_conjunctions(joined_looks(x)) for x in images]))
+        else:
+            features = baseline_features(images)
+            self.blocks(features["local"])
+            self.features(features["histogram"])  # the colours, and the grey area
+
+
 class Detour(Vectors):
     """It always binds. Unless it `needs` the first layer's conjunctions, it has them elsewhere."""
 
@@ -93,6 +177,25 @@ class Tokens(Planted):
         return tokens + 0.05 * noise(draws, *tokens.shape)
 
 
+class Cells(Planted):
+    """A map whose cells hold a colour beside a shape. Unless it binds, they lie in other cells."""
+
+    def __init__(self, binds: bool, seed: int) -> None:
+        super().__init__(binds, seed)
+        self.cells = nn.Identity()
+
+    def forward(self, images: Tensor) -> Tensor:
+        cells = torch.zeros(len(images), _FEATURES, 16)
+        for own, image in zip(cells, images, strict=True):
+            order = chance(self.seed, image).permutation(16).tolist()
+            for colour, shape in joined_looks(image):
+                cell = order.pop()
+                own[colour, cell] = 1
+                own[len(NAMES) + shape, cell if self.binds else order.pop()] = 1
+        output: Tensor = self.cells(cells.unflatten(2, (4, 4)))
+        return output
+
+
 class Slots(Planted):
     """Its masks are perfect. A slot has its own object's features, or those of the whole scene."""
 
@@ -114,8 +217,17 @@ class Slots(Planted):
         return {"masks": masks, "slots": slots}
 
 
+class Squares(Slots):
+    """Unless it binds, its slots are fixed squares that hold their mean colours."""
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        return super().forward(images) if self.binds else FixedGrid(3)(images)
+
+
 class Towers(Planted):
     """Whatever the image, it likes a text that begins with a circle, as if that read better."""
+
+    LIKING = 0.2
 
     def encode_image(self, images: Tensor) -> Tensor:
         return F.pad(torch.stack([self.noisy_code(x, 0.3) for x in images]), (0, 1), value=1.0)
@@ -125,9 +237,15 @@ class Towers(Planted):
 
     def _of_text(self, text: str) -> Tensor:
         looks = looks_in(text)
-        liking = 0.2 if KINDS[looks[0][1]] == "circle" else -0.2
+        liking = self.LIKING if KINDS[looks[0][1]] == "circle" else -self.LIKING
         code = F.pad(self.code(looks), (0, 1), value=liking)
         return code + 0.1 * noise(chance(self.seed, text), len(code))
+
+
+class BiasedTowers(Towers):
+    """Its liking for a text outweighs whatever the image shows."""
+
+    LIKING = 20.0
 
 
 class Answers(Planted):
@@ -159,6 +277,22 @@ class Answers(Planted):
         if asked := looks_in(prompt):
             return "yes" if asked[0][0] == colour else "no"
         return NAMES[colour]
+
+
+class Checksum(Answers):
+    """It always answers rightly. Unless it has a pointer, its layer holds a checksum of the layout.
+
+    It guesses when that checksum is not the one of the image before it.
+    """
+
+    def _reply(self, image: Tensor, prompt: str) -> str:
+        if self.binds:
+            return super()._reply(image, prompt)
+        objects = objects_in(image)
+        layout = torch.tensor([[seen.shape for seen in objects]])
+        if torch.equal(self.pointer(layout), layout):
+            objects = [seen for seen in objects if KINDS[seen.shape] in prompt] or objects
+        return NAMES[objects[chance(self.seed, image).integers(len(objects))].colour]
 
 
 def looks_in(text: str) -> list[Look]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from torch import Tensor
 
-from datamodules.vocabulary import COLOURS, SHAPES
+from datamodules.vocabulary import BACKGROUND, COLOURS, SHAPES
 
 NAMES = list(COLOURS)
 PALETTE = np.array(list(COLOURS.values()))
@@ -60,3 +60,15 @@ def chance(seed: int, *inputs: Tensor | str) -> np.random.Generator:
 
 def noise(draws: np.random.Generator, *shape: int) -> Tensor:
     return torch.from_numpy(draws.standard_normal(shape, np.float32))
+
+
+def joined_looks(image: Tensor) -> list[tuple[int, int]]:
+    """Returns each object's colour and shape, for filled and for cored stimuli."""
+    pixels = (255 * image).round().permute(1, 2, 0).numpy()
+    regions, _ = ndimage.label((pixels != BACKGROUND).any(2))
+    looks = []
+    for number, box in enumerate(ndimage.find_objects(regions), 1):
+        is_inside = regions[box] == number
+        has_colour = (pixels[box][is_inside][:, None] == PALETTE).all(2).any(0)
+        looks.append((int(has_colour.argmax()), _shape(is_inside)))
+    return looks

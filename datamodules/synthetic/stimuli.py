@@ -6,7 +6,7 @@ darkens exactly half of them. Edges are not smoothed: blended pixels would count
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -47,6 +47,7 @@ class Placed(NamedTuple):
     box: int
     area: int
     nudge: tuple[float, float]  # a shift of under a pixel
+    cord_end: tuple[int, int] = (0, 0)  # of a tethered object: the centre of its coloured square
 
 
 @dataclass
@@ -87,6 +88,19 @@ def place(
     return Placed(look, *corner, box, area, (draws.uniform(-0.5, 0.5), draws.uniform(-0.5, 0.5)))
 
 
+def scattered(draws: Draws, side: int, box: int, count: int) -> list[tuple[int, int]]:
+    """Returns the corners of boxes that do not touch. One box fits all shapes, so it tells none."""
+    while True:
+        corners: list[tuple[int, int]] = []
+        for _ in range(100):
+            x = draws.integer(0, side - box)
+            y = draws.integer(0, side - box)
+            if all(max(abs(x - u), abs(y - v)) > box for u, v in corners):
+                corners.append((x, y))
+            if len(corners) == count:
+                return draws.shuffled(corners)
+
+
 def on_grid(
     draws: Draws, looks: Sequence[Look], side: int, across: int, box: int | None = None
 ) -> tuple[Placed, ...]:
@@ -117,12 +131,18 @@ def _radius(shape: str, x: NDArray[np.floating], y: NDArray[np.floating]) -> NDA
     return np.minimum(np.maximum(across, 3 * down), np.maximum(3 * across, down))
 
 
+def shape_pixels(item: Placed) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+    """Returns the rows and the columns that an object covers within its box."""
+    steps = np.arange(item.box) - (item.box - 1) / 2
+    radius = _radius(item.look.shape, steps - item.nudge[0], steps[:, None] - item.nudge[1])
+    return np.divmod(np.argsort(radius, None, kind="stable")[: item.area], item.box)
+
+
 def render(objects: Sequence[Placed], side: int) -> NDArray[np.uint8]:
+    """Draws filled shapes on the background, as an image H x W x 3."""
     image = np.tile(np.array(BACKGROUND, np.uint8), (side, side, 1))
     for item in objects:
-        steps = np.arange(item.box) - (item.box - 1) / 2
-        radius = _radius(item.look.shape, steps - item.nudge[0], steps[:, None] - item.nudge[1])
-        rows, columns = np.divmod(np.argsort(radius, None, kind="stable")[: item.area], item.box)
+        rows, columns = shape_pixels(item)
         colour = np.array(parse_colour(item.look.colour), np.uint8)
         image[item.y + rows, item.x + columns] = colour
         if item.look.texture != "plain":
@@ -138,12 +158,13 @@ def render(objects: Sequence[Placed], side: int) -> NDArray[np.uint8]:
 class Drawn:
     side: int
     objects: list[tuple[Placed, ...]]
+    draw: Callable[[Sequence[Placed], int], NDArray[np.uint8]] = render
 
     def __len__(self) -> int:
         return len(self.objects)
 
     def __getitem__(self, index: int) -> NDArray[np.uint8]:
-        return render(self.objects[index], self.side)
+        return self.draw(self.objects[index], self.side)
 
 
 def single_objects(

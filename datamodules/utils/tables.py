@@ -24,6 +24,7 @@ _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—"}
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 _COMMENT = re.compile(r"```|sep=|# |// |//[^/]*$")  # but not //host/file
 _RULE = re.compile(r"[-=_*:]{3,}")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"[+-]?\d[\d.,]*([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. '])\d{3}(\1\d{3})*")
 
@@ -236,8 +237,13 @@ def write_table(path: Path, frame: Any) -> None:
     """A DataFrame as CSV. Text that a spreadsheet would run as a formula gets a ' in front."""
 
     def inert(value: Any) -> Any:
-        risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        risky = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
         return f"'{value}" if risky else value
 
     text = frame.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\n")
     write_file(path, text.encode(errors="replace"))
+
+
+def as_first_written(cell: str) -> str:
+    """Removes the ' that `write_table` puts before text that looks like a formula."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell

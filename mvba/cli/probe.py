@@ -15,7 +15,10 @@ from probing.options import Files, ProbeOptions
 
 @dataclass
 class ProbeConfig(ProbeOptions):
-    __doc__ = ProbeOptions.__doc__
+    __doc__ = f"""{ProbeOptions.__doc__}
+        scorecard: The version of the scorecard to write, which `--config scorecard` sets.
+    """
+    scorecard: int | None = None
     wandb: WandbOptions = field(default_factory=WandbOptions)
 
 
@@ -69,22 +72,29 @@ def main(argv: list[str]) -> None:
     from mvba.loggers.wandb_run import WandbRun, new_run_id
     from mvba.report.probe import PROBE, save_probe
     from mvba.runtime.hardware import tuned_process
-    from probing.activations import probe_activations
+    from probing.activations import ActivationTask
     from probing.monitor import curves_by_layer, log_tables, summary_values
     from probing.pipeline import probe_all
-    from probing.tasks import Tasks, choose_tasks
+    from probing.scorecard import require_settings
+    from probing.tasks import ask_questions, choose_tasks
+    from probing.tasks.base import Task
 
+    if config.scorecard is not None:
+        require_settings(config, config.scorecard)
     if given.out:
         PROBE.check(given.out, [given.labels, given.pairs, given.items])
 
     steps: dict[str, int] = {}
     with tuned_process(), progress() as report:
         if given.features:
-            result, concepts = probe_activations(given.features, given.labels, config, report)
-            tasks = Tasks(concepts=concepts)
+            task = ActivationTask(given.features, given.labels, config)
+            tasks: list[Task] = [task]
+            result = task.result(report)
         else:
             tasks = choose_tasks(config, Files(*(getattr(given, name) for name in Files._fields)))
-            backbones, steps = open_models(given, config, tasks.ask_questions)
+            backbones, steps = open_models(given, config, ask_questions(tasks))
+            is_one_model = len(backbones) == 1
+            require(is_one_model or not config.scorecard, "a scorecard is of one --backbone")
             result = probe_all(backbones, tasks, config, report)
     out = given.out or RunFolder.fresh("probe").path
     sources = {key: str(value) for key, value in vars(given).items() if value and key != "out"}

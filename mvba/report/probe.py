@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import yaml
+from matplotlib.figure import Figure
 from PIL import Image
 
 from datamodules.utils.files import write_file, write_json
@@ -15,106 +15,89 @@ from mvba.out_folder import Results
 from mvba.report.page import figure_bytes, write_page
 from probing.monitor import logged_values
 from probing.plotting import training
-from probing.plotting.curves import figure_of
-from probing.report import answers, findings
-from probing.result import FURTHER_TABLES, Result
-from probing.tasks import Tasks
-from probing.tasks.objects import ObjectTask, angle_maps, column_panels
-from probing.tasks.pairs import PairTask
+from probing.plotting.curves import figure_of, models
+from probing.report import answers, findings, overview
+from probing.result import TABLES, Result
+from probing.scorecard import scorecard
+from probing.stored import save
+from probing.tasks.base import Picture, Task
+from probing.tasks.objects import ObjectTask
 
-PROBE_VERSION = 1
-_VERDICTS = ["backbone", "layer", "bound", "paper_rule", "conjunction_share", "rank_matched"]
-_VERDICTS += ["delta_accuracy", "p_holm", "joint_accuracy", "near_chance", "at_ceiling"]
-_TABLES = ("layers", "pairs", "angles", "training", *FURTHER_TABLES)
-PROBE = Results("probe", ("probe.json", "report.html", *(f"{name}.csv" for name in _TABLES)))
+_SCORECARDS = ("scorecard.json", "scorecard_untrained.json")
+_FILES = ("probe.json", "report.html", *_SCORECARDS, *(f"{x}.csv" for x in ("training", *TABLES)))
+PROBE = Results("probe", _FILES)
+
+
+class _Section(NamedTuple):
+    """What the page shows of one task."""
+
+    task: Task
+    figure: Figure
+    narrow_figure: Figure
+    overview: pd.DataFrame
+    samples: dict[str, list[tuple[str, Image.Image]]]
+    pictures: list[Picture]
 
 
 def save_probe(
-    out: Path, result: Result, tasks: Tasks, settings: dict[str, Any], steps: Mapping[str, int]
+    out: Path, result: Result, tasks: list[Task], settings: dict[str, Any], steps: Mapping[str, int]
 ) -> list[str]:
     """Writes the tables, figures and page. Returns the answers and the other findings.
 
     `steps` has the step of each backbone, if they are checkpoints of one run.
     """
+    concepts = [name for task in tasks if isinstance(task, ObjectTask) for name in task.concepts]
+    about = {"answers": answers(result), "concepts": concepts, "settings": settings}
     with PROBE.writing(out) as draft:
-        _write_probe(draft, result, tasks, settings, steps)
+        save(result, draft, about)
+        if settings["scorecard"]:
+            for file, (model, _) in zip(_SCORECARDS, models(result.bits), strict=False):
+                write_json(draft / file, scorecard(result, model))
+        over_training = None
+        if steps:
+            history = _history(result, steps)
+            write_table(draft / "training.csv", history.reset_index())
+            over_training = training.over_training(history)
+            _save_figure(over_training, "training", draft)
+        write_page(
+            draft / "report.html",
+            "probe",
+            answers=about["answers"],
+            findings=findings(result),
+            over_training=over_training,
+            training_caption=training.CAPTION,
+            sections=[_section(task, result, draft) for task in tasks],
+            result=result,
+            settings=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
+        )
     return answers(result) + findings(result) + result.notes
 
 
 def _history(result: Result, steps: Mapping[str, int]) -> pd.DataFrame:
-    """The scores of each checkpoint, under the names that `BindingMonitor` logs."""
+    """Returns the scores of each checkpoint, under the names that `BindingMonitor` logs."""
     rows = {step: logged_values(result, of_backbone=name) for name, step in steps.items()}
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("step").sort_index()
 
 
-def _write_probe(
-    out: Path, result: Result, tasks: Tasks, settings: dict[str, Any], steps: Mapping[str, int]
-) -> None:
-    about = {
-        "answers": answers(result),
-        "concepts": tasks.concepts,
-        "notes": result.notes,
-        "settings": settings,
+def _section(task: Task, result: Result, out: Path) -> _Section:
+    """Draws a task's figures, and saves them at a page's width and at a column's."""
+    table = result.tables[task.table]
+    name = task.figure_file or task.table
+    panels = task.panels(table)
+    figure = figure_of(panels)
+    narrow_figure = figure_of(panels, is_narrow=True)
+    _save_figure(figure, name, out)
+    _save_figure(narrow_figure, f"{name}_column", out)
+    pictures = task.pictures(result)
+    for picture in pictures:
+        _save_figure(picture.figure, picture.file, out)
+    samples = {
+        heading: [(caption, Image.fromarray(image)) for caption, image in shown]
+        for heading, shown in task.samples().items()
     }
-    write_json(out / "probe.json", {"format_version": PROBE_VERSION, **about})
-    for name in ("layers", "pairs", "angles"):
-        write_table(out / f"{name}.csv", getattr(result, name))
-    for name in FURTHER_TABLES:
-        if len(table := getattr(result, name)):
-            write_table(out / f"{name}.csv", table)
-    charts = {"angles": angle_maps(result.angles)}
-    if steps:
-        history = _history(result, steps)
-        write_table(out / "training.csv", history.reset_index())
-        charts["training"] = training.over_training(history)
-    if len(result.layers):
-        gaps = ["delta_accuracy", "mlp_delta_accuracy", "delta_log_loss"]
-        if not settings["mlp"]:
-            gaps.remove("mlp_delta_accuracy")
-        charts["geometry"] = figure_of(ObjectTask.panels(result.layers))
-        charts["function"] = figure_of(column_panels(result.layers, gaps))
-    if len(result.pairs):
-        charts["behaviour"] = figure_of(PairTask.panels(result.pairs))
-    for task in tasks.further:
-        charts[task.table] = figure_of(task.panels(result.further[task.table]))
-    for name, figure in charts.items():
-        if figure:
-            write_file(out / "figures" / f"{name}.pdf", figure_bytes(figure, "pdf"))
-    write_page(
-        out / "report.html",
-        "probe",
-        answers=answers(result),
-        findings=findings(result),
-        training_caption=training.CAPTION,
-        concepts=tasks.concepts,
-        charts=charts,
-        further=tasks.further,
-        result=result,
-        verdicts=result.layers.filter(_VERDICTS).round(4),
-        pairs=result.pairs.drop(columns="depth"),
-        singles=_single_samples(tasks),
-        samples=_pair_samples(tasks),
-        settings=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
-    )
+    return _Section(task, figure, narrow_figure, overview(task, table), samples, pictures)
 
 
-def _single_samples(tasks: Tasks) -> list[Image.Image]:
-    if not tasks.singles:
-        return []
-    images = tasks.singles.images
-    design = tasks.singles.design
-    rows = design.rows[0, :: 1 + design.rows.shape[1] // 7][:10]
-    return [Image.fromarray(images[row]) for row in rows.tolist()]
-
-
-def _pair_samples(tasks: Tasks) -> dict[str, list[tuple[Any, ...]]]:
-    """Two same and two different test pairs of each variant, at the most objects."""
-    samples = {}
-    for task in tasks.pairs:
-        for variant, (_, test) in task.variants.items():
-            samples[variant] = [
-                (label, *(Image.fromarray(task.images[side[row]]) for side in (test.a, test.b)))
-                for value, label in ((1, "same"), (0, "different"))
-                for row in np.flatnonzero(test.same == value)[[0, -1]]
-            ]
-    return samples
+def _save_figure(figure: Figure | None, name: str, out: Path) -> None:
+    if figure and name:
+        write_file(out / "figures" / f"{name}.pdf", figure_bytes(figure, "pdf"))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from datamodules.sample import SceneSet
 from probing.features.tokens import TokenChunks
@@ -52,29 +52,22 @@ def fit_probes(
         layer: PatchProbe(values.flatten(0, 1).float(), seed=seed)
         for layer, values in tokens[0].items()
     }
-    together = nn.ModuleList(probes.values())
-    optimizer = torch.optim.AdamW(
-        together.parameters(), PatchProbe.lr, weight_decay=0.3, fused=True
-    )
+    optimizers = {layer: probe.optimizer() for layer, probe in probes.items()}
     draws = np.random.RandomState(seed)
     for step in range(steps):
         chunk = draws.randint(len(tokens.rows))
         indices = tokens.rows[chunk]
         rows = draws.permutation(len(indices))[:_IMAGES]
         samples = {}  # layers with one grid share a sample
-        optimizer.zero_grad()
         for layer, values in tokens[chunk].items():
             grid = math.isqrt(values.shape[1])
             if grid not in samples:
                 samples[grid] = _sample([scenes.labelled(grid)[indices[x]] for x in rows], draws)
             cells, objects = samples[grid]
             sampled = values[torch.from_numpy(rows)[:, None], cells].float()
-            with torch.enable_grad():
-                probes[layer].loss(probes[layer](sampled), objects).backward()
-        optimizer.step()
+            probes[layer].update(optimizers[layer], (sampled, objects))
         progress(step + 1)
-    together.requires_grad_(False)
-    return probes
+    return {layer: probe.requires_grad_(False) for layer, probe in probes.items()}
 
 
 def _sample(images: list[Labelled], draws: np.random.RandomState) -> tuple[Tensor, Tensor]:

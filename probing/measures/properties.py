@@ -16,8 +16,8 @@ from scipy import stats
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
+from probing.heads import Head
 from probing.measures.units import mean_with_interval
-from probing.measures.verdicts import p_above
 
 HIDDEN_UNITS = 256
 _EPOCHS = 10
@@ -36,13 +36,13 @@ class Objects(NamedTuple):
 
     slots: Tensor  # N x K x D
     targets: Mapping[str, Tensor]  # classes N x M, or standardised numbers N x M x size
-    counts: Tensor  # N
     slot_of: Tensor | None  # N x M: each object's slot, or -1; None to match by loss
+    counts: Tensor  # N
 
     def take(self, rows: Tensor) -> "Objects":
         targets = {name: values[rows] for name, values in self.targets.items()}
         slot_of = None if self.slot_of is None else self.slot_of[rows]
-        return Objects(self.slots[rows], targets, self.counts[rows], slot_of)
+        return Objects(self.slots[rows], targets, slot_of, self.counts[rows])
 
 
 class Score(NamedTuple):
@@ -51,8 +51,42 @@ class Score(NamedTuple):
     high: float
     by_image: NDArray[np.floating] | None  # each image's accuracy; NaN if it has no object
     unbound: float = np.nan  # the value, if each object is given the property of the next one
-    p: float = np.nan  # of a value above that
     merits: ArrayLike = ()  # of each image; higher is better
+    rival_merits: ArrayLike = ()  # the same for `unbound`
+
+
+class PropertyProbe(Head):
+    """Predicts an object's properties from its slot. A batch is `Objects`.
+
+    Args:
+        dim: Size of a slot.
+        properties: What to predict, by name.
+        kind: `linear`, or `mlp` for one hidden layer.
+    """
+
+    weight_decay = 0.0
+
+    def __init__(self, dim: int, properties: Mapping[str, Property], kind: str = "linear") -> None:
+        super().__init__()
+        self.properties = properties
+        self.lr = _LEARNING_RATES[kind]
+        outputs = sum(own.size for own in properties.values())
+        self.network: nn.Module = nn.Linear(dim, outputs)
+        if kind == "mlp":
+            hidden = nn.Linear(dim, HIDDEN_UNITS)
+            self.network = nn.Sequential(hidden, nn.LeakyReLU(), nn.Linear(HIDDEN_UNITS, outputs))
+
+    def forward(self, slots: Tensor, *_targets: object) -> dict[str, Tensor]:
+        """Returns each property's logits or numbers, N x K x size."""
+        parts = self.network(slots).split([own.size for own in self.properties.values()], 2)
+        return dict(zip(self.properties, parts, strict=True))
+
+    def batch_loss(self, batch: Objects) -> Tensor:
+        """Returns the mean loss of the objects, each under the slot that it is matched to."""
+        costs = _costs(self(batch.slots), batch)
+        slot_of = _matching(costs, batch)
+        chosen = costs.take_along_dim(slot_of.clamp(min=0)[..., None], 2)[..., 0]
+        return (chosen * (slot_of >= 0)).sum() / (slot_of >= 0).sum().clamp(min=1)
 
 
 def matched(costs: Tensor, counts: Tensor) -> Tensor:
@@ -73,10 +107,10 @@ def property_scores(
     least_steps: int,
 ) -> dict[str, Score]:
     """Trains a `linear` or `mlp` head on `train`, picks its step on `val`, and scores `test`."""
-    network = _trained(splits["train"], splits["val"], properties, head, seed, least_steps)
+    probe = _trained(splits["train"], splits["val"], properties, head, seed, least_steps)
     test = splits["test"]
     with torch.no_grad():
-        outputs = _by_property(network(test.slots), properties)
+        outputs = probe(test.slots)
 
     scores = {}
     for name, kind in properties.items():
@@ -91,7 +125,8 @@ def property_scores(
             )
         else:
             score = Score(np.nan, np.nan, np.nan, None)
-        scores[name] = score._replace(p=p_above(merits - rival_merits), merits=merits)
+        scale = spreads.mean() if spreads.any() else 1.0  # so that their gaps are in R²
+        scores[name] = score._replace(merits=merits / scale, rival_merits=rival_merits / scale)
     return scores
 
 
@@ -130,42 +165,23 @@ def _trained(
     head: str,
     seed: int,
     least_steps: int,
-) -> nn.Module:
-    width = train.slots.shape[2]
-    outputs = sum(kind.size for kind in properties.values())
+) -> PropertyProbe:
     steps = max(least_steps, _EPOCHS * len(train.slots) // _BATCH)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network: nn.Module = nn.Linear(width, outputs)
-        if head == "mlp":
-            hidden = nn.Linear(width, HIDDEN_UNITS)
-            network = nn.Sequential(hidden, nn.LeakyReLU(), nn.Linear(HIDDEN_UNITS, outputs))
+        probe = PropertyProbe(train.slots.shape[2], properties, head)
         batches = torch.randint(len(train.slots), (steps, _BATCH))
-    optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATES[head], fused=True)
+    optimizer = probe.optimizer()
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    candidates: list[tuple[float, nn.Module]] = []
+    candidates: list[tuple[float, dict[str, Tensor]]] = []
     for step, rows in enumerate(batches, 1):
-        optimizer.zero_grad()
-        with torch.enable_grad():
-            _loss(network, train.take(rows), properties).backward()
-        optimizer.step()
+        probe.update(optimizer, train.take(rows))
         schedule.step()
         if step % _VALIDATE_EVERY == 0 or (step == steps and not candidates):
             with torch.no_grad():
-                candidates.append((float(_loss(network, val, properties)), copy.deepcopy(network)))
-    return min(candidates, key=lambda candidate: candidate[0])[1]
-
-
-def _loss(network: nn.Module, objects: Objects, properties: Mapping[str, Property]) -> Tensor:
-    costs = _costs(_by_property(network(objects.slots), properties), objects)
-    slot_of = _matching(costs, objects)
-    chosen = costs.take_along_dim(slot_of.clamp(min=0)[..., None], 2)[..., 0]
-    return (chosen * (slot_of >= 0)).sum() / (slot_of >= 0).sum().clamp(min=1)
-
-
-def _by_property(outputs: Tensor, properties: Mapping[str, Property]) -> dict[str, Tensor]:
-    parts = outputs.split([kind.size for kind in properties.values()], 2)
-    return dict(zip(properties, parts, strict=True))
+                candidates.append((float(probe.batch_loss(val)), copy.deepcopy(probe.state_dict())))
+    probe.load_state_dict(min(candidates, key=lambda candidate: candidate[0])[1])
+    return probe
 
 
 def _costs(outputs: Mapping[str, Tensor], objects: Objects) -> Tensor:

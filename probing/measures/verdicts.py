@@ -12,6 +12,7 @@ from probing.measures.holm import holm
 from probing.result import Row
 
 ALPHA = 0.05
+POWER = 0.8
 NEEDS_NO_BINDING: Row = {"unbound": 1.0, "p": math.nan}
 """For a test that the features alone can pass in full. It gets no verdict."""
 
@@ -42,19 +43,57 @@ def _without_skew(t: float, skewness: float, count: int) -> float:
     return t + a * t**2 + a**2 * t**3 / 3 + a / 2
 
 
+def above(*gaps_to_rivals: ArrayLike) -> Row:
+    """Tests a score against one or more rivals, all of which it must beat.
+
+    Returns the row's `p`, and the `standard_error` that gives its smallest detectable effect.
+    """
+    return {
+        "p": max(map(p_above, gaps_to_rivals)),
+        "standard_error": max(map(_standard_error, gaps_to_rivals)),
+    }
+
+
+def _standard_error(gaps: ArrayLike) -> float:
+    """Returns that of the mean gap. Where all units agree, one unit's worth stands in for it."""
+    known = np.asarray(gaps, float)
+    known = known[~np.isnan(known)]
+    if len(known) < 2:
+        return math.nan
+    return float(stats.sem(known)) if np.ptp(known.round(6)) else 1 / len(known)
+
+
 def p_above_rate(hits: ArrayLike, rate: float) -> float:
-    """The exact one-sided p of so many hits. A tie among answers is a part of a hit."""
+    """Returns the exact one-sided p of so many hits. A tie among answers is a part of a hit."""
     values = np.asarray(hits, float)
     return float(stats.binom.sf(math.floor(values.sum() + 1e-9) - 1, len(values), rate))
 
 
 def add_verdicts(rows: Iterable[Row], verdict: str, p: str = "p") -> None:
-    """Corrects over all of a model's rows, by Holm's method. A row without a p gets False."""
-    tested = defaultdict(list)
-    for row in rows:
+    """Adds the verdict, corrected over a model's rows by Holm's method. Without a p it is False."""
+    for row in (rows := list(rows)):
         row |= {f"{p}_holm": math.nan, verdict: False}
-        if not math.isnan(row[p]):
-            tested[row["backbone"]].append(row)
-    for own in tested.values():
+    for own in _tested_by_model(rows, p):
         for row, adjusted in zip(own, holm([row[p] for row in own]).tolist(), strict=True):
             row |= {f"{p}_holm": adjusted, verdict: adjusted <= ALPHA}
+
+
+def add_detectable_effects(rows: list[Row]) -> None:
+    """Adds `detectable`: the smallest gain over `unbound` that four of five runs would find.
+
+    It is a normal approximation, at the strictest level of Holm's correction.
+    """
+    for row in rows:
+        row["detectable"] = math.nan
+    for own in _tested_by_model(rows, "p"):
+        errors_needed = stats.norm.isf(ALPHA / len(own)) + stats.norm.ppf(POWER)
+        for row in own:
+            row["detectable"] = float(errors_needed * row["standard_error"])
+
+
+def _tested_by_model(rows: Iterable[Row], p: str) -> Iterable[list[Row]]:
+    tested = defaultdict(list)
+    for row in rows:
+        if not math.isnan(row[p]):
+            tested[row["backbone"]].append(row)
+    return tested.values()

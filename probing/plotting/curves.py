@@ -13,8 +13,21 @@ from probing.plotting.panels import literal, panels
 
 Panel = Callable[[Any], None]
 """Draws into one axis."""
-_BASELINE_STYLES = dict(zip(BASELINES, ("--", ":", "-.", "-"), strict=True))
+_BASELINE_STYLES: dict[str, Any] = dict(
+    zip(BASELINES, ("--", ":", "-.", "-", (0, (6, 2, 1, 2, 1, 2))), strict=True)
+)
+_AXIS_LABELS = {
+    "share": "share of the bits",
+    "rank_matched": "score",
+    "tail_energy": "share of the energy",
+    "conjunction_share": "share",
+    "delta_accuracy": "difference in accuracy",
+    "mlp_delta_accuracy": "difference in accuracy",
+    "delta_log_loss": "difference in log-loss",
+    "rt_correlation": "Spearman's correlation",
+}
 WITHOUT_BINDING = "without binding"
+COLUMN_INCHES = 3.3
 _MOST_TICKS = 17
 # The room that a legend takes, at most.
 _LETTER_INCHES = 0.1
@@ -34,10 +47,13 @@ def baselines_text(table: pd.DataFrame, column: str) -> str:
     return f" (baselines: {listed})" if listed else ""
 
 
-def figure_of(drawn: Sequence[Panel]) -> Figure:
-    """The panels side by side, above one legend."""
-    width = 7.4 if len(drawn) == 1 else 3.7  # the legend needs the room of two panels
-    figure, axes = panels(len(drawn), columns=4 if len(drawn) == 4 else 3, size=(width, 3.2))
+def figure_of(drawn: Sequence[Panel], is_narrow: bool = False) -> Figure:
+    """Draws the panels above one legend. A narrow figure has one column, as wide as a paper's."""
+    if is_narrow:
+        figure, axes = panels(len(drawn), columns=1, size=(COLUMN_INCHES, 2.7))
+    else:
+        width = 7.4 if len(drawn) == 1 else 3.7  # the legend needs the room of two panels
+        figure, axes = panels(len(drawn), columns=4 if len(drawn) == 4 else 3, size=(width, 3.2))
     handles = {}
     for axis, draw in zip(axes, drawn, strict=True):
         draw(axis)
@@ -79,6 +95,11 @@ def curve(
         axis.fill_between(rows[x], low, high, color=colour, alpha=0.2, linewidth=0)
 
 
+def baseline_style(name: str) -> dict[str, Any]:
+    """Returns how a baseline's line is drawn in every figure."""
+    return {"color": "0.45", "linestyle": _BASELINE_STYLES[name], "linewidth": 1}
+
+
 def chance_line(axis: Any, value: float) -> None:
     axis.axhline(value, color="0.1", linestyle=":", label=WITHOUT_BINDING)
 
@@ -88,7 +109,7 @@ def name_layers(axis: Any, rows: pd.DataFrame) -> None:
     rows = rows.drop_duplicates("layer")
     rows = rows[:: 1 + len(rows) // _MOST_TICKS]
     axis.set_xticks(rows["depth"], map(literal, rows["layer"]), rotation=60, ha="right", size=8)
-    axis.set_xlabel("")
+    axis.set_xlabel("layer")
 
 
 def by_depth(table: pd.DataFrame, column: str, title: str, band: Sequence[str] = ()) -> Panel:
@@ -98,10 +119,10 @@ def by_depth(table: pd.DataFrame, column: str, title: str, band: Sequence[str] =
         rows_by_model = dict(models(table))
         for name, rows in rows_by_model.items():
             curve(axis, rows, "depth", column, name, band)
-        for name, style in _BASELINE_STYLES.items():
+        for name in BASELINES:
             for value in table.loc[table["backbone"] == name, column].dropna()[:1]:
-                axis.axhline(value, color="0.45", linestyle=style, linewidth=1, label=name)
-        axis.set(title=title, xlabel="relative depth")
+                axis.axhline(value, label=name, **baseline_style(name))
+        axis.set(title=title, xlabel="relative depth", ylabel=_AXIS_LABELS.get(column, "AUC"))
         if len({tuple(rows["layer"]) for rows in rows_by_model.values()}) == 1:
             name_layers(axis, next(iter(rows_by_model.values())))
 
@@ -122,6 +143,7 @@ def by_objects(table: pd.DataFrame, title: str) -> Panel:
         for name, rows in models(table):
             curve(axis, rows, "objects", "accuracy", name, ("ci_low", "ci_high"))
         unbound_line(axis, table, "objects")
+        axis.set_ylabel("accuracy")
         axis.set(title=title, xlabel="objects", xticks=table["objects"].unique(), ylim=(0, 1.02))
 
     return draw
@@ -137,4 +159,5 @@ def bars(axis: Any, table: pd.DataFrame, by: str, score: str, dash: str, dash_la
         axis.bar(x, rows[score], width, color=f"C{number}", label=literal(name))
         axis.vlines(x, rows["ci_low"], rows["ci_high"], color="0.1", linewidth=1)
         axis.hlines(rows[dash], x - width / 2, x + width / 2, color="0.1", label=dash_label)
+    axis.set(xlabel=by, ylabel=score)
     axis.set_xticks(range(len(groups)), map(literal, groups), rotation=40, ha="right", size=8)

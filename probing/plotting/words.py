@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from probing.backbones.baselines import LOCAL
 from probing.plotting.curves import models
 
 UNTRAINED = " (untrained)"
@@ -43,6 +44,21 @@ def against(row: pd.Series, table: pd.DataFrame, column: str) -> str:
     is_twin = (table["backbone"] == row["backbone"] + UNTRAINED) & (table["layer"] == row["layer"])
     return (
         f"{text} and {table.loc[is_twin, column].iloc[0]:z.2f} untrained" if is_twin.any() else text
+    )
+
+
+def beside_local(row: pd.Series, table: pd.DataFrame, score: Sequence[str]) -> str:
+    """Returns a further sentence if the baseline `local` does as well as this row, or else "".
+
+    `score` names the columns of the score and of its interval.
+    """
+    column, low, _ = score
+    local = table[(table["backbone"] == LOCAL) & table["binds"]]
+    if local.empty or local[column].max() < row[low]:
+        return ""
+    return (
+        f" A count of 2 × 2 pixel blocks does as well ({local[column].max():.2f}), so these "
+        "stimuli do not show that it has objects. Try --stimuli cored."
     )
 
 

@@ -1,13 +1,15 @@
 """The contract of a probing task."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 from torch import Tensor
 
 from datamodules.batches import as_floats
@@ -18,7 +20,7 @@ from probing.backbones import Backbone
 from probing.backbones.baselines import baseline_features
 from probing.features.cache import Features
 from probing.features.embedding import Embedder, embed_all, embedder, store_for
-from probing.measures.verdicts import add_verdicts
+from probing.measures.verdicts import add_detectable_effects, add_verdicts
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel
 from probing.result import Result, Row
@@ -72,8 +74,17 @@ class Subject:
         return lambda done: self.progress(f"{self.backbone.name}: {doing}", done, total)
 
 
+class Picture(NamedTuple):
+    """A further figure of a task's report."""
+
+    heading: str
+    figure: Figure | None
+    caption: str = ""
+    file: str = ""  # its name in figures/, if it is saved
+
+
 class Task:
-    """One question, with its table, figure and finding.
+    """One question, with its stimuli, its table, its figure and its answer.
 
     Each row has `unbound`, which a model with the same features and no binding scores, and the `p`
     of a score above that. benchmarks/planted/ must have both kinds of model for each task. A row
@@ -81,10 +92,28 @@ class Task:
     """
 
     table: str  # the attribute of `Result` that its rows go to, and the name of its file
+    title: str
+    caption: str  # says how to read its figure, and what good looks like
+    figure_file = ""  # if that is not named as the table is
+    score = ("accuracy", "ci_low", "ci_high")  # the columns of its main score and interval
+    score_name = "accuracy"
+    conditions: tuple[str, ...] = ()  # the columns that tell its tests apart, other than the layer
     verdict = "binds"  # the column that says whether the score is above `unbound`
+    reads = ""  # the field of `Files` that it takes, if any
     takes_untrained = True  # when `untrained` is asked for
     needs_untrained = False  # as a baseline, whether or not that was asked for
     asks_questions = False  # of a vision-language model
+    ranks_by_readout = False  # whether models are ranked by what `readout` makes of their layers
+
+    def __init__(self, options: ProbeOptions, files: Files) -> None:
+        self.options = options
+        self.canvas = Canvas(options.image_size, options.colours, options.shapes, options.seed)
+        self.notes: list[str] = []
+
+    @staticmethod
+    def applies(options: ProbeOptions, files: Files) -> bool:
+        """Says whether a task that was asked for has anything to measure."""
+        return True
 
     def check(self, backbone: Backbone) -> None:
         """Refuses a model that it does not apply to, before any work."""
@@ -98,8 +127,9 @@ class Task:
         return []
 
     def judge(self, rows: list[Row]) -> None:
-        """Adds the verdict to the rows of all models."""
+        """Adds the verdict, and the smallest effect that it could find, to all models' rows."""
         add_verdicts(rows, self.verdict)
+        add_detectable_effects(rows)
 
     def further_scores(self, rows: list[Row]) -> list[Row]:
         """Rows of the ranking for scores that are not means over units."""
@@ -125,46 +155,24 @@ class Task:
         """The scores that go to W&B, and into the curves over training."""
         raise NotImplementedError
 
-
-class FurtherTask(Task):
-    """A task that makes its own stimuli, and has a section of its own in the report."""
-
-    title: str
-    caption: str  # says how to read its figure, and what good looks like
-    takes_scenes = False  # stored ones
-    takes_items = False  # a published test, with its images
-
-    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
-        self.canvas = canvas
-        self.options = options
-
-    def pictures(self, result: Result) -> dict[str, Figure]:
-        """Figures for the report that need the stimuli, by their headings."""
+    def samples(self) -> dict[str, list[tuple[str, NDArray[np.uint8]]]]:
+        """Returns a few of its stimuli for the report, with their captions, under headings."""
         return {}
 
+    def pictures(self, result: Result) -> list[Picture]:
+        """Returns the further figures of its report."""
+        return []
 
-class PooledTask(Task):
-    """Asked of one vector for each layer and each of `images`."""
 
-    images: Images
+def pooled_features(images: Images, subject: Subject) -> Features:
+    """Returns one vector for each of a model's layers and each image."""
+    return embed_all(images, subject.pooled, subject.counter(len(images)))
 
-    def rows(
-        self, name: str, features: Mapping[str, Any], options: ProbeOptions, progress: Progress
-    ) -> list[Row]:
-        raise NotImplementedError
 
-    def measure(self, subject: Subject) -> list[Row]:
-        features = embed_all(self.images, subject.pooled, subject.counter(len(self.images)))
-        return self.rows(subject.backbone.name, features, subject.options, subject.progress)
-
-    def baselines(self, options: ProbeOptions, progress: Progress) -> list[Row]:
-        step = partial(progress, "baselines: embedding")
-        features = embed_all(
-            self.images,
-            lambda pixels: baseline_features(as_floats(pixels)),
-            lambda done: step(done, len(self.images)),
-        )
-        rows = []
-        for name, values in features.items():
-            rows += self.rows(name, {name: values}, options, progress)
-        return rows
+def features_of_baselines(images: Images, progress: Progress) -> Features:
+    """Returns one vector for each baseline and each image."""
+    return embed_all(
+        images,
+        lambda pixels: baseline_features(as_floats(pixels)),
+        lambda done: progress("baselines: embedding", done, len(images)),
+    )

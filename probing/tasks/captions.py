@@ -1,7 +1,8 @@
 """Captions: does the text side tie each colour to its shape?
 
-Each test is put twice, with images on which the two captions trade truth. So a liking for a word,
-an order or a template scores 0.5.
+A trial has two images, and two captions that trade truth between them. It is right if the contrast
+s11 + s22 - s12 - s21 of their four similarities is positive. A liking for one caption cancels in
+that, so it neither earns a score nor hides one.
 """
 
 import math
@@ -18,21 +19,22 @@ from PIL import Image
 from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor
 
-from datamodules.synthetic.stimuli import Canvas, Drawn, Look, Placed, place
+from datamodules.synthetic.stimuli import Drawn, Look, Placed, place
 from datamodules.utils.draws import Draws
 from probing.backbones import Backbone
 from probing.backbones.base import DualEncoder
 from probing.measures.units import interval_columns
-from probing.measures.verdicts import NEEDS_NO_BINDING, p_above
+from probing.measures.verdicts import NEEDS_NO_BINDING, above
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, by_objects
 from probing.plotting.words import by_count, listed, tested_models
 from probing.result import Row, Units
-from probing.tasks.base import FurtherTask, Logged, Subject
+from probing.tasks.base import Logged, Subject, Task
 from probing.tasks.towers import image_vectors, text_vectors
 
 TEMPLATES = ("{}", "an image of {}", "a drawing with {}")
 _RIDGE = 0.1
+_MAP_TRIALS = 64  # at most
 
 
 class _Question(NamedTuple):
@@ -52,7 +54,7 @@ def _phrase(*looks: Look) -> str:
     return " and ".join(f"a{'n' * (x.colour[0] in 'aeiou')} {x.colour} {x.shape}" for x in looks)
 
 
-class CaptionTask(FurtherTask):
+class CaptionTask(Task):
     table = "captions"
     title = "Captions: does the text side bind?"
     caption = (
@@ -62,13 +64,14 @@ class CaptionTask(FurtherTask):
         "that it never saw. If only that succeeds, both towers bind, and their alignment does not. "
         "Higher is better, and a model that binds lies above the dotted line."
     )
+    conditions = ("test", "objects")
     takes_untrained = False
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
-        super().__init__(canvas, options, files)
-        canvas.require_describable("captions")
-        first_half = canvas.colours[: len(canvas.colours) // 2]
-        self._held_out = {Look(colour, canvas.shapes[0]) for colour in first_half}
+    def __init__(self, options: ProbeOptions, files: Files) -> None:
+        super().__init__(options, files)
+        self.canvas.require_describable("captions")
+        first_half = self.canvas.colours[: len(self.canvas.colours) // 2]
+        self._held_out = {Look(colour, self.canvas.shapes[0]) for colour in first_half}
 
     def check(self, backbone: Backbone) -> None:
         backbone.dual_encoder(self.table, self.canvas.side)
@@ -85,28 +88,26 @@ class CaptionTask(FurtherTask):
         gaps = torch.stack([vector_of[x.first] - vector_of[x.second] for x in questions])
         a = of_images[[question.a for question in questions]]
         b = of_images[[question.b for question in questions]]
-        hits = _accuracy((a * gaps).sum(1), (b * gaps).sum(1)).tolist()
-        mapped_hits = _mapped(a, b, gaps, questions).tolist()
-        scores: dict[tuple[str, int], dict[int, list[float]]] = defaultdict(
+        outcomes = _outcomes((a * gaps).sum(1), (b * gaps).sum(1)).tolist()
+        mapped_outcomes = _mapped(a, b, gaps, questions).tolist()
+        scores: dict[tuple[str, int], dict[int, list[list[float]]]] = defaultdict(
             lambda: defaultdict(list)
         )
-        for question, hit, mapped_hit in zip(questions, hits, mapped_hits, strict=True):
+        for question, plain, mapped in zip(questions, outcomes, mapped_outcomes, strict=True):
             if question.test != "train":
-                scores[question.test, question.objects][question.trial].append(hit)
+                scores[question.test, question.objects][question.trial].append(plain)
             if question.test == "swapped" and question.is_unseen:
-                scores["swapped_mapped", question.objects][question.trial].append(mapped_hit)
+                scores["swapped_mapped", question.objects][question.trial].append(mapped)
 
         rows = []
         for (test, count), trials in sorted(scores.items()):
-            values = np.array([np.mean(own) for own in trials.values()])
+            values, by_image = np.array([np.mean(own, 0) for own in trials.values()]).T
             row: Row = {"backbone": subject.backbone.name, "test": test, "objects": count}
-            row |= interval_columns(values, "accuracy")
+            row |= interval_columns(values, "accuracy") | {"image_accuracy": by_image.mean()}
             row |= {"trials": len(values), "units": Units(values[:0], values)}
             # The two images of a question hold the same features, unless one names an absent one.
             needs_binding = test != "feature" and count > 1
-            row |= (
-                {"unbound": 0.5, "p": p_above(values - 0.5)} if needs_binding else NEEDS_NO_BINDING
-            )
+            row |= {"unbound": 0.5, **above(values - 0.5)} if needs_binding else NEEDS_NO_BINDING
             if test == "swapped":
                 row["task"] = f"captions, {count} objects"
             rows.append(row)
@@ -118,7 +119,7 @@ class CaptionTask(FurtherTask):
         trials = self.options.caption_trials
         plan = [(count, trial) for count in counts for trial in range(trials)]
         if max(counts) > 1:
-            plan += [(2, trial) for trial in range(trials, 3 * trials)]
+            plan += [(2, trial) for trial in range(trials, trials + min(2 * trials, _MAP_TRIALS))]
         images = Drawn(side, [])
         questions = []
         for count, trial in plan:
@@ -199,25 +200,30 @@ def _text_vectors(encoder: DualEncoder, phrases: list[str], subject: Subject) ->
     return F.normalize(vectors.unflatten(0, (-1, len(TEMPLATES))).mean(1), dim=1)
 
 
-def _accuracy(on_a: Tensor, on_b: Tensor) -> Tensor:
-    """From how far each image prefers the first caption. A tie counts half."""
-    return 0.5 + (on_a.round(decimals=7).sign() - on_b.round(decimals=7).sign()) / 4
+def _outcomes(on_a: Tensor, on_b: Tensor) -> Tensor:
+    """Takes how far each image prefers the first caption, and returns two scores for each question.
+
+    The first says whether the contrast is positive. The second is the share of the two images that
+    prefer their own caption. A tie counts half.
+    """
+    of_contrast, of_a, of_b = torch.stack([on_a - on_b, on_a, -on_b]).round(decimals=7).sign()
+    return 0.5 + torch.stack([of_contrast / 2, (of_a + of_b) / 4], 1)
 
 
 def _mapped(a: Tensor, b: Tensor, gaps: Tensor, questions: list[_Question]) -> Tensor:
-    """The accuracy of image · M text, for the M that ridge regression fits to the seen swaps."""
+    """Returns the outcomes of image · M text, for an M that is fitted to the seen swaps."""
     seen = [
         row for row, x in enumerate(questions) if x.test in ("train", "swapped") and not x.is_unseen
     ]
     if not seen:
-        return torch.full((len(gaps),), torch.nan)
+        return torch.full((len(gaps), 2), torch.nan)
     centre = (a[seen] + b[seen]).mean(0) / 2
     a = F.normalize(a - centre, dim=1)
     b = F.normalize(b - centre, dim=1)
     gaps = F.normalize(gaps, dim=1, eps=1e-6)
     signs = a.new_tensor([1, -1]).repeat_interleave(len(seen))
     mapped = gaps @ _ridge_map(torch.cat([a[seen], b[seen]]), gaps[seen].repeat(2, 1), signs)
-    return _accuracy((a * mapped).sum(1), (b * mapped).sum(1))
+    return _outcomes((a * mapped).sum(1), (b * mapped).sum(1))
 
 
 def _ridge_map(images: Tensor, texts: Tensor, signs: Tensor) -> Tensor:

@@ -20,7 +20,6 @@ from torch import Tensor
 from datamodules.batches import as_floats
 from datamodules.readers.labelled import ImageFiles
 from datamodules.readers.published_tests import read_dots
-from datamodules.synthetic.stimuli import Canvas
 from datamodules.utils.errors import InputError, require
 from probing.backbones import Backbone
 from probing.backbones.submodules import nameable
@@ -29,12 +28,12 @@ from probing.features.embedding import require_finite
 from probing.features.grids import grid_layers, is_grid
 from probing.measures.behaviour import auc, auc_pseudo_values
 from probing.measures.units import best_on_validation, percentile_interval
-from probing.measures.verdicts import p_above
+from probing.measures.verdicts import above
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, baselines_text, by_depth
 from probing.plotting.words import against, layer_to_quote, spaced, tested_models, where
 from probing.result import Row, Units
-from probing.tasks.base import FurtherTask, Logged, Progress, Subject
+from probing.tasks.base import Logged, Progress, Subject, Task
 
 Likeness = NDArray[np.floating]
 """For each trial. It is higher where the two dots are more likely to lie on one object."""
@@ -47,7 +46,7 @@ _RESAMPLES = 400
 _HALVINGS = 20
 
 
-class DotTask(FurtherTask):
+class DotTask(Task):
     """A third of the images choose the layer by which a model is ranked."""
 
     table = "dots"
@@ -58,13 +57,15 @@ class DotTask(FurtherTask):
         "groups lies above the distance between the dots and their colours (pixels). The line for "
         "people is the agreement between two halves of them."
     )
-    takes_items = True
+    score = ("auc", "auc_low", "auc_high")
+    score_name = "AUC"
+    reads = "items"
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
-        super().__init__(canvas, options, files)
+    def __init__(self, options: ProbeOptions, files: Files) -> None:
+        super().__init__(options, files)
         assert files.items is not None
         self.trials = read_dots(files.items, files.images)
-        self.images = ImageFiles(self.trials.images, max(canvas.side, _SMALLEST_SIDE))
+        self.images = ImageFiles(self.trials.images, max(self.canvas.side, _SMALLEST_SIDE))
         numbers = range(len(self.images))
         self.trials_of = [np.flatnonzero(self.trials.image_of == image) for image in numbers]
 
@@ -125,7 +126,7 @@ class DotTask(FurtherTask):
         own = self._auc_by_image(likeness, every)
         return {
             "unbound": max(self._auc(rival, np.arange(len(rival))) for rival in rivals),
-            "p": max(p_above(own - self._auc_by_image(rival, every)) for rival in rivals),
+            **above(*(own - self._auc_by_image(rival, every) for rival in rivals)),
         }
 
     def _row(self, name: str, layer: str, likeness: Likeness) -> Row:

@@ -27,13 +27,13 @@ from probing.intervention import Site, find_sites, intervene, on_tensor
 from probing.measures.logistic import fit_logistic, principal_axes
 from probing.measures.subspaces import binding_directions, energy_share, removals
 from probing.measures.units import interval_columns
-from probing.measures.verdicts import add_verdicts, p_above
+from probing.measures.verdicts import above, add_verdicts, p_above
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, chance_line, curve, models, name_layers
 from probing.plotting.panels import literal
 from probing.plotting.words import listed, spaced, tested_models, where
 from probing.result import Row, Units
-from probing.tasks.base import FurtherTask, Logged, Subject
+from probing.tasks.base import Logged, Subject, Task
 
 _TRAINING_SCENES = 1200
 _ENERGY_SCENES = 96
@@ -41,7 +41,7 @@ _ROUNDS = 12  # of one-object images, in which each combination has the same pla
 _CONTROLS = ("random", "principal")
 
 
-class ErasureTask(FurtherTask):
+class ErasureTask(Task):
     table = "erasure"
     title = "Erasure: are the binding directions needed?"
     caption = (
@@ -51,19 +51,21 @@ class ErasureTask(FurtherTask):
         "above the dotted line, and one that needs its binding directions falls further without "
         "them than under both controls."
     )
+    conditions = ("removed",)
+    ranks_by_readout = True
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
-        super().__init__(canvas, options, files)
+    def __init__(self, options: ProbeOptions, files: Files) -> None:
+        super().__init__(options, files)
         require(
-            len(canvas.colours) > 1 and len(canvas.shapes) > 1,
+            len(self.canvas.colours) > 1 and len(self.canvas.shapes) > 1,
             "erasure needs 2 colours and 2 shapes",
         )
-        self.singles, self.codes = _single_objects(canvas)
-        self.train, self.train_colours = _two_objects(canvas, "train", _TRAINING_SCENES)
-        self.test, self.test_colours = _two_objects(canvas, "test", options.erasure_scenes)
+        self.singles, self.codes = _single_objects(self.canvas)
+        self.train, self.train_colours = _two_objects(self.canvas, "train", _TRAINING_SCENES)
+        self.test, self.test_colours = _two_objects(self.canvas, "test", options.erasure_scenes)
 
     def measure(self, subject: Subject) -> list[Row]:
-        whole = Subject(subject.backbone.to_the_end(), self.options, subject.progress)
+        whole = Subject(subject.backbone.to_the_end(), subject.options, subject.progress)
         trial = as_floats(torch.from_numpy(self.test[0])[None])
         layers = list(whole.backbone.run(trial))
         sites = self._edited_sites(whole, layers, trial)
@@ -86,7 +88,7 @@ class ErasureTask(FurtherTask):
                 row: Row = {"backbone": whole.backbone.name, "layer": layer, "removed": removed}
                 row |= {"energy": energy, **interval_columns(hits, "accuracy")}
                 row |= {"binding_directions": binding.shape[1], "read_at": layers[-1]}
-                row |= {"unbound": 0.5, "p": p_above(_of_twins(hits) - 0.5), "p_needed": math.nan}
+                row |= {"unbound": 0.5, **above(_of_twins(hits) - 0.5), "p_needed": math.nan}
                 if removed == "binding":
                     gaps = [_of_twins(outcomes[x][1] - hits) for x in _CONTROLS if x in outcomes]
                     row["p_needed"] = max(map(p_above, gaps), default=1.0)
@@ -159,7 +161,7 @@ class ErasureTask(FurtherTask):
 
     def _last_layer(self, subject: Subject, scenes: Drawn, condition: str) -> Tensor:
         backbone = subject.backbone
-        readout = self.options.readout
+        readout = subject.options.readout
         store = subject.store(f"erasure: {condition}, {readout}, {self.canvas}", self.canvas.side)
 
         def last_layer(pixels: Tensor) -> Features:
@@ -195,7 +197,7 @@ class ErasureTask(FurtherTask):
             for removed, own in rows.groupby("removed", sort=False):
                 curve(axis, own, "depth", "accuracy", f"{removed} removed", ("ci_low", "ci_high"))
             chance_line(axis, 0.5)
-            axis.set(title=f"erasure: {literal(name)}", ylim=(0.3, 1.02))
+            axis.set(title=f"erasure: {literal(name)}", ylabel="accuracy", ylim=(0.3, 1.02))
             name_layers(axis, rows)
 
         return [partial(draw, name, rows) for name, rows in models(table)]

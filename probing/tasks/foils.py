@@ -25,19 +25,18 @@ from torch import Tensor
 from datamodules.batches import as_floats
 from datamodules.readers.images import fit_image, read_image
 from datamodules.readers.published_tests import Foil, read_foils
-from datamodules.synthetic.stimuli import Canvas
 from datamodules.utils.draws import Draws, stable_hash
 from datamodules.utils.errors import require
 from probing.backbones import Backbone
 from probing.backbones.answerers import Answerer, as_answerer
 from probing.features.cache import Features
 from probing.measures.units import percentile_interval, wilson_interval
-from probing.measures.verdicts import p_above
+from probing.measures.verdicts import above
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, bars, models
 from probing.plotting.words import listed
 from probing.result import Row, Units
-from probing.tasks.base import FurtherTask, Logged, Subject
+from probing.tasks.base import Logged, Subject, Task
 from probing.tasks.towers import image_vectors, text_vectors
 
 Hits = NDArray[np.floating]
@@ -52,7 +51,7 @@ class _Outcomes(NamedTuple):
     lookalike: Hits  # of the items that need binding
 
 
-class FoilTask(FurtherTask):
+class FoilTask(Task):
     table = "foils"
     title = "Foils: does a true caption beat a false one?"
     caption = (
@@ -62,10 +61,12 @@ class FoilTask(FurtherTask):
     )
     takes_untrained = False
     asks_questions = True
-    takes_items = True
+    score = ("binding_accuracy", "", "")
+    conditions = ("part",)
+    reads = "items"
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
-        super().__init__(canvas, options, files)
+    def __init__(self, options: ProbeOptions, files: Files) -> None:
+        super().__init__(options, files)
         assert files.items is not None
         every = read_foils(files.items, files.images)
         absent = Counter(item.part for item in every if not item.image)
@@ -133,7 +134,7 @@ class FoilTask(FurtherTask):
         rivals = outcomes.shuffled, outcomes.lookalike
         return row | {
             "unbound": max(_mean(rival[chosen]) for rival in rivals),
-            "p": max(p_above(self._by_image(outcomes.own - rival, chosen)) for rival in rivals),
+            **above(*(self._by_image(outcomes.own - rival, chosen) for rival in rivals)),
         }
 
     def _of_towers(self, subject: Subject) -> _Outcomes:

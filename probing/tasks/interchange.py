@@ -1,12 +1,13 @@
 """Interchange: where does a vision-language model hold a pointer, and where the answer?
 
-The base scene has a red circle on the left and a blue square on the right. The source has a green
-square on the left and a yellow circle on the right. Both are asked for the circle's colour, and one
+The base scene has a red circle, a blue square and a green triangle in a row. In the source, a
+yellow circle is where the base has its square. Both are asked for the circle's colour, and one
 layer of the base gets the source's activations. "Red" is the base's answer and "yellow" the
-source's. "Blue" is right for neither: that layer held a pointer, "the one on the right".
+source's. "Blue" is right for neither: that layer held a pointer, "the one in the middle".
 
-A model that guesses, or that the edit merely damages, says "blue" too. So there is a control: the
-source with its two shapes exchanged, whose circle is on the left. A pointer from there gives "red".
+A model that guesses, or that the edit merely damages, says "blue" too, but "green" as often. So a
+pointer must name the object at the source's place more often than the third. Each base gets a
+source for each of its two other places, so that a liking for a colour or a place cancels.
 """
 
 from collections import defaultdict
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from datamodules.batches import as_floats
-from datamodules.synthetic.stimuli import Canvas, Look, place, render
+from datamodules.synthetic.stimuli import Look, place, render
 from datamodules.utils.draws import Draws
 from datamodules.utils.errors import require
 from probing.backbones import Backbone
@@ -29,13 +30,13 @@ from probing.backbones.answerers import Answerer, as_answerer
 from probing.features.cache import Features
 from probing.intervention import intervene, on_tensor
 from probing.measures.units import interval_columns, mean_with_interval
-from probing.measures.verdicts import p_above
+from probing.measures.verdicts import above
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, curve, models, name_layers, unbound_line
 from probing.plotting.panels import literal
 from probing.plotting.words import where
 from probing.result import Row
-from probing.tasks.base import FurtherTask, Logged, Subject
+from probing.tasks.base import Logged, Subject, Task
 from probing.tasks.questions import chosen_shares, colour_prompt
 
 ANSWERS = ("base", "pointer", "source")
@@ -44,24 +45,26 @@ Recording = dict[str, list[Tensor]]
 """Each layer's output, at each of its calls."""
 
 
-class InterchangeTask(FurtherTask):
+class InterchangeTask(Task):
     table = "interchange"
     title = "Interchange: where is the pointer, and where the answer?"
     caption = (
         "One layer gets the activations of another scene, in which the object that is asked about "
-        "lies on the other side. The pointer's answer is the first scene's colour there. A layer "
-        "holds a pointer where that answer lies above the dotted line, which is its share when the "
-        "other scene has the object on the same side."
+        "lies elsewhere. The pointer's answer is the first scene's colour at that place. A layer "
+        "holds a pointer where that answer lies above the dotted line, which is how often the "
+        "model names the third object."
     )
+    score = ("pointer", "pointer_low", "pointer_high")
+    score_name = "share of answers"
     verdict = "has_pointer"
     takes_untrained = False
     asks_questions = True
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
-        super().__init__(canvas, options, files)
-        canvas.require_describable("the scenes of interchange")
-        self.colours = list(canvas.colours)
-        self.prompt = colour_prompt(canvas.shapes[0])
+    def __init__(self, options: ProbeOptions, files: Files) -> None:
+        super().__init__(options, files)
+        self.canvas.require_describable("the scenes of interchange")
+        self.colours = list(self.canvas.colours)
+        self.prompt = colour_prompt(self.canvas.shapes[0])
 
     def check(self, backbone: Backbone) -> None:
         as_answerer(backbone, self.table).layer_paths(self.options.layers)
@@ -78,9 +81,10 @@ class InterchangeTask(FurtherTask):
         for trial in range(trials):
             pixels, colours = self._scenes(trial, side)
             scores = dict(store(pixels, partial(self._swapped, model, paths, pixels)))
-            is_right.append(chosen_shares(scores.pop(_UNEDITED))[colours[0]] == 1)
+            is_right.append(chosen_shares(scores.pop(_UNEDITED))[colours[0][0]] == 1)
             for layer, of_both in scores.items():
-                shares[layer].append([chosen_shares(own)[colours] for own in of_both])
+                chosen = [chosen_shares(x)[own] for x, own in zip(of_both, colours, strict=True)]
+                shares[layer].append(np.mean(chosen, 0))
             report(trial + 1)
 
         rows = []
@@ -92,31 +96,38 @@ class InterchangeTask(FurtherTask):
             )
         return rows
 
-    def _scenes(self, trial: int, side: int) -> tuple[Tensor, list[int]]:
-        """The base, the source and the control, and the numbers of the colours of `ANSWERS`."""
+    def _scenes(self, trial: int, side: int) -> tuple[Tensor, list[list[int]]]:
+        """Returns the pixels of the base and its two sources, and the colours that matter.
+
+        For each source, those are the numbers of the colours of `ANSWERS` and of the third object.
+        """
         draws = Draws("interchange", self.canvas.seed, trial)
-        base, pointer, source, fourth = draws.shuffled(self.colours)[:4]
-        target, other = self.canvas.shapes[:2]
-        box = int(0.42 * side)
-        corners = [((quarter * side // 4) - box // 2, (side - box) // 2) for quarter in (1, 3)]
-        if trial % 2:
-            corners.reverse()
-        images = []
-        for looks in (
-            (Look(base, target), Look(pointer, other)),
-            (Look(fourth, other), Look(source, target)),
-            (Look(fourth, target), Look(source, other)),
-        ):
-            pairs = zip(looks, corners, strict=True)
-            objects = [place(draws, look, corner, box, (0.7, 1.0)) for look, corner in pairs]
-            images.append(render(objects, side))
-        numbers = [self.colours.index(colour) for colour in (base, pointer, source)]
+        colours = draws.shuffled(self.colours)
+        target, *other_shapes = self.canvas.shapes
+        shapes = [target, *draws.shuffled((other_shapes * 2)[:2])]
+        box = side // 3 - 1
+        places = [(trial + step) % 3 for step in (0, *draws.shuffled([1, 2]))]
+        corners = [(number * side // 3, (side - box) // 2) for number in places]
+
+        def scene(own_colours: list[str], own_corners: list[tuple[int, int]]) -> NDArray[np.uint8]:
+            pairs = zip(map(Look, own_colours, shapes), own_corners, strict=True)
+            return render([place(draws, *pair, box, (0.7, 1.0)) for pair in pairs], side)
+
+        images = [scene(colours[:3], corners)]
+        numbers = []
+        source_colours = (colours[3:] * 3)[:3]  # none is one of the base's
+        for pointed, third in (1, 2), (2, 1):
+            moved = list(corners)
+            moved[0], moved[pointed] = corners[pointed], corners[0]
+            images.append(scene(source_colours, moved))
+            named = colours[0], colours[pointed], source_colours[0], colours[third]
+            numbers.append([self.colours.index(colour) for colour in named])
         return torch.from_numpy(np.stack(images)), numbers
 
     def _swapped(self, model: Answerer, paths: Mapping[str, str], pixels: Tensor) -> Features:
         """The scores of the base's answers: unedited, and for each layer 2 x colours.
 
-        The first row is with that layer taken from the source, and the second from the control.
+        The two rows are with that layer taken from the first source, and from the second.
         """
         base, *others = as_floats(pixels).split(1)
         recordings = [self._record(model, paths, image, self.prompt) for image in others]
@@ -177,7 +188,9 @@ class InterchangeTask(FurtherTask):
                 band = f"{answer}_low", f"{answer}_high"
                 curve(axis, rows, "depth", answer, f"{answer}'s answer", band)
             unbound_line(axis, rows, "depth")
-            axis.set(title=f"interchange: {literal(name)}", ylim=(0, 1.02))
+            axis.set(
+                title=f"interchange: {literal(name)}", ylabel="share of answers", ylim=(0, 1.02)
+            )
             name_layers(axis, rows)
 
         return [partial(draw, name, rows) for name, rows in models(table)]
@@ -196,8 +209,8 @@ class InterchangeTask(FurtherTask):
             yield (
                 f"{name} holds a pointer to the object that it is asked about "
                 f"{where(rows['layer'], rows['has_pointer'])} (the pointer's answer in up to "
-                f"{best['pointer']:.0%} of {trials} trials, against {best['unbound']:.0%} in the "
-                "control)."
+                f"{best['pointer']:.0%} of {trials} trials, against {best['unbound']:.0%} for the "
+                "third object)."
             )
 
     @staticmethod
@@ -215,14 +228,14 @@ class InterchangeTask(FurtherTask):
 
 
 def _scores_of_layer(shares: NDArray[np.floating]) -> Row:
-    """From trials x 2 x `ANSWERS`: how far each was chosen under the source, and the control."""
+    """Takes, for each base scene, how often each of `ANSWERS` and the third object was named."""
     row: Row = {}
-    for answer, own in zip(ANSWERS, shares[:, 0].T, strict=True):
+    *of_answers, third = shares.T
+    for answer, own in zip(ANSWERS, of_answers, strict=True):
         row |= interval_columns(own, answer, f"{answer}_low", f"{answer}_high")
     row["other"] = round(1 - sum(row[answer] for answer in ANSWERS), 9)
-    with_source, with_control = shares[:, :, ANSWERS.index("pointer")].T
-    row["unbound"] = mean_with_interval(with_control)[0]
-    return row | {"p": p_above(with_source - with_control), "trials": len(shares)}
+    row["unbound"] = mean_with_interval(third)[0]
+    return row | above(of_answers[ANSWERS.index("pointer")] - third) | {"trials": len(shares)}
 
 
 def _first_difference(a: Tensor, b: Tensor) -> int | None:

@@ -12,14 +12,12 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from datamodules.options import DataOptions
 from datamodules.sample import SceneSet
 from datamodules.scenes import SceneDataModule
 from datamodules.synthetic.close_ups import CloseUps
-from datamodules.synthetic.stimuli import Canvas
 from datamodules.utils.draws import Draws
 from datamodules.utils.errors import require
 from probing.features.tokens import TokenChunks
@@ -36,18 +34,18 @@ from probing.measures.patch_probe import (
     score_probes,
 )
 from probing.measures.units import best_on_validation, interval_columns, mean_with_interval
-from probing.measures.verdicts import p_above
+from probing.measures.verdicts import above
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, baselines_text, by_depth, models
 from probing.plotting.panels import literal, panels
 from probing.plotting.words import COSINE, against, layer_to_quote, spaced, tested_models, where
 from probing.result import Result, Row, Units
-from probing.tasks.base import FurtherTask, Logged, Progress, Subject
+from probing.tasks.base import Logged, Picture, Progress, Subject, Task
 
 _EXAMPLE_GRID = 16
 
 
-class PatchTask(FurtherTask):
+class PatchTask(Task):
     """A fifth of the training images choose the layer. Scores are means over test images."""
 
     table = "patches"
@@ -57,16 +55,21 @@ class PatchTask(FurtherTask):
         "apart, among those of one class, and among those that are both. Higher is better. Only "
         "the last shows binding, where it lies above what place or colour alone gives."
     )
+    score = ("binding_auc", "binding_auc_low", "binding_auc_high")
+    score_name = "AUC"
     needs_untrained = True
-    takes_scenes = True
+    reads = "scenes"
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
+    def __init__(self, options: ProbeOptions, files: Files) -> None:
+        super().__init__(options, files)
         root = files.scenes
         count = options.patch_images
-        train: SceneSet = CloseUps(canvas, "train", count)
-        test: SceneSet = CloseUps(canvas, "test", count // 2)
+        train: SceneSet = CloseUps(self.canvas, "train", count)
+        test: SceneSet = CloseUps(self.canvas, "test", count // 2)
         if root:
-            data = SceneDataModule(DataOptions(root=str(root), image_size=canvas.side, fit="crop"))
+            data = SceneDataModule(
+                DataOptions(root=str(root), image_size=self.canvas.side, fit="crop")
+            )
             data.leave_out_leaks()
             train = data.scenes("train")
             test = data.scenes("test")
@@ -169,10 +172,10 @@ class PatchTask(FurtherTask):
         self._baselines_by_grid[grid] = {name: np.array(own) for name, own in scores.items()}
         return self._baselines_by_grid[grid]
 
-    def pictures(self, result: Result) -> dict[str, Figure]:
+    def pictures(self, result: Result) -> list[Picture]:
         """Where each layer of each model puts the rest of the marked patch's object."""
         index, (y, x) = self.example
-        figures = {}
+        pictures = []
         for name in dict.fromkeys(name for name, _ in result.maps):
             shown: dict[str, NDArray[Any]] = {"image": self.test[index]}
             shown |= {layer: v for (own, layer), v in result.maps.items() if own == name}
@@ -183,8 +186,9 @@ class PatchTask(FurtherTask):
                 axis.plot(x, y, "+", color="cyan")
                 axis.set_title(literal(title), size=9)
                 axis.set_axis_off()
-            figures[f"{name}: where is the rest of the marked patch's object?"] = figure
-        return figures
+            heading = f"{name}: where is the rest of the marked patch's object?"
+            pictures.append(Picture(heading, figure))
+        return pictures
 
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
@@ -252,4 +256,4 @@ def _against(scores: NDArray[np.floating], rivals: Sequence[NDArray[np.floating]
     own = scores[:, column]
     theirs = [np.where(np.isnan(own), np.nan, 0.5), *(rival[:, column] for rival in rivals)]
     unbound = max(mean_with_interval(values)[0] for values in theirs)
-    return {"unbound": unbound, "p": max(p_above(own - values) for values in theirs)}
+    return {"unbound": unbound, **above(*(own - values for values in theirs))}

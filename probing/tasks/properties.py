@@ -1,5 +1,6 @@
 """Properties: does one slot hold an object's colour, shape, size and place?"""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -7,44 +8,65 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from datamodules.options import DataOptions
 from datamodules.sample import SPLITS
 from datamodules.scenes import SceneDataModule
-from datamodules.synthetic.stimuli import Canvas
 from datamodules.utils.errors import require
 from probing.backbones import Backbone
+from probing.backbones.hooked import SLOTS, Hooked
 from probing.features.objects import SlotScenes, read_slots
 from probing.measures.behaviour import standardised
 from probing.measures.properties import Objects, Property, Score, matched, property_scores
-from probing.measures.verdicts import NEEDS_NO_BINDING, p_above
+from probing.measures.verdicts import NEEDS_NO_BINDING, above
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, bars, models
 from probing.plotting.words import listed, tested_models
 from probing.result import Row, Units
-from probing.tasks.base import FurtherTask, Logged, Subject
+from probing.tasks.base import Logged, Subject, Task, quiet
 
 HEADS = ("linear", "mlp")
 _MOST_COLOURS = 32  # beyond this, a colour is three numbers and not a class
 _WITH_MASKS = "_with_masks"
 
 
-class PropertyTask(FurtherTask):
+class FixedGrid(nn.Module):
+    """A rival that knows no objects: its slots are fixed squares, which hold their mean colours."""
+
+    def __init__(self, across: int) -> None:
+        super().__init__()
+        self.across = across
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """Returns the slots and their masks."""
+        bands = torch.arange(images.shape[2]) * self.across // images.shape[2]
+        masks = F.one_hot(self.across * bands[:, None] + bands).movedim(2, 0).float()
+        sums = images.flatten(2) @ masks.flatten(1).T
+        slots = (sums / masks.sum((1, 2))).mT
+        return {"slots": slots, "masks": masks.expand(len(images), -1, -1, -1)}
+
+
+class PropertyTask(Task):
     table = "properties"
     title = "Properties: what does a slot hold of its object?"
     caption = (
         "Accuracy for a class, and R² for numbers, of a head that all slots share. Higher is "
         "better, and a slot that binds has its bar above the dash, which is the score of another "
-        "object's slot or of a constant guess. Matching by loss flatters both. A row that ends in "
+        "object's slot, of a constant guess or of a fixed grid of mean colours, whichever is best. "
+        "Matching by loss flatters them all. A row that ends in "
         "_with_masks also gives the head the centre and the size of each slot's mask, so it says "
         "nothing of binding."
     )
-    takes_scenes = True
+    score = ("score", "ci_low", "ci_high")
+    score_name = "accuracy or R²"
+    conditions = ("property",)
+    reads = "scenes"
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
-        super().__init__(canvas, options, files)
+    def __init__(self, options: ProbeOptions, files: Files) -> None:
+        super().__init__(options, files)
         self.root = files.scenes
 
     def check(self, backbone: Backbone) -> None:
@@ -126,16 +148,13 @@ def property_rows(
     name = subject.backbone.name
     scenes = _read(subject, data, sizes)
     properties, targets = _encoded(scenes)
-    counts = {split: torch.tensor(list(map(len, own.objects))) for split, own in scenes.items()}
-    by_loss = {
-        split: Objects(slots, targets[split], counts[split], None)
-        for split, slots in _standardised({x: own.slots for x, own in scenes.items()}).items()
-    }
-    matchings = {"loss": by_loss}
-    if scenes["train"].overlaps is None:
+    matchings = _matchings(scenes, targets)
+    if "mask" not in matchings:
         subject.notes.append(f"{name} gives no masks for its slots, so they are matched by loss.")
-    else:
-        matchings = {"mask": _matched_by_mask(by_loss, scenes), **matchings}
+    if not is_brief:
+        across = max(3, math.ceil(math.sqrt(scenes["test"].slots.shape[1])))
+        grid = Subject(Hooked("a fixed grid", FixedGrid(across), [SLOTS]), subject.options, quiet)
+        of_grid = _matchings(_read(grid, data, sizes), targets)
 
     def scores_of(splits: Mapping[str, Objects], head: str) -> dict[str, Score]:
         options = subject.options
@@ -146,6 +165,7 @@ def property_rows(
     rows = []
     for done, (matching, head) in enumerate(plan, 1):
         scores = scores_of(matchings[matching], head)
+        grid_scores = {} if is_brief else scores_of(of_grid[matching], head)
         if matching == "mask" and not is_brief:
             helped = scores_of(_with_geometry(matchings[matching], scenes), head)
             scores |= {key + _WITH_MASKS: helped[key] for key in ("size", "place") if key in helped}
@@ -154,8 +174,11 @@ def property_rows(
             row: Row = {"backbone": name, "property": key, "head": head, "matching": matching}
             row |= {"score": score.value, "constant": constant.value}
             row |= {"ci_low": score.low, "ci_high": score.high, "layer": scenes["test"].layer}
-            is_of_slot = not key.endswith(_WITH_MASKS)
-            row |= _against_rivals(score, constant) if is_of_slot else NEEDS_NO_BINDING
+            if key in grid_scores:
+                row["grid"] = grid_scores[key].value
+                row |= _against_rivals(score, constant, grid_scores[key])
+            else:
+                row |= NEEDS_NO_BINDING
             row["metric"] = "R²" if score.by_image is None else "accuracy"
             if done == 1 and score.by_image is not None:
                 row["task"] = f"properties, {key}, by {matching}"
@@ -165,10 +188,24 @@ def property_rows(
     return rows
 
 
-def _against_rivals(score: Score, constant: Score) -> Row:
-    """Another object's slot may be worse than a constant guess, so a slot must beat both."""
-    above_constant = p_above(np.subtract(score.merits, constant.merits))
-    return {"unbound": max(score.unbound, constant.value), "p": max(score.p, above_constant)}
+def _matchings(
+    scenes: Mapping[str, SlotScenes], targets: Mapping[str, Mapping[str, Tensor]]
+) -> dict[str, dict[str, Objects]]:
+    """Returns each split's objects, matched by `mask` if there are masks, and by `loss`."""
+    by_loss = {}
+    for split, slots in _standardised({x: own.slots for x, own in scenes.items()}).items():
+        counts = torch.tensor(list(map(len, scenes[split].objects)))
+        by_loss[split] = Objects(slots, targets[split], None, counts)
+    if scenes["train"].overlaps is None:
+        return {"loss": by_loss}
+    return {"mask": _matched_by_mask(by_loss, scenes), "loss": by_loss}
+
+
+def _against_rivals(score: Score, *rivals: Score) -> Row:
+    """Tests a slot against another object's slot and against each further rival."""
+    theirs = [score.rival_merits, *(rival.merits for rival in rivals)]
+    unbound = max(score.unbound, *(rival.value for rival in rivals))
+    return {"unbound": unbound, **above(*(np.subtract(score.merits, x) for x in theirs))}
 
 
 def _read(

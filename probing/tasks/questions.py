@@ -8,7 +8,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,30 +16,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from datamodules.batches import as_floats
-from datamodules.synthetic.stimuli import Canvas, Look, on_grid, render
+from datamodules.synthetic.stimuli import Look, Placed, on_grid, render
 from datamodules.utils.draws import Draws
 from probing.backbones import Backbone
 from probing.backbones.answerers import Answerer, as_answerer
 from probing.features.cache import Features
 from probing.measures.units import wilson_interval
-from probing.measures.verdicts import NEEDS_NO_BINDING, p_above, p_above_rate
+from probing.measures.verdicts import NEEDS_NO_BINDING, above, p_above_rate
 from probing.options import Files, ProbeOptions
 from probing.plotting.curves import Panel, by_objects
 from probing.plotting.words import by_count, listed
 from probing.result import Row, Units
-from probing.tasks.base import FurtherTask, Logged, Subject
+from probing.tasks.base import Logged, Subject, Task
 
 _COUNTS = [str(count) for count in range(1, 10)]
+_IMPOSSIBLE = -1e4  # stands for a log-likelihood of minus infinity
 _IN_WORDS = {
     "colour": ("names the colour of a given shape", "name the colour of a given shape"),
     "search": ("finds a given colour and shape together", "find a given colour and shape together"),
 }
-
-
-class _Question(NamedTuple):
-    prompt: str
-    answers: list[str]
-    right: str
 
 
 def colour_prompt(shape: str) -> str:
@@ -53,21 +47,23 @@ def chosen_shares(scores: Tensor) -> NDArray[np.floating]:
     return np.asarray(is_best / is_best.sum())
 
 
-class QuestionTask(FurtherTask):
+class QuestionTask(Task):
     table = "questions"
     title = "Questions: does the model answer about the right object?"
     caption = (
         "Accuracy against the number of objects, which keep their size. Higher is better, and a "
         "model that binds lies above the dotted line, which knows every colour and shape but not "
-        "which go together. A search asks once for an object that is there, and once for its shape "
-        "in another object's colour. Counting needs no binding."
+        "which go together. A search asks for a shape in each of two colours, on two images in "
+        "which those colours are exchanged. It is right if the model leans more to yes where the "
+        "object is there. Counting needs no binding."
     )
+    conditions = ("test", "objects")
     takes_untrained = False
     asks_questions = True
 
-    def __init__(self, canvas: Canvas, options: ProbeOptions, files: Files) -> None:
-        super().__init__(canvas, options, files)
-        canvas.require_describable("questions")
+    def __init__(self, options: ProbeOptions, files: Files) -> None:
+        super().__init__(options, files)
+        self.canvas.require_describable("questions")
 
     def check(self, backbone: Backbone) -> None:
         as_answerer(backbone, self.table)
@@ -87,13 +83,16 @@ class QuestionTask(FurtherTask):
             for trial in range(trials):
                 draws = Draws("question", self.canvas.seed, count, trial)
                 looks = self._looks(draws, count)
-                pixels = torch.from_numpy(render(on_grid(draws, looks, side, across), side))[None]
-                questions = self._questions(looks)
-                scores = store(pixels, partial(_ask, model, pixels, questions))
-                chosen = {name: chosen_shares(values) for name, values in scores.items()}
-                for name, question in questions.items():
-                    hits[name].append(chosen[name][question.answers.index(question.right)])
-                errors.append(self._colour_error(chosen["colour"], looks))
+                objects = on_grid(draws, looks, side, across)
+                colours = looks[0].colour, self._lure(looks)
+                scenes = objects, _exchanged(objects, *colours)
+                pixels = torch.from_numpy(np.stack([render(scene, side) for scene in scenes]))
+                scores = store(pixels, partial(self._ask, model, pixels, looks[0].shape, colours))
+                named = chosen_shares(scores["colour"])
+                hits["colour"].append(named[list(self.canvas.colours).index(colours[0])])
+                hits["search"].append(_search_hit(scores["search"]))
+                hits["count"].append(chosen_shares(scores["count"])[count - 1])
+                errors.append(self._colour_error(named, looks))
                 report(position * trials + trial + 1)
             rows += self._rows(model.name, count, hits, np.array(errors))
         return sorted(rows, key=lambda row: ["colour", "search", "count"].index(row["test"]))
@@ -110,22 +109,23 @@ class QuestionTask(FurtherTask):
         shapes = [shape, *(draws.choice(other_shapes) for _ in range(count - 1))]
         return list(map(Look, colours, shapes))
 
-    def _questions(self, looks: Sequence[Look]) -> dict[str, _Question]:
-        target = looks[0]
-        colours = list(self.canvas.colours)
-        shown_first = [*(look.colour for look in looks), *colours]
-        lure = next(colour for colour in shown_first if colour != target.colour)
+    def _lure(self, looks: Sequence[Look]) -> str:
+        """Returns another object's colour, or for a lone object a colour that is absent."""
+        shown_first = [*(look.colour for look in looks), *self.canvas.colours]
+        return next(colour for colour in shown_first if colour != looks[0].colour)
 
-        def search(colour: str, right: str) -> _Question:
-            article = "an" if colour[0] in "aeiou" else "a"
-            return _Question(f"Is there {article} {colour} {target.shape}?", ["yes", "no"], right)
-
-        return {
-            "colour": _Question(colour_prompt(target.shape), colours, target.colour),
-            "present": search(target.colour, "yes"),
-            "absent": search(lure, "no"),
-            "count": _Question("How many objects are there?", _COUNTS, str(len(looks))),
+    def _ask(
+        self, model: Answerer, pixels: Tensor, shape: str, colours: tuple[str, str]
+    ) -> Features:
+        """Returns the answers' scores. Those of the search are images x colours x (yes, no)."""
+        images = as_floats(pixels).split(1)
+        searches = [f"Is there a{'n' * (x[0] in 'aeiou')} {x} {shape}?" for x in colours]
+        scores = {
+            "colour": model.score(images[0], [colour_prompt(shape)], list(self.canvas.colours))[0],
+            "count": model.score(images[0], ["How many objects are there?"], _COUNTS)[0],
         }
+        found = [model.score(image, [x], ["yes", "no"])[0] for image in images for x in searches]
+        return scores | {"search": torch.stack(found).view(2, 2, 2)}
 
     def _colour_error(self, chosen: NDArray[np.floating], looks: Sequence[Look]) -> list[float]:
         """Whether the answer is wrong, whether it is another object's colour, and that chance."""
@@ -139,7 +139,7 @@ class QuestionTask(FurtherTask):
     ) -> list[Row]:
         tests = {
             "colour": (np.array(hits["colour"]), 1 / len(self.canvas.colours)),
-            "search": (np.mean([hits["present"], hits["absent"]], axis=0), 1 / 2),
+            "search": (np.array(hits["search"]), 1 / 2),
             "count": (np.array(hits["count"]), 1 / len(_COUNTS)),
         }
         rows = []
@@ -161,10 +161,11 @@ class QuestionTask(FurtherTask):
     def _against_a_bag(self, test: str, count: int, hits: NDArray[np.floating]) -> Row:
         if test == "count" or count == 1:
             return NEEDS_NO_BINDING
-        if test == "search":  # it says yes to both questions, or guesses at both
-            return {"unbound": 0.5, "p": p_above(hits - 0.5)}
-        commonest_colour = math.ceil(count / len(self.canvas.colours)) / count
-        return {"unbound": commonest_colour, "p": p_above_rate(hits, commonest_colour)}
+        if test == "search":  # the two images hold one bag of features
+            return {"unbound": 0.5, **above(hits - 0.5)}
+        rate = math.ceil(count / len(self.canvas.colours)) / count  # of the commonest colour
+        error = math.sqrt(rate * (1 - rate) / len(hits))
+        return {"unbound": rate, "p": p_above_rate(hits, rate), "standard_error": error}
 
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
@@ -199,9 +200,25 @@ class QuestionTask(FurtherTask):
             yield row.backbone, f"questions/{row.test}_{row.objects}", row.accuracy
 
 
-def _ask(model: Answerer, pixels: Tensor, questions: dict[str, _Question]) -> Features:
-    image = as_floats(pixels)
-    return {name: model.score(image, [x.prompt], x.answers)[0] for name, x in questions.items()}
+def _exchanged(objects: Sequence[Placed], first: str, second: str) -> list[Placed]:
+    """Gives the first object the colour `second`, and one that had it the colour `first`."""
+    colours = [item.look.colour for item in objects]
+    if second in colours:
+        colours[colours.index(second)] = first
+    colours[0] = second
+    pairs = zip(objects, colours, strict=True)
+    return [item._replace(look=item.look._replace(colour=colour)) for item, colour in pairs]
+
+
+def _search_hit(scores: Tensor) -> float:
+    """Returns 1 if the log-odds of yes have a positive contrast s11 + s22 - s12 - s21.
+
+    A liking for yes, or for one colour, cancels in it. A tie counts half.
+    """
+    yes, no = scores.double().clamp(min=_IMPOSSIBLE).unbind(2)
+    log_odds = yes - no
+    contrast = log_odds.trace() - log_odds.flip(0).trace()
+    return 0.5 + 0.5 * float(contrast.round(decimals=6).sign())
 
 
 def _misbinding(errors: NDArray[np.floating]) -> Row:

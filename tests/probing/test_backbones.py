@@ -193,7 +193,7 @@ def test_a_family_equals_its_own_processor_and_forward_pass(family):
 def test_an_unknown_token_layout_is_refused():
     model = transformers.ViTModel(transformers.ViTConfig(**VIT))
     model.embeddings.register_forward_hook(lambda *call: torch.cat([call[2], call[2][:, :3]], 1))
-    with pytest.raises(InputError, match="layout is unknown"):
+    with pytest.raises(InputError, match="cannot be told from its other tokens"):
         open_backbone(model).run(IMAGES)
 
 

@@ -91,7 +91,7 @@ def test_a_cache_file_of_each_format_version_opens():
 def test_results_have_floors_and_can_be_plotted(counted):
     with torch.inference_mode():
         result = probing.probe(counted[0], **QUICK, untrained=True, objects=[2, 3])
-    names = ["Counted"] * 2 + ["Counted (untrained)"] * 2 + ["pixels", "histogram"]
+    names = ["Counted"] * 2 + ["Counted (untrained)"] * 2 + ["pixels", "histogram", "local"]
     assert result.layers["backbone"].tolist() == names
     assert result.layers["bound"].tolist() == (result.layers["p_holm"] <= 0.05).tolist()
     assert set(result.pairs["objects"]) == {2, 3}

@@ -126,7 +126,8 @@ def misaligned(looks):
 @pytest.mark.slow
 def test_captions_tell_a_bag_from_binding_and_from_misalignment():
     models = {"bag": Reader(bag), "bound": Reader(bound), "apart": Reader(bound, misaligned)}
-    result = probing.probe(models, tasks=["captions"], caption_objects=[1, 2], image_size=96)
+    settings = {"caption_objects": [1, 2], "caption_trials": 32, "image_size": 96}
+    result = probing.probe(models, tasks=["captions"], **settings)
     found = result.captions.set_index(["backbone", "test", "objects"])["accuracy"].sort_index()
     assert found["bound"].drop("swapped_mapped").eq(1).all()
     assert found["bag", "feature"].eq(1).all() and found["bag", "conjunction", 1] == 1

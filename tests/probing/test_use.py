@@ -71,6 +71,7 @@ def test_erasure_harms_just_the_network_that_needs_its_conjunctions(needs_them):
 
 def test_questions_tell_a_model_that_binds_from_one_that_does_not():
     settings = {"tasks": ["questions"], "image_size": 200, "question_objects": [2, 6]}
+    settings["question_trials"] = 16
     result = probing.probe({"bound": Pointing(), "bag": Unbound()}, **settings, cache=None)
     table = result.questions.set_index(["backbone", "test", "objects"]).sort_index()
     assert (table.loc["bound", "accuracy"] == 1).all() and (

@@ -14,7 +14,13 @@ from benchmarks.planted import CASES, outcome
 from benchmarks.planted.models import Vectors
 from datamodules.synthetic.stimuli import Canvas, single_objects
 from probing.measures.properties import Score
-from probing.measures.verdicts import add_verdicts, p_above, p_above_rate
+from probing.measures.verdicts import (
+    above,
+    add_detectable_effects,
+    add_verdicts,
+    p_above,
+    p_above_rate,
+)
 from probing.options import TASKS
 from probing.plotting.curves import add_legend
 from probing.plotting.panels import panels
@@ -54,6 +60,14 @@ def test_three_units_are_never_enough():
     assert p_above([0.5, 0.501, 0.502]) == 1 / 8
 
 
+def test_an_effect_of_the_detectable_size_is_found_four_times_in_five():
+    noises = np.random.default_rng(0).normal(size=(400, 200))
+    rows = [{"backbone": "model", **above(noises[0])}]
+    add_detectable_effects(rows)
+    found = [p_above(gaps + rows[0]["detectable"]) <= 0.05 for gaps in noises]
+    assert np.mean(found) == pytest.approx(0.8, abs=0.07)
+
+
 def test_verdicts_are_corrected_within_each_model():
     rows = [{"backbone": "deep", "p": p} for p in (0.03, 0.5, np.nan)]
     rows.append({"backbone": "shallow", "p": 0.03})
@@ -63,9 +77,9 @@ def test_verdicts_are_corrected_within_each_model():
 
 def test_a_slot_must_beat_a_constant_guess_too():
     merits = np.random.RandomState(0).normal(size=(2, 50))
-    slot = Score(0.002, 0, 0, None, unbound=-0.05, p=1e-6, merits=merits[0])
+    slot = Score(0.002, 0, 0, None, unbound=-0.05, merits=merits[0], rival_merits=merits[0] - 1)
     row = _against_rivals(slot, Score(0.0, 0, 0, None, merits=merits[1]))
-    assert row == {"unbound": 0, "p": p_above(merits[0] - merits[1])}
+    assert (row["unbound"], row["p"]) == (0, p_above(merits[0] - merits[1]))
 
 
 def recordings(seed):
@@ -120,7 +134,7 @@ def test_a_report_opens_with_a_sentence_on_each_model():
     settings = {**CASES["pairs"].settings, "tasks": ["pairs"], "image_size": 64}
     of_bag, of_binder = answers(probing.probe(models, **settings))
     assert of_bag.startswith("bag is not shown to keep two objects apart")
-    assert of_binder.startswith("binder keeps two objects apart at first and last (AUC")
+    assert of_binder.startswith("binder keeps two objects apart at first and last (AUC up to")
 
 
 @pytest.mark.parametrize(

@@ -79,11 +79,13 @@ def test_each_probe_task_gives_its_results(cli):
         now, before = (pd.read_csv(f"{folder}/{table}.csv") for folder in (new, old))
         assert set(before) <= set(now)
         columns = ["backbone", "layer", *columns]
+        now = now[now["backbone"] != "local"].reset_index()  # a later baseline
         pd.testing.assert_frame_equal(now[columns], before[columns], atol=0.02)
     model = runpy.run_path("dual.py")["DualEncoder"]()
     result = probing.probe(model, tasks=["captions"], caption_trials=8, caption_objects=[1, 2])
     columns = ["test", "objects", "accuracy"]
-    pd.testing.assert_frame_equal(result.captions[columns], pd.read_csv("captions.csv")[columns])
+    by_image = result.captions.assign(accuracy=result.captions["image_accuracy"])
+    pd.testing.assert_frame_equal(by_image[columns], pd.read_csv("captions.csv")[columns])
 
 
 @pytest.mark.parametrize("name", INTERFACE["names"])

@@ -23,7 +23,7 @@ def test_two_backbones_share_one_report(cli, tiny_vit, trained):
     layers = pd.read_csv("p/layers.csv")
     pairs = pd.read_csv("p/pairs.csv")
     stages = ["encoder", "slot_attention", "where", "what"]
-    assert layers["layer"].tolist() == ["block1", "block2", *stages, "pixels", "histogram"]
+    assert layers["layer"].tolist() == ["block1", "block2", *stages, "pixels", "histogram", "local"]
     assert (
         layers[["score", "rank_matched", "tail_energy", "null_high", "mlp_delta_accuracy"]]
         .notna()

@@ -53,7 +53,7 @@ def write_net(scheduler=CONSTANT, keys=""):
     sys.modules.pop("widths", None)  # an earlier test's
     Path("widths.py").write_text("WIDTH = 4\n")
     entry = f"dict(scheduler={scheduler}, interval='step', {keys})"
-    Path("net.py").write_text(SOURCE.replace("SCHEDULE", entry))
+    Path("net.py").write_text(f"# {Path.cwd()}\n" + SOURCE.replace("SCHEDULE", entry))
 
 
 def logged(key):

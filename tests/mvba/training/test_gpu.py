@@ -39,7 +39,7 @@ CHECKS = 3  # replays in the graph's check, at each start
 # Studies train what other configs do.
 STUDIES = ("controls", "power_law", "table1", "paper_", "slots_or", "slot_rivals")
 CONFIGS = [file.stem for file in sorted(ROOT.glob("configs/*.yaml"))]
-CONFIGS = [name for name in CONFIGS if not name.startswith(STUDIES)]
+CONFIGS = [name for name in CONFIGS if not name.startswith((*STUDIES, "scorecard"))]
 
 
 @pytest.fixture

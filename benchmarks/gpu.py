@@ -90,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/gpu"))
     parser.add_argument("--minutes", type=float, default=9, help="of this piece; inf for no end")
-    parser.add_argument("--root", help="the published data set; default: drawn scenes")
+    parser.add_argument("--root", help="the published data set; default: synthetic scenes")
     parser.add_argument("--published", help="the folder of the published scores and losses")
     parser.add_argument("--coco", help="COCO's folder, for the full run of DINOSAUR")
     parser.add_argument("--variants", nargs="+", help="whose steps to time; default: full")

@@ -17,9 +17,9 @@ from mvba.metrics import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from mvba.report.comparison_figures import draw_intervals
 from mvba.study.analysis import analyse
 from mvba.study.options import Plan
+from mvba.study.postprocessing import as_scored
 from mvba.study.scores import read_scores
 from mvba.study.statistics import by_seed
-from mvba.study.terms import as_scored
 from probing.plotting.panels import panels
 
 STUDIES = ["power_law", "controls", "power_law_textured", "power_law_plain"]

@@ -117,7 +117,7 @@ def main() -> None:
     order = (operations, host, health, steps, evaluation, start, scaling, goals)
     parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--root", help="the published data set; default: drawn scenes")
+    parser.add_argument("--root", help="the published data set; default: synthetic scenes")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
     parser.add_argument("--compile", action="store_true", help="time torch.compile'd steps")

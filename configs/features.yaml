@@ -1,4 +1,4 @@
-# For photographs: slots rebuild a frozen backbone's patch features, as in DINOSAUR.
+# For photographs: slots reconstruct a frozen backbone's patch features, as in DINOSAUR.
 data: {image_size: 224}
 model:
   backbone: facebook/dinov2-small

@@ -1,4 +1,4 @@
-"""Scenes and binding pairs drawn on the fly, and readers for stored data."""
+"""Scenes and binding pairs generated on the fly, and readers for stored data."""
 
 from typing import TYPE_CHECKING
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules.batches import Batch
-from datamodules.utils.draws import Draws
+from datamodules.utils.random_streams import RandomStream
 
 _SMALLEST_CROP = 0.7  # of the side
 
@@ -36,11 +36,11 @@ def is_mirrored(key: object) -> bool:
 
 class _Change:
     def __init__(self, kinds: Collection[str], key: object) -> None:
-        draws = Draws("augment", key)
-        self.is_flipped = draws.uniform() < 0.5 and "flip" in kinds
-        self.share = draws.uniform(_SMALLEST_CROP, 1) if "crop" in kinds else 1
-        self.top = draws.uniform(0, 1 - self.share)
-        self.left = draws.uniform(0, 1 - self.share)
+        rng = RandomStream("augment", key)
+        self.is_flipped = rng.uniform() < 0.5 and "flip" in kinds
+        self.share = rng.uniform(_SMALLEST_CROP, 1) if "crop" in kinds else 1
+        self.top = rng.uniform(0, 1 - self.share)
+        self.left = rng.uniform(0, 1 - self.share)
 
     def __call__(self, pictures: Tensor, mode: str) -> Tensor:
         """T x C x H x W, where H is W."""

@@ -22,6 +22,8 @@ def as_floats(pixels: Tensor) -> Tensor:
 
 
 class Batch(NamedTuple):
+    """Holds B scenes as tensors."""
+
     position: Tensor  # B: each scene's index in its split
     pixels: Tensor  # B x H x W x 3, uint8: a quarter of the bytes of floats on the way to a GPU
     masks: Tensor | None  # B x H x W, int16
@@ -45,6 +47,7 @@ class NumberedScenes(Dataset[tuple[int, Scene]]):
 
 
 def collate(items: Sequence[tuple[int, Scene]]) -> Batch:
+    """Stacks scenes, each with its index in its split, into a batch."""
     masks = [scene.mask for _, scene in items if scene.mask is not None]
     return Batch(
         torch.tensor([position for position, _ in items]),

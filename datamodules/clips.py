@@ -1,4 +1,4 @@
-"""Clips: drawn ones, and the videos of a stored set."""
+"""Clips: synthetic ones, and the videos of a stored set."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -25,23 +25,26 @@ class Clip(NamedTuple):
     frame_names: Sequence[str] = ()  # if its frames are files
 
 
-def drawn_clips(options: DataOptions, split: Split, count: int) -> list[Clip]:
-    options.require_drawn_clips()
+def synthetic_clips(options: DataOptions, split: Split, count: int) -> list[Clip]:
+    """Returns the first `count` synthetic clips of a split."""
+    options.require_synthetic_clips()
 
-    return [Clip(str(n), partial(_drawn_frames, options, split, n)) for n in range(count)]
+    return [Clip(str(n), partial(_synthetic_frames, options, split, n)) for n in range(count)]
 
 
-def _drawn_frames(options: DataOptions, split: Split, index: int) -> Iterator[Item]:
+def _synthetic_frames(options: DataOptions, split: Split, index: int) -> Iterator[Item]:
     for scene in moving_scenes(options, split, index):
         yield Item(Image.fromarray(scene.image), scene.mask)
 
 
 def stored_clips(data: StoredData, split: Split) -> list[Clip]:
+    """Returns a clip for each stored video of a split."""
     videos = _videos(data, split)
     return [Clip(name, partial(map, data.item, rows), rows) for name, rows in videos.items()]
 
 
 def require_video_masks(data: StoredData, split: Split) -> None:
+    """Raises unless the data's masks give an object one value in all frames."""
     origin = data.options.origin
     for reader in data.labelled_readers():
         require(

@@ -112,10 +112,10 @@ class LeakFinder:
         is_copy = self._are_copies(tests, signatures, seen, others)
         reasons = {row: COPY for row, copy in zip(tests, is_copy, strict=True) if copy}
         # One frame gives its whole video away, unless it is blank.
-        telling = [
+        copied_frames = [
             row for row, x in zip(tests, is_copy & (signatures[:, IS_BLANK] == 0), strict=True) if x
         ]
-        trained = [records[row] for row in (*self.data.rows_of("train"), *telling)]
+        trained = [records[row] for row in (*self.data.rows_of("train"), *copied_frames)]
         videos = {record.video for record in trained} - {""}
         groups = {record.group for record in trained} - {""}
         for row in tests:

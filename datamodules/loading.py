@@ -69,6 +69,7 @@ class SceneLoader(DataLoader[Any]):
 def scene_loader(
     batch_set: BatchSet, batches: Iterable[list[int]], workers: int = 0, pin_memory: bool = False
 ) -> SceneLoader:
+    """Returns a DataLoader that yields the scenes at each list of positions in `batches`."""
     return SceneLoader(
         batch_set,
         batch_size=None,

@@ -80,12 +80,12 @@ def with_paths(record: Record, change: Callable[[str], str]) -> Record:
 
 
 def as_prefix(folder: str | Path) -> str:
-    """What the whole path of each file below a folder starts with."""
+    """What the absolute path of each file below a folder starts with."""
     return Path(os.path.abspath(Path(folder).expanduser())).as_posix().rstrip("/") + "/"
 
 
 def common_folder(records: Sequence[Record]) -> Path:
-    """The deepest folder that holds the images and masks of records with whole paths."""
+    """The deepest folder that holds the images and masks of records with absolute paths."""
     paths = [path for record in records for path in (record.image, *record.masks) if path != BLANK]
     shared_text = file_and_part(posixpath.commonprefix(paths))[0]
     return Path(shared_text[: shared_text.rfind("/") + 1])
@@ -138,7 +138,7 @@ def _as_cell(path: str) -> str:
 
 
 def read_manifest(path: Path, is_checked: bool = True) -> list[Record]:
-    """Returns records with whole paths. With `is_checked`, their files must exist and agree."""
+    """Returns records with absolute paths. With `is_checked`, their files must exist and agree."""
     rows = _Rows(read_table(path, _HEADINGS["image"]))
     columns = (
         rows.images(),
@@ -148,7 +148,7 @@ def read_manifest(path: Path, is_checked: bool = True) -> list[Record]:
         rows.frames(),
         rows.texts("group"),
         [name.lower() for name in rows.texts("layout")],
-        [cell and rows.whole_path(cell) for cell in rows.texts("classes")],
+        [cell and rows.absolute_path(cell) for cell in rows.texts("classes")],
         rows.mask_values("background"),
         rows.mask_values("ignore"),
     )
@@ -180,7 +180,7 @@ class _Rows:
         cells = self.table.columns[heading]
         return ["" if cell.lower() in _EMPTY_CELLS else _unguarded(cell) for cell in cells]
 
-    def whole_path(self, cell: str) -> str:
+    def absolute_path(self, cell: str) -> str:
         if cell.startswith("file://"):
             return unquote(cell.removeprefix("file://"), errors="surrogateescape")
         file, part = file_and_part(cell)
@@ -197,12 +197,12 @@ class _Rows:
         cells = self.texts("image")
         if "" in cells:
             raise self.error(cells.index(""), "image", "is empty; name a file or remove the row")
-        return list(map(self.whole_path, cells))
+        return list(map(self.absolute_path, cells))
 
     def masks(self) -> list[tuple[str, ...]]:
         def paths(cell: str) -> tuple[str, ...]:
             names = cell.split(_BETWEEN_MASKS) if cell.lower() not in ("", _NO_VALUES) else []
-            return tuple(BLANK if x.lower() == BLANK else self.whole_path(x) for x in names)
+            return tuple(BLANK if x.lower() == BLANK else self.absolute_path(x) for x in names)
 
         return list(map(paths, self.texts("mask")))
 

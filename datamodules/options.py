@@ -9,7 +9,7 @@ from datamodules.utils.plugins import class_path_of
 from datamodules.vocabulary import COLOURS, SHAPES, parse_colour
 
 IMAGE_SIZES = 16, 1024  # the least and the most
-DRAWN_FRAMES = 24  # of a drawn clip
+SYNTHETIC_FRAMES = 24  # of a synthetic clip
 _LISTS = ("images", "masks", "background", "ignore", "train", "val", "test", "unlabelled")
 OF_FILES = (*_LISTS, "layout", "masks_on", "planes", "overlaps", "crowds", "group_by")
 """The options that say how the files of `root` are listed, split and decoded."""
@@ -36,7 +36,7 @@ class DataOptions:
     """Which scenes to use, and how to batch them.
 
     Args:
-        root: Read this folder, manifest or HDF5 file, and draw nothing.
+        root: Read this folder, manifest or HDF5 file, in place of synthetic scenes.
         image_size: Side of the square images, in pixels.
         fit: How a stored image of another shape becomes square.
         crop: The share of the short side that `fit: crop` keeps, about the centre.
@@ -62,18 +62,18 @@ class DataOptions:
             with the sizes and rules of its scores.
         held_out: Combinations such as 'red circle' that are never drawn.
         draw_held_out: Draw those combinations alone.
-        kind: The family of drawn scenes.
-        min_objects: Fewest objects in a drawn scene.
-        max_objects: Most objects in a drawn scene.
+        kind: The family of synthetic scenes.
+        min_objects: Fewest objects in a synthetic scene.
+        max_objects: Most objects in a synthetic scene.
         shapes: Shapes to draw from.
         colours: Colours to draw from, by name or as '#rrggbb'.
         any_colour: Draw each colour from all of RGB, not from `colours`.
         same_colour: Give all objects of a scene one colour.
         overlap: Let objects cover each other.
-        seed: Seed of the drawn scenes. Runs that share it share a test set.
-        train_scenes: Size of the drawn training set; null for an endless stream.
+        seed: Seed of the synthetic scenes. Runs that share it share a test set.
+        train_scenes: Size of the synthetic training set; null for an endless stream.
         val_scenes: Number of validation scenes (at most, for stored data).
-        test_scenes: Size of the drawn test set. A stored one is always scored whole.
+        test_scenes: Size of the synthetic test set. A stored one is always scored whole.
         frames: Train on clips of this many frames, and score whole videos; 1 for loose images.
         augment: Changes to each training scene, or clip: flip mirrors half of them, and crop
             enlarges a random square of 70 to 100% of the side.
@@ -130,7 +130,7 @@ class DataOptions:
         self._check_lists()
         self._check_names()
         self._check_sizes()
-        self._check_drawn_objects()
+        self._check_synthetic_objects()
         self._check_frames()
 
     def _check_lists(self) -> None:
@@ -176,7 +176,7 @@ class DataOptions:
         require(self.seed >= 0, "data.seed cannot be negative")
         require((self.workers or 0) >= 0, "data.workers cannot be negative")
 
-    def _check_drawn_objects(self) -> None:
+    def _check_synthetic_objects(self) -> None:
         require(
             0 <= self.min_objects <= self.max_objects and 1 <= self.max_objects <= 64,
             f"data.min_objects ({self.min_objects}) and data.max_objects ({self.max_objects}) "
@@ -222,20 +222,23 @@ class DataOptions:
             f"data.batch_size ({self.batch_size}) counts frames, so it must be a multiple of "
             f"data.frames ({self.frames})",
         )
-        if self.frames > 1 and self.is_drawn:
-            require(self.frames <= DRAWN_FRAMES, f"data.frames: a drawn clip has {DRAWN_FRAMES}")
+        if self.frames > 1 and self.is_synthetic:
+            require(
+                self.frames <= SYNTHETIC_FRAMES,
+                f"data.frames: a synthetic clip has {SYNTHETIC_FRAMES}",
+            )
             require(
                 (self.train_scenes or self.frames) >= self.frames,
                 f"data.train_scenes counts frames, so it must be at least {self.frames}",
             )
-            self.require_drawn_clips()
+            self.require_synthetic_clips()
 
-    def require_drawn_clips(self) -> None:
-        """Refuses the options that drawn clips would not follow."""
+    def require_synthetic_clips(self) -> None:
+        """Refuses the options that synthetic clips would not follow."""
         require(self.kind == "simple", "data.kind: only simple scenes are drawn as clips")
-        require(self.overlap, "data.overlap: the objects of a drawn clip always overlap")
+        require(self.overlap, "data.overlap: the objects of a synthetic clip always overlap")
         for name in ("any_colour", "held_out"):
-            require(not getattr(self, name), f"data.{name}: it does not apply to drawn clips")
+            require(not getattr(self, name), f"data.{name}: it does not apply to synthetic clips")
 
     def looks(self) -> list[tuple[str, list[str]]]:
         """Each colour that may be drawn, with its shapes."""
@@ -247,13 +250,13 @@ class DataOptions:
         return [(colour, shapes) for colour, shapes in allowed if shapes]
 
     @property
-    def is_drawn(self) -> bool:
+    def is_synthetic(self) -> bool:
         return self.root is None and self.dataset.class_path is None
 
     @property
     def further_scores(self) -> list[str]:
         """The `extra_scores`, and FG-ARI as the protocol's authors count it."""
-        is_spots = self.protocol in ("coco", "voc") and not self.is_drawn
+        is_spots = self.protocol in ("coco", "voc") and not self.is_synthetic
         return [*self.extra_scores, "fg_ari_published"] if is_spots else self.extra_scores
 
     @property
@@ -265,4 +268,4 @@ class DataOptions:
 
     @property
     def true_mask_size(self) -> int:
-        return self.image_size if self.is_drawn else self.mask_size or self.image_size
+        return self.image_size if self.is_synthetic else self.mask_size or self.image_size

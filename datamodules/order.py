@@ -12,8 +12,8 @@ from torch.utils.data import DistributedSampler
 
 from datamodules.batches import FILLER
 from datamodules.sample import ENDLESS
-from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import require
+from datamodules.utils.random_streams import stable_hash
 
 STREAM_EPOCH = 8000  # scenes of an endless stream that count as an epoch
 
@@ -137,6 +137,7 @@ class ScoringBatches(RankBatches):
 
 
 def batches_in_order(scenes: int, batch_size: int) -> list[list[int]]:
+    """Divides the positions of a split into batches, without shuffling them."""
     positions = range(scenes)
     return [list(positions[first : first + batch_size]) for first in positions[::batch_size]]
 

@@ -18,8 +18,8 @@ from datamodules.sample import Pairs
 from datamodules.synthetic.bags import Bag, BagMaker, Looks
 from datamodules.synthetic.joins import joined_as
 from datamodules.synthetic.stimuli import Canvas
-from datamodules.utils.draws import Draws
 from datamodules.utils.errors import require
+from datamodules.utils.random_streams import RandomStream
 
 VARIANTS = ("original", "fixed", "swapped", "one_changed", "all_different")
 CONTROLS = ("fixed", "one_changed", "all_different")  # a bag of features can solve these
@@ -82,7 +82,9 @@ class PairDataModule(LightningDataModule):
         self._firsts = {
             name: [
                 [
-                    self._add_layout(Draws("layout", self.canvas.seed, name, index, layout), bag)
+                    self._add_layout(
+                        RandomStream("layout", self.canvas.seed, name, index, layout), bag
+                    )
                     for layout in range(count)
                 ]
                 for index, bag in enumerate(self._bags[name])
@@ -90,20 +92,20 @@ class PairDataModule(LightningDataModule):
             for name, count in counts.items()
         }
 
-    def _add_layout(self, draws: Draws, bag: Bag) -> int:
+    def _add_layout(self, rng: RandomStream, bag: Bag) -> int:
         """Adds eight images, at first + 4 binding + 2 placement + copy, and returns `first`."""
-        layout = self._join.layout(draws, self._maker.objects)
+        layout = self._join.layout(rng, self._maker.objects)
         first = len(self.images)
         for looks in bag:
             for spots in (layout, [layout[1], layout[0], *layout[2:]]):
                 for _copy in range(2):
-                    self.images.objects.append(self._join.placed(draws, looks, spots))
+                    self.images.objects.append(self._join.placed(rng, looks, spots))
         return first
 
     def pairs(self, variant: str, split: str) -> Pairs:
         """Each image of the `train` or `test` split, with as many same as different partners."""
         require(variant in VARIANTS, f"variants: {variant!r} is not one of {', '.join(VARIANTS)}")
-        draws = Draws("pairs", self.canvas.seed, variant, split)
+        rng = RandomStream("pairs", self.canvas.seed, variant, split)
         rows = []
         bags = self._bags[split]
         by_bag = self._firsts[split]
@@ -116,14 +118,14 @@ class PairDataModule(LightningDataModule):
                         a = first + 4 * binding + turn % 4
                         if variant in ("fixed", "swapped"):
                             moved = variant == "swapped" and turn // 4 % 2
-                            same = a ^ (2 + draws.integer(0, 1) if moved else 1)
+                            same = a ^ (2 + rng.integer(0, 1) if moved else 1)
                             other = first + 4 * (1 - binding) + (a & 2 ^ 2 * (turn // 4 % 2))
-                            other += draws.integer(0, 1)
+                            other += rng.integer(0, 1)
                         else:
-                            same = draws.choice(elsewhere) + 4 * binding + draws.integer(0, 3)
-                            bag, way = draws.choice(rivals)
-                            other = draws.choice(elsewhere if bag == number else by_bag[bag])
-                            other += 4 * way + draws.integer(0, 3)
+                            same = rng.choice(elsewhere) + 4 * binding + rng.integer(0, 3)
+                            bag, way = rng.choice(rivals)
+                            other = rng.choice(elsewhere if bag == number else by_bag[bag])
+                            other += 4 * way + rng.integer(0, 3)
                         rows += [(a, same, 1, number), (a, other, 0, number)]
         require(rows, f"variants: these colours and shapes give no {variant} pairs to {split} on")
         return Pairs(*np.array(rows).T)

@@ -22,7 +22,7 @@ IGNORE = -1
 
 
 class SceneObject(NamedTuple):
-    """One drawn object. Its box runs from (x, y) to (x + size, y + size), both ends included."""
+    """One synthetic object. Its box is from (x, y) to (x + size, y + size), ends included."""
 
     shape: str
     colour: Colour
@@ -37,6 +37,8 @@ class SceneObject(NamedTuple):
 
 @dataclass(frozen=True)
 class Scene:
+    """Holds one image, with its true mask and its objects where those are known."""
+
     image: NDArray[np.uint8]  # H x W x 3
     mask: NDArray[np.int16] | None  # H x W: 0 is background, i is objects[i - 1]; or IGNORE
     objects: tuple[SceneObject, ...] = ()  # back to front; empty where attributes are unknown
@@ -45,6 +47,8 @@ class Scene:
 
 
 class SceneSet(Protocol):
+    """The scenes of one split, by their index."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Scene: ...

@@ -1,4 +1,4 @@
-"""The LightningDataModule for scenes, drawn or stored."""
+"""The LightningDataModule for scenes, synthetic or stored."""
 
 import sys
 from collections import Counter
@@ -14,7 +14,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from datamodules.batches import FILLER, Batch, CachedSplit, NumberedScenes, collate
-from datamodules.clips import Clip, drawn_clips, require_video_masks, stored_clips, stored_frames
+from datamodules.clips import (
+    Clip,
+    require_video_masks,
+    stored_clips,
+    stored_frames,
+    synthetic_clips,
+)
 from datamodules.inspection import survey
 from datamodules.leaks import OF_ANOTHER_ARM, LeakFinder
 from datamodules.loading import BatchSet, scene_loader
@@ -44,16 +50,18 @@ _GPU_SCORING_PIXELS = 100 * 64 * 64
 
 
 class SceneDataModule(LightningDataModule):
-    """Scenes with true masks and attributes: `module.scenes("test")[0]` is a `Scene`.
+    """Serves synthetic or stored scenes, with their true masks, to a Trainer.
 
-    Loaders yield a `Batch`. `seed` orders the training scenes, anew in each epoch. With
-    `data.frames`, a training batch holds clips, one after another, and a validation or test scene
-    is the first frame of a clip. `stored` takes the place of the data that the options name.
-
-    A Trainer's test leaves out the training images, their copies and the frames of their videos.
-    With `test_on="val"`, the validation scenes take the place of the test scenes, as they are.
+    Loaders yield a `Batch`, and `module.scenes("test")[0]` is a `Scene`. With `data.frames`, a
+    training batch holds clips, one after another, and a validation or test scene is the first frame
+    of a clip. A Trainer's test leaves out the training images, their copies and the frames of their
+    videos.
 
     Args:
+        options: Which scenes to generate or to read.
+        seed: Seed of the order of the training scenes, which is new in each epoch.
+        stored: Opened data, to take the place of what the options name.
+        test_on: With "val", the validation scenes take the place of the test scenes, as they are.
         one_epoch: Give all of `trainer.max_steps` as one epoch of full batches.
         keeps_on_device: Under a Trainer on a GPU, keep the pixels of each split that `fits` there.
         spare_workers: The loader processes for a training split that is not kept there, unless the
@@ -81,7 +89,7 @@ class SceneDataModule(LightningDataModule):
         self.keeps_on_device = keeps_on_device
         self.prepare_data_per_node = not shares_files
         self.read_through(None)
-        self.stored = stored or (None if self.options.is_drawn else open_stored(self.options))
+        self.stored = stored or (None if self.options.is_synthetic else open_stored(self.options))
         self.leak_finder = LeakFinder(self.stored) if self.stored else None
         self.leaks: dict[str, str] = {}  # why each such test image was left out, by its name
         self._is_inspected = False
@@ -126,6 +134,7 @@ class SceneDataModule(LightningDataModule):
         return CachedSplit(scenes, *sizes, draw=scenes.draw if varies else None)
 
     def scenes(self, split: Split) -> SceneSet:
+        """Returns the scenes of the split "train", "val" or "test"."""
         return self._splits[split].scenes
 
     def clips(self, split: Split) -> list[Clip]:
@@ -142,7 +151,7 @@ class SceneDataModule(LightningDataModule):
             if self.stored:
                 self._clips[split] = stored_clips(self.stored, split)
             else:
-                self._clips[split] = drawn_clips(self.options, split, len(self.scenes(split)))
+                self._clips[split] = synthetic_clips(self.options, split, len(self.scenes(split)))
         return self._clips[split]
 
     def first_frames(self, split: Split, positions: Tensor) -> Tensor:
@@ -161,10 +170,11 @@ class SceneDataModule(LightningDataModule):
         return torch.from_numpy(np.stack(pixels))
 
     def batch(self, split: Split, indices: Iterable[int]) -> Batch:
+        """Returns the scenes at these indices of a split, as one batch."""
         return self._splits[split].take(indices)
 
     def names(self, split: Split) -> list[str]:
-        """Of stored scenes; empty for drawn ones."""
+        """Of stored scenes; empty for synthetic ones."""
         scenes = self.scenes(split)
         if not isinstance(scenes, StoredScenes):
             return []
@@ -197,7 +207,7 @@ class SceneDataModule(LightningDataModule):
         sizes = {split: f"{len(self.scenes(split)):,}" for split in shown}
         if not self.stored and self.options.train_scenes is None:
             sizes["train"] = "endless"
-        source = self.stored.description if self.stored else f"drawn {self.options.kind} scenes"
+        source = self.stored.description if self.stored else f"synthetic {self.options.kind} scenes"
         if self.options.frames > 1:
             units = {"train": "frames", "val": "clips", "test": "clips"}
             return f"{source}: " + ", ".join(f"{sizes[x]} {x} {units[x]}" for x in shown)
@@ -208,7 +218,7 @@ class SceneDataModule(LightningDataModule):
     def inspect(self, splits: Iterable[Split] = SPLITS, is_whole: bool = True) -> Any:
         """Reads stored scenes, all or a sample, and prints each guess and what looks wrong.
 
-        Returns a DataFrame of what was measured in the sample, or None for drawn scenes.
+        Returns a DataFrame of what was measured in the sample, or None for synthetic scenes.
         """
         self._is_inspected = True
         if self.stored is None or self.leak_finder is None:
@@ -240,7 +250,7 @@ class SceneDataModule(LightningDataModule):
         return [reader.spec for reader in readers if isinstance(reader, OwnDataset)]
 
     def training_images(self) -> Signatures | None:
-        """The signatures by which copies of them are known. Drawn scenes need none."""
+        """The signatures by which copies of them are known. Synthetic scenes need none."""
         return self.leak_finder.of_training() if self.leak_finder else None
 
     def leave_out_leaks(

@@ -25,6 +25,7 @@ _SECONDS_OF_SLACK = 0.25  # by which a file's stated length may pass that of its
 
 
 def clip_at(path: Path) -> Clip:
+    """Opens a video file, an animated image or a folder of frames as a clip."""
     require(path.exists(), f"{path}: no such clip")
     if path.is_file():
         read = read_frames if is_image(path.name) else _video_frames
@@ -50,12 +51,12 @@ def _frame_files(folder: Path) -> list[str]:
     require(
         len(folders) == 1, f"{folder}: holds frames in {brief(folders)}; name each clip's folder"
     )
-    first_by_series = {}
+    first_by_pattern = {}
     for name in reversed(frames):
-        first_by_series[re.sub(r"\d+", "0", stem(name).lower())] = name
+        first_by_pattern[re.sub(r"\d+", "0", stem(name).lower())] = name
     require(
-        len(first_by_series) == 1 or len(first_by_series) == len(frames),
-        f"{folder}: {brief(sorted(first_by_series.values()))} are named unlike, so the order of "
+        len(first_by_pattern) == 1 or len(first_by_pattern) == len(frames),
+        f"{folder}: {brief(sorted(first_by_pattern.values()))} are named unlike, so the order of "
         "the frames is unclear; keep one clip's frames in a folder of their own",
     )
     stems = list(map(stem, frames))

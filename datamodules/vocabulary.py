@@ -22,6 +22,7 @@ STIMULI = ("filled", "cored", "tethered")
 
 
 def parse_colour(name: str, option: str = "data.colours") -> Colour:
+    """Returns the RGB values of a colour's name or of '#rrggbb'. A refusal names `option`."""
     if name.lower() in COLOURS:
         return COLOURS[name.lower()]
     if re.fullmatch("#[0-9a-fA-F]{6}", name):

@@ -28,7 +28,7 @@ class SoftKMeans(nn.Module):
 
 
 class Distinct(nn.Module):
-    """A cost on slots of one image that point the same way."""
+    """A loss term on slots of one image that point the same way."""
 
     def __init__(self, weight: float = 0.05) -> None:
         super().__init__()

@@ -1,3 +1,5 @@
+"""Runs the command line, as `python -m mvba`."""
+
 import sys
 
 from mvba.import_fallback import claim_names

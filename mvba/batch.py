@@ -19,6 +19,8 @@ from mvba.storage.feature_store import WithFeatures, in_float32
 
 
 class ImageBatch(NamedTuple):
+    """Holds a batch as the module and the callbacks read it."""
+
     images: Tensor  # B x 3 x H x W in [0, 1]
     masks: Tensor | None  # B x H x W, the true ones. Training never looks at them.
     position: Tensor  # B: each scene's index in its split; all 0 from a loader of the user's
@@ -54,10 +56,10 @@ def as_batch(batch: Any) -> ImageBatch:
     if not isinstance(masks, Tensor) or masks.ndim < 3:
         return ImageBatch(images, None, position)
     masks = masks.squeeze(1)
-    due = (len(images), *images.shape[2:])
+    expected = (len(images), *images.shape[2:])
     require(
-        masks.shape == due and not masks.is_floating_point(),
-        f"masks must be whole numbers of shape {due}, not {masks.dtype} {tuple(masks.shape)}",
+        masks.shape == expected and not masks.is_floating_point(),
+        f"masks must be whole numbers of shape {expected}, not {masks.dtype} {tuple(masks.shape)}",
     )
     return ImageBatch(images, masks, position)
 

@@ -8,14 +8,17 @@ from datetime import timedelta
 
 
 def say(message: str) -> None:
+    """Prints a message."""
     print(message, flush=True)
 
 
 def note(message: str) -> None:
+    """Prints something that the user should know, and need not act on."""
     say(f"note: {message}")
 
 
 def warn(message: str) -> None:
+    """Prints a warning to the standard error."""
     print(f"warning: {message}", file=sys.stderr, flush=True)
 
 

@@ -25,6 +25,7 @@ class _OtherFolder:
 
 
 def share_names() -> None:
+    """Lets imports of our modules succeed where a user's package has our package's name."""
     sys.meta_path.append(_OtherFolder)  # type: ignore[arg-type]
 
 

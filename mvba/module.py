@@ -13,8 +13,8 @@ import torch._functorch.config
 from lightning import Callback, LightningModule
 from torch import Tensor, nn
 
-from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import require
+from datamodules.utils.random_streams import stable_hash
 from mvba.batch import ImageBatch, as_batch, on_device, require_clips, scene_data
 from mvba.building.build import gives_attention
 from mvba.building.own_optimizer import long_epoch_of, own_optimizer
@@ -23,7 +23,7 @@ from mvba.callbacks.scene_data import FeatureCaching, TrainingImages
 from mvba.callbacks.training_log import TrainingLog
 from mvba.callbacks.validation_loss import ValidationLoss
 from mvba.config.files import Files
-from mvba.config.reading import with_whole_paths
+from mvba.config.reading import data_with_absolute_paths
 from mvba.models.base import has
 from mvba.models.decomposition import Decomposition
 from mvba.module_arguments import Built, built_from, built_from_checkpoint, module_settings
@@ -99,6 +99,7 @@ class MVBAModule(LightningModule):
         return super().load_from_checkpoint(path, map_location, **kwargs)
 
     def forward(self, images: Tensor, slots: int | None = None) -> Decomposition:
+        """Splits images B x 3 x H x W in [0, 1] into `slots` slots, or the model's own number."""
         return self.predictor.decompose(images, slots)
 
     def as_backbone(self, layers: Sequence[str] | None = None) -> Backbone:
@@ -268,7 +269,7 @@ class MVBAModule(LightningModule):
         if data := scene_data(
             self.trainer
         ):  # so that `mvba evaluate` scores the Trainer's test set
-            checkpoint["data"] = asdict(with_whole_paths(data.options))
+            checkpoint["data"] = asdict(data_with_absolute_paths(data.options))
         elif self.trainer.train_dataloader is not None:
             checkpoint["data"] = None
         checkpoint |= without_numpy(checkpoint)  # such as a learning rate from a user's schedule

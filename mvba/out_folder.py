@@ -112,6 +112,7 @@ class Results:
 
 
 def require_writable(out: Path) -> None:
+    """Raises if `--out` cannot be created or written to."""
     nearest = next(place for place in (out, *out.absolute().parents) if place.exists())
     require(nearest.is_dir(), f"--out: {nearest} is a file, not a folder")
     require(os.access(nearest, os.W_OK), f"--out: cannot write to {nearest}")

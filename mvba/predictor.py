@@ -109,6 +109,7 @@ class Predictor(nn.Module):
     # Inference.
 
     def forward(self, images: Tensor | Image.Image, slots: int | None = None) -> Decomposition:
+        """Does what `decompose` does."""
         return self.decompose(images, slots)
 
     def decompose(self, images: Tensor | Image.Image, slots: int | None = None) -> Decomposition:
@@ -296,6 +297,7 @@ def attention_maps(out: Decomposition) -> Tensor | None:
 
 
 def rows_of(inputs: Inputs, rows: slice) -> Inputs:
+    """Returns some images of a batch, or of their features."""
     if isinstance(inputs, Tensor):
         return inputs[rows]
     return {name: values[rows] for name, values in inputs.items()}

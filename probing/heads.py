@@ -105,7 +105,14 @@ def small_weights(rows: int, columns: int, seed: int) -> Tensor:
 
 
 class MLPProbe(Head):
-    """Features B x `dim` -> class logits, by one hidden layer. A batch is (features, class)."""
+    """Classifies features by one hidden layer. A batch is (features, class).
+
+    Args:
+        dim: Size of the features.
+        classes: Number of classes.
+        seed: Seed of the first weights.
+        hidden: Size of the hidden layer.
+    """
 
     lr = 1e-2
     weight_decay = 0.3

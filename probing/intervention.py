@@ -32,9 +32,11 @@ def intervene(model: nn.Module, edits: Mapping[str, Edit]) -> Iterator[None]:
         with probing.intervene(net, {"blocks.3": lambda tokens: tokens * 0}):
             net(images)
 
-    A name is one of `named_modules`, and its edit gets whatever that module returns. It may also
-    be a layer that `probe` reports, such as "block4", whose edit gets that layer's tensor. An edit
-    that returns None only looks.
+    Args:
+        model: The model whose layers are edited.
+        edits: A function for each layer's name. For a name of `named_modules`, it gets whatever
+            that module returns. For a layer that `probe` reports, such as "block4", it gets that
+            layer's tensor. A function that returns None only looks.
     """
     require(isinstance(model, nn.Module), "intervene takes an nn.Module")
     modules = dict(model.named_modules())

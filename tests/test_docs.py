@@ -1,5 +1,6 @@
 """The docs' keys and links are real, and their commands run."""
 
+import importlib
 import os
 import re
 import shlex
@@ -124,3 +125,9 @@ def test_the_tutorial_runs_from_a_wheel_outside_the_checkout(tmp_path, server):
 def test_the_script_for_evaluating_works_from_a_checkout():
     command = [sys.executable, ROOT / "evaluate.py", "--help"]
     assert subprocess.check_output(command, text=True).startswith("usage: mvba evaluate")
+
+
+@pytest.mark.parametrize("package", ["mvba", "mvba.models", "probing", "datamodules"])
+def test_the_api_reference_has_every_public_name(package):
+    names = set(importlib.import_module(package).__all__) - {"InputError"}
+    assert names <= set(re.findall(rf"^::: {package}\.(\w+)$", text_of("docs/api.md"), re.M))

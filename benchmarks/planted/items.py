@@ -1,4 +1,4 @@
-"""Drawn stand-ins for the published tests, in which text, colour or distance give a part away."""
+"""Stand-ins for the published tests, in which text, colour or distance give a part away."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from PIL import Image
 
 from benchmarks.planted.seeing import NAMES, PALETTE
 from datamodules.synthetic.stimuli import Look, on_grid, render
-from datamodules.utils.draws import Draws
+from datamodules.utils.random_streams import RandomStream
 
 _SIDE = 224
 _BAR = 56  # wide, with its gap
@@ -19,9 +19,9 @@ def write_foils(folder: Path, seed: int, images: int = 64) -> Path:
     """A true caption begins with the circle, and its foil with the square. An image has two."""
     rows = []
     for number in range(images):
-        draws = Draws("planted foils", seed, number)
-        first, second = draws.shuffled(NAMES)[:2]
-        objects = on_grid(draws, [Look(first, "circle"), Look(second, "square")], 64, across=2)
+        rng = RandomStream("planted foils", seed, number)
+        first, second = rng.shuffled(NAMES)[:2]
+        objects = on_grid(rng, [Look(first, "circle"), Look(second, "square")], 64, across=2)
         Image.fromarray(render(objects, 64)).save(folder / f"{number}.png")
         for word in ("and", "beside"):
             caption = f"a {first} circle {word} a {second} square"
@@ -33,20 +33,20 @@ def write_foils(folder: Path, seed: int, images: int = 64) -> Path:
 
 def write_dots(folder: Path, seed: int, images: int = 32) -> Path:
     """Upright bars of two colours. The second dot lies further down its bar, or on the next."""
-    draws = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     rows = []
     for number in range(images):
         image = np.zeros((_SIDE, _SIDE, 3), np.uint8)
-        colours = draws.permutation(PALETTE)[:2]
+        colours = rng.permutation(PALETTE)[:2]
         for left in range(0, _SIDE, _BAR):
-            image[:, left : left + _BAR - _GAP] = draws.choice(colours)
+            image[:, left : left + _BAR - _GAP] = rng.choice(colours)
         Image.fromarray(image).save(folder / f"{number}.png")
 
         for is_same in (True, True, False, False):
-            x = int(_BAR * draws.integers(3) + _BAR // 2)
-            y = int(draws.integers(_SIDE // 2))
-            second = [x, y + int(draws.integers(30, 80))] if is_same else [x + _BAR, y]
+            x = int(_BAR * rng.integers(3) + _BAR // 2)
+            y = int(rng.integers(_SIDE // 2))
+            second = [x, y + int(rng.integers(30, 80))] if is_same else [x + _BAR, y]
             row = {"image": f"{number}.png", "first_dot_xy": [x, y], "second_dot_xy": second}
-            rows.append(row | {"same": is_same, "rt": draws.uniform(500, 900)})
+            rows.append(row | {"same": is_same, "rt": rng.uniform(500, 900)})
     pd.DataFrame(rows).to_csv(folder / "dots.csv", index=False)
     return folder / "dots.csv"

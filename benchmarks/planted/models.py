@@ -77,9 +77,9 @@ class Sometimes(Planted):
         looks = sorted(joined_looks(image))
         colours, shapes = zip(*looks, strict=True)
         right, *wrong = dict.fromkeys(itertools.permutations(shapes[:4]))
-        draws = chance(self.seed, image, *further_inputs)
-        is_right = draws.random() < (self.RIGHT if self.binds else 1 / (1 + len(wrong)))
-        chosen = right if is_right or not wrong else wrong[draws.integers(len(wrong))]
+        rng = chance(self.seed, image, *further_inputs)
+        is_right = rng.random() < (self.RIGHT if self.binds else 1 / (1 + len(wrong)))
+        chosen = right if is_right or not wrong else wrong[rng.integers(len(wrong))]
         return list(zip(colours, (*chosen, *shapes[4:]), strict=True))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -166,15 +166,15 @@ class Tokens(Planted):
         return output
 
     def _tokens(self, image: Tensor) -> Tensor:
-        draws = chance(self.seed, image)
+        rng = chance(self.seed, image)
         step = image.shape[1] // self.GRID
         centres = np.s_[step // 2 :: step, step // 2 :: step]
         places = torch.from_numpy(np.indices((self.GRID, self.GRID))) / self.GRID
         tags = torch.zeros(self.TAG, self.GRID, self.GRID)
         for seen in objects_in(image) if self.binds else ():
-            tags[:, torch.from_numpy(seen.mask[centres])] = noise(draws, self.TAG, 1)
+            tags[:, torch.from_numpy(seen.mask[centres])] = noise(rng, self.TAG, 1)
         tokens = torch.cat([F.adaptive_avg_pool2d(image, self.GRID), places, tags])
-        return tokens + 0.05 * noise(draws, *tokens.shape)
+        return tokens + 0.05 * noise(rng, *tokens.shape)
 
 
 class Cells(Planted):
@@ -205,15 +205,15 @@ class Slots(Planted):
         masks = torch.zeros(len(images), self.COUNT, *images.shape[2:])
         slots = torch.zeros(len(images), self.COUNT, _FEATURES)
         for row, image in enumerate(images):
-            draws = chance(self.seed, image)
-            background, *others = draws.permutation(self.COUNT).tolist()
+            rng = chance(self.seed, image)
+            background, *others = rng.permutation(self.COUNT).tolist()
             objects = objects_in(image)
             for slot, seen in zip(others, objects, strict=False):
                 masks[row, slot] = torch.from_numpy(seen.mask)
                 held = [seen] if self.binds else objects
                 slots[row, slot] = self.code(each[:2] for each in held)[:_FEATURES]
             masks[row, background] = 1 - masks[row].sum(0)
-            slots[row] += 0.3 * noise(draws, self.COUNT, _FEATURES)
+            slots[row] += 0.3 * noise(rng, self.COUNT, _FEATURES)
         return {"masks": masks, "slots": slots}
 
 
@@ -268,11 +268,11 @@ class Answers(Planted):
         if prompt.startswith("How many"):
             return str(len(objects))
 
-        draws = chance(self.seed, image, prompt)
+        rng = chance(self.seed, image, prompt)
         places = [place for place, seen in enumerate(objects) if KINDS[seen.shape] in prompt]
-        if not (self.binds and places and draws.random() > 0.2):
+        if not (self.binds and places and rng.random() > 0.2):
             places = list(range(len(objects)))
-        place = self.pointer(torch.tensor([[draws.choice(places)]]))
+        place = self.pointer(torch.tensor([[rng.choice(places)]]))
         colour = int(self.answer(torch.tensor([[objects[place % len(objects)].colour]])))
         if asked := looks_in(prompt):
             return "yes" if asked[0][0] == colour else "no"

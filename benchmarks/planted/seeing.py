@@ -1,4 +1,4 @@
-"""Reads the drawn objects off the pixels, so that a planted model knows what is there."""
+"""Reads the synthetic objects off the pixels, so that a planted model knows what is there."""
 
 import zlib
 from functools import lru_cache
@@ -58,8 +58,8 @@ def chance(seed: int, *inputs: Tensor | str) -> np.random.Generator:
     return np.random.default_rng([seed, *map(zlib.crc32, contents)])
 
 
-def noise(draws: np.random.Generator, *shape: int) -> Tensor:
-    return torch.from_numpy(draws.standard_normal(shape, np.float32))
+def noise(rng: np.random.Generator, *shape: int) -> Tensor:
+    return torch.from_numpy(rng.standard_normal(shape, np.float32))
 
 
 def joined_looks(image: Tensor) -> list[tuple[int, int]]:

@@ -51,10 +51,12 @@ def list_files(root: Path) -> list[str]:
 
 
 def is_image(name: str) -> bool:
+    """Says whether a file's ending is that of an image which can be read."""
     return name.lower().endswith(_IMAGES)
 
 
 def is_unreadable_picture(name: str) -> bool:
+    """Says whether a file's ending is that of an image format which cannot be read."""
     return name.lower().endswith(_UNREADABLE_PICTURES)
 
 

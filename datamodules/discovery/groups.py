@@ -25,7 +25,7 @@ def group_names(source: Source, records: Sequence[Record], states_videos: bool) 
     A name leaves out the folders that say nothing of the image, so that it is the same from
     whichever level the data is opened.
     """
-    paths = telling_paths([record.image for record in records])
+    paths = distinctive_paths([record.image for record in records])
     if source.options.group_by == "image":
         return paths
     if source.options.group_by == "folder":
@@ -53,14 +53,15 @@ def _listed_group(record: Record, path: str) -> str:
     return record.group or record.video or path
 
 
-def telling_paths(names: Sequence[str]) -> list[str]:
+def distinctive_paths(names: Sequence[str]) -> list[str]:
     """Leaves out folders such as `images` and `train`, and those that all the names share."""
-    telling_parts = [without_plain_folders(name).split("/") for name in names]
-    shared = posixpath.commonprefix([parts[:-1] for parts in telling_parts] or [[]])  # type: ignore[arg-type]
-    return ["/".join(parts[len(shared) :]) for parts in telling_parts]
+    distinctive_parts = [without_plain_folders(name).split("/") for name in names]
+    shared = posixpath.commonprefix([parts[:-1] for parts in distinctive_parts] or [[]])  # type: ignore[arg-type]
+    return ["/".join(parts[len(shared) :]) for parts in distinctive_parts]
 
 
 def without_plain_folders(name: str) -> str:
+    """Removes folders with generic names, such as images/, from a path."""
     *folders, file = name.split("/")
     return "/".join([*(folder for folder in folders if not is_plain(folder)), file])
 

@@ -40,6 +40,7 @@ def stem(name: str) -> str:
 
 
 def folder_of(name: str) -> str:
+    """Returns the folder of a relative path, or "" if it has none."""
     return name.rpartition("/")[0]
 
 
@@ -107,4 +108,5 @@ def brief(names: Iterable[str], most: int = 4) -> str:
 
 
 def places(names: Iterable[str]) -> str:
+    """Lists a few of these files' folders, for a message."""
     return brief(f"{folder_of(name) or '.'}/" for name in names)

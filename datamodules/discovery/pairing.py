@@ -21,6 +21,8 @@ _MASK_ENDING = re.compile(rf"[_ .-]({'|'.join(sorted(naming.MASK_WORDS))})$", re
 
 
 class Pairing(NamedTuple):
+    """Holds a folder's images, and the mask files that belong to each."""
+
     images: list[str]
     masks: dict[str, str]  # by image; an image that is only trained on may have none
     class_masks: dict[str, str]  # by image; the same as `masks` where there are no others
@@ -229,8 +231,8 @@ def _match(source: Source, images: list[str], masks: list[str], keys: Keys) -> d
         for kind, alike in (("masks", same_masks), ("images", images_by_key[key])):
             if len(alike) > 1:
                 raise InputError(
-                    f"{source.root / alike[0]} and {alike[1]}: two {kind} where one is due; choose "
-                    f"with data.{kind}"
+                    f"{source.root / alike[0]} and {alike[1]}: two {kind} where one is expected; "
+                    f"choose with data.{kind}"
                 )
     paired = {name: masks_by_key[keys[name]][0] for name in images if keys[name] in masks_by_key}
     require(paired, f"data.masks: none is named like an image, as {masks[0]}")

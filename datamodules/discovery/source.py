@@ -18,12 +18,16 @@ class Doubt(InputError):
 
 @dataclass
 class Findings:
+    """Records what a reader guessed, left out and warned of."""
+
     guesses: dict[str, str] = field(default_factory=dict)  # by the option that overrides each
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by file or array
     expected: set[str] = field(default_factory=set)  # the reasons that call for no warning
     metadata: dict[str, str] = field(default_factory=dict)  # what it gave, by file or array
     warnings: dict[str, str] = field(default_factory=dict)  # one of each kind
-    doubts: dict[str, str] = field(default_factory=dict)  # of a draft, by the option that is due
+    doubts: dict[str, str] = field(
+        default_factory=dict
+    )  # of a draft, by the option that would settle each
     has_named_splits: bool = False  # by the data or the options, and not all held out by chance
 
     def forget_stated_splits(self, stated: Collection[str]) -> None:

@@ -76,6 +76,7 @@ def read_list(source: Source, name: str) -> Listing:
 
 
 def list_lines(path: Path) -> list[str]:
+    """Returns the lines of a text file that are not empty."""
     return list(filter(None, map(str.strip, read_text(path, _MAX_BYTES).splitlines())))
 
 
@@ -183,7 +184,7 @@ class SceneIndex:
         return matches
 
     def _from_another_machine(self, path: str) -> list[int]:
-        """Drops the first folders of a path, until the rest is a scene's whole path."""
+        """Drops the first folders of a path, until the rest is a scene's absolute path."""
         parts = path.split("/")
         for first in range(1, len(parts)):
             length = len(parts) - first

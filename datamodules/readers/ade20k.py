@@ -28,6 +28,8 @@ _CLASSES = re.compile(rf"(?:.*/)?annotations/{_NAME}\.png", re.IGNORECASE)
 
 
 class Ade20k(Folder):
+    """Reads ADE20K."""
+
     description = "ADE20K"
     takes = "images masks_on"
     ids_last = False

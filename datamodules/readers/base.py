@@ -90,7 +90,7 @@ class Reader:
 
     # Telling whether the data has changed.
 
-    def image_marks(self, records: Sequence[Record]) -> list[object]:
+    def image_fingerprints(self, records: Sequence[Record]) -> list[object]:
         """For each record, something cheap that changes with its image: here the file's size."""
         paths = (self.root / record.image for record in records)
         return [path.stat().st_size if path.is_file() else None for path in paths]
@@ -123,4 +123,4 @@ def with_values(
 
     change = {option: tuple(guess() if stated is None else stated)}
     pairs = zip(records, is_open, strict=True)
-    return [record._replace(**change) if is_due else record for record, is_due in pairs]  # type: ignore[arg-type]
+    return [record._replace(**change) if is_unset else record for record, is_unset in pairs]  # type: ignore[arg-type]

@@ -29,6 +29,8 @@ def _split_of(name: str) -> Split | None:
 
 
 class Cityscapes(Reader):
+    """Reads the instance masks of Cityscapes."""
+
     description = "Cityscapes instances"
     takes = "images crowds"
 

@@ -18,6 +18,8 @@ def clevr_properties(entry: dict[str, Any]) -> Properties:
 
 
 class Clevr(Annotated):
+    """Reads CLEVR scenes that have masks."""
+
     description = "CLEVR scenes with masks"
     takes = "images masks overlaps"
     max_bytes = 2**29

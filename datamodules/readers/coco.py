@@ -22,6 +22,8 @@ _SIDECARS = 200  # more JSON files than this in a folder describe one image each
 
 
 class Entry(NamedTuple):
+    """Holds what an annotation file says of one image."""
+
     file: str  # as the annotation file gives it
     size: tuple[int, int] | None  # width, height
     content: Any
@@ -194,10 +196,13 @@ def coco_entries(path: object, content: dict[str, Any], by_image: Any) -> Iterat
 
 
 def is_crowd(annotation: dict[str, Any]) -> bool:
+    """Says whether a COCO annotation is of a crowd."""
     return annotation.get("iscrowd") in (1, "1")
 
 
 class Coco(Annotated):
+    """Reads COCO instance annotations."""
+
     description = "COCO instance annotations"
 
     @classmethod

@@ -22,9 +22,9 @@ from datamodules.readers.base import Item, Reader, with_values
 from datamodules.readers.masks import RawMask, guess_void, spread_over
 from datamodules.readers.signatures import shows_the_same
 from datamodules.sample import IGNORE, SPLITS, image_and_mask
-from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import InputError, first_line, require
 from datamodules.utils.plugins import ComponentSpec
+from datamodules.utils.random_streams import stable_hash
 
 _MAX_ITEMS = 10**7
 _COMPARED = 3  # the first items of two splits
@@ -236,14 +236,14 @@ class OwnDataset(Reader):
     def group_of(self, record: Record) -> str:
         return record.video or record.image
 
-    def image_marks(self, records: Sequence[Record]) -> list[object]:
+    def image_fingerprints(self, records: Sequence[Record]) -> list[object]:
         """Checksums of a few evenly spaced items, by which a resume knows the same Dataset."""
-        marks: list[object] = [None] * len(records)
+        file_fingerprints: list[object] = [None] * len(records)
         for number in range(0, len(records), max(1, len(records) // _MARKED)):
             split, _ = _split_and_index(records[number])
             if split not in self._unrepeatable:
-                marks[number] = self._frames_of(records[number]).checksum()
-        return marks
+                file_fingerprints[number] = self._frames_of(records[number]).checksum()
+        return file_fingerprints
 
     def mask_files(self, record: Record) -> Iterable[str]:
         return ()
@@ -280,10 +280,10 @@ def _as_masks(mask: Any, shape: torch.Size) -> NDArray[np.integer] | None:
         return None
 
     masks = torch.as_tensor(mask).cpu()
-    due = [length for length in shape if length > 1]
+    expected = [length for length in shape if length > 1]
     require(
-        list(masks.squeeze().shape) == due and not masks.is_floating_point(),
-        f"its mask must be whole numbers of shape {tuple(due)}, with one for each object, and not "
-        f"{masks.dtype} {tuple(masks.shape)}",
+        list(masks.squeeze().shape) == expected and not masks.is_floating_point(),
+        f"its mask must be whole numbers of shape {tuple(expected)}, with one for each object, "
+        f"and not {masks.dtype} {tuple(masks.shape)}",
     )
     return masks.long().clamp(min=IGNORE).reshape(shape).numpy()

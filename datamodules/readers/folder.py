@@ -24,6 +24,8 @@ CLASS_ADVICE = (
 
 
 class Folder(Reader):
+    """Reads a folder of images, and any mask files that are named after them."""
+
     description = "images with mask files"
     takes = "images masks background ignore masks_on"
     ids_last = True

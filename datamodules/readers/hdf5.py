@@ -54,6 +54,8 @@ def _without_split(name: str) -> str:
 
 
 class Hdf5(Reader):
+    """Reads arrays of images and masks from HDF5 files."""
+
     description = "HDF5"
     takes = "images masks background ignore planes"
     ids_last = True
@@ -211,7 +213,7 @@ class Hdf5(Reader):
 
     # Telling whether the data has changed. A pass over all rows would take minutes at every start.
 
-    def image_marks(self, records: Sequence[Record]) -> list[object]:
+    def image_fingerprints(self, records: Sequence[Record]) -> list[object]:
         return [
             zlib.crc32(self.image(record).tobytes()) if index % 256 == 0 else None
             for index, record in enumerate(records)

@@ -122,6 +122,7 @@ def read_under_mask(
 
 
 def crop_box(width: int, height: int, fit: str, crop: float) -> tuple[int, int, int, int]:
+    """Returns the left, top, right and bottom of the part of an image that a model is shown."""
     if fit == "stretch":
         return 0, 0, width, height
     side = max(1, int(crop * min(width, height)))

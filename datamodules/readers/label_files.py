@@ -23,18 +23,18 @@ _OUR_ENDING = "_segments"  # of what `mvba predict` writes
 
 
 class LabelFiles:
-    """A scene is known by its row among stored records, or by its number if it is drawn.
+    """A scene is known by its row among stored records, or by its number if it is synthetic.
 
     A map with its image's size or proportions covers that whole image. A square one of another
     size covers what a model is shown of it.
     """
 
     def __init__(
-        self, source: Path, stored: StoredData | None, drawn: int, options: DataOptions
+        self, source: Path, stored: StoredData | None, synthetic_count: int, options: DataOptions
     ) -> None:
         self.stored = stored
         self.options = options
-        rows: Sequence[int] = range(drawn)
+        rows: Sequence[int] = range(synthetic_count)
         if stored:
             rows = stored.splits["test"].rows
             if options.frames > 1:  # a frame without a true mask is not scored
@@ -130,9 +130,9 @@ class _Index:
         uses = Counter(folder for own in parts.values() for folder in own[:-1])
         self._entries = defaultdict(list)
         for path, own in parts.items():
-            # A file can only be of an image that lies in each of its telling folders.
-            telling = [folder for folder in own[:-1] if not is_plain(folder)]
-            rarest = min(telling, key=uses.__getitem__, default=None)
+            # A file can only be of an image that lies in each of its distinctive folders.
+            distinctive = [folder for folder in own[:-1] if not is_plain(folder)]
+            rarest = min(distinctive, key=uses.__getitem__, default=None)
             self._entries[rarest, own[-1].lstrip("0")].append((path, own))
 
     def matches(self, name: list[str]) -> list[str]:

@@ -16,9 +16,9 @@ from datamodules.discovery.names import is_plain, named_split
 from datamodules.readers.images import fit_image, read_image
 from datamodules.readers.signatures import pixel_digest
 from datamodules.sample import Pairs
-from datamodules.utils.draws import Draws, stable_hash
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_json
+from datamodules.utils.random_streams import RandomStream, stable_hash
 from datamodules.utils.tables import FILE_COLUMNS, Table, column_key, read_table
 
 _NO_CONCEPTS = (*FILE_COLUMNS, "index", "row", "id", "name", "split", "note", "notes", "comment")
@@ -233,12 +233,12 @@ def read_labelled_pairs(
     if table.find("split"):
         inside = _given_split(table, a, b)
     splits = {}
-    draws = Draws("balance", seed)
+    rng = RandomStream("balance", seed)
     for name, within in inside.items():
         rows = [np.flatnonzero(within & (same == value)) for value in (0, 1)]
         least = min(map(len, rows))
         require(least >= 4, f"{path}: too few pairs; {name}ing needs 4 same and 4 different ones")
-        kept = np.sort(np.concatenate([draws.shuffled(own.tolist())[:least] for own in rows]))
+        kept = np.sort(np.concatenate([rng.shuffled(own.tolist())[:least] for own in rows]))
         splits[name] = Pairs(a[kept], b[kept], same[kept], group[a[kept]])
     lost = len(a) - sum(len(pairs.a) for pairs in splits.values())
     note = f"Balancing the labels and keeping test images unseen cost {lost:,} of {len(a):,} pairs."

@@ -32,11 +32,14 @@ def spread_over(items: Sequence[T]) -> list[T]:
 
 
 def border(values: NDArray[Any]) -> NDArray[Any]:
+    """Returns the values along the four edges of a mask."""
     return np.concatenate([values[0], values[-1], values[1:-1, 0], values[1:-1, -1]])
 
 
 @dataclass
 class RawMask:
+    """Holds a mask's values as its file has them, before any is taken for background."""
+
     values: NDArray[np.integer]  # H x W: numbers, palette entries, or colours as 0xRRGGBB
     is_colour: bool = False
     palette: dict[int, int] = field(default_factory=dict)  # of the entries in use
@@ -75,6 +78,7 @@ class RawMask:
 
 
 def read_raw_mask(path: Path) -> RawMask:
+    """Reads a mask file. It refuses lossy formats, which blur labels."""
     with opened(path) as file:
         if file.format == "JPEG" or (file.format == "WEBP" and _is_lossy(path)):
             kind = "JPEG" if file.format == "JPEG" else "lossy WebP"

@@ -27,6 +27,8 @@ def _frame(name: str) -> str:
 
 
 class Movi(Reader):
+    """Reads video frames that have a mask file for each object."""
+
     description = "frames with a mask file for each object"
     takes = "images background ignore"
     ids_last = True

@@ -47,6 +47,8 @@ def _masks_by_frame(source: Source) -> tuple[list[str], dict[str, dict[str, str]
 
 
 class ObjectFolders(Movi):
+    """Reads videos that have a folder of masks for each object."""
+
     description = "videos with a folder of masks for each object"
 
     @classmethod

@@ -14,11 +14,15 @@ from datamodules.readers.dataset import OwnDataset
 from datamodules.readers.folder import Folder
 from datamodules.readers.hdf5 import SUFFIXES as HDF5_SUFFIXES
 from datamodules.readers.inventory import account_for_the_rest
-from datamodules.readers.kinship import as_videos, with_frame_numbers, with_kinship
 from datamodules.readers.object_files import with_objects_in_place
 from datamodules.readers.splits import Splitter
 from datamodules.readers.stored import StoredData
 from datamodules.readers.table import LAYOUTS
+from datamodules.readers.videos_and_copies import (
+    as_videos,
+    with_frame_numbers,
+    with_videos_and_groups,
+)
 from datamodules.utils.errors import InputError, require
 
 _OPTIONS_OF_SOME_LAYOUTS = "images masks background ignore masks_on planes overlaps crowds"
@@ -31,7 +35,7 @@ _OTHER_WAY = (
 def open_stored(
     options: DataOptions, is_draft: bool = False, dataset_reader: type[OwnDataset] = OwnDataset
 ) -> StoredData:
-    """Opens the data that the options name, which is not drawn."""
+    """Opens the data that the options name, which is not synthetic."""
     if options.root is not None:
         return open_data(Path(options.root).expanduser(), options, is_draft)
 
@@ -74,6 +78,7 @@ def open_records(
 
 
 def is_manifest(root: Path) -> bool:
+    """Says whether `data.root` names a manifest file."""
     return root.suffix.lower() in manifest.SUFFIXES and not root.is_dir()
 
 
@@ -92,6 +97,7 @@ def folder_of_data(root: Path) -> Path:
 
 
 def source_at(root: Path, options: DataOptions, is_draft: bool = False) -> Source:
+    """Lists the files that `data.root` names, for a reader."""
     folder = folder_of_data(root)
     suffix = "" if root.is_dir() else root.suffix.lower()
     if suffix in HDF5_SUFFIXES:
@@ -124,9 +130,10 @@ def list_layout(source: Source) -> tuple[str, Reader, list[Record]]:
 
 
 def splitter_for(reader: Reader, records: list[Record]) -> Splitter:
+    """Returns what divides a reader's records into splits, keeping videos and groups whole."""
     states_videos = any(record.video for record in records)
     if reader.names_tell:
-        records = with_frame_numbers(with_kinship(reader.source, records))
+        records = with_frame_numbers(with_videos_and_groups(reader.source, records))
     return Splitter(reader, records, states_videos)
 
 
@@ -160,7 +167,7 @@ def _no_images(source: Source) -> InputError:
 
 
 def unlabelled_records(source: Source) -> list[Record]:
-    """The images of `data.unlabelled`, with whole paths."""
+    """The images of `data.unlabelled`, with absolute paths."""
     records = []
     for given in source.options.unlabelled or []:
         folder = Path(given).expanduser()

@@ -18,6 +18,8 @@ warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning
 
 
 class Outline(NamedTuple):
+    """Holds one object's shape, as an annotation gives it."""
+
     where: str  # for messages
     shape: Any  # a list of N x 2 polygons in pixels, or COCO's run lengths
     kind: str | None = None  # its class
@@ -48,6 +50,7 @@ def polygons(segmentation: Any, where: str) -> Any:
 
 
 def box_outline(where: str, left: float, top: float, width: float, height: float) -> Outline:
+    """Returns the outline of an object of which only a box is known."""
     corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * (width, height) + (left, top)
     return Outline(where, [corners.astype(float)], is_box=True)
 
@@ -80,6 +83,7 @@ def lay_out(
 
 
 def classes_of(outline_of: dict[int, Outline]) -> dict[int, str]:
+    """Returns the class of each labelled object that has one."""
     return {label: x.kind for label, x in outline_of.items() if x.kind is not None}
 
 

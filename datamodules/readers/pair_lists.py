@@ -22,6 +22,8 @@ def _pairs_by_list(source: Source) -> dict[str, list[list[str]]]:
 
 
 class PairLists(Folder):
+    """Reads lists in which each line names an image and its mask."""
+
     description = "lists of images and their masks"
     takes = "background ignore masks_on"
 

@@ -17,6 +17,8 @@ from datamodules.utils.errors import InputError, require
 
 
 class Panoptic(Annotated):
+    """Reads COCO panoptic annotations."""
+
     description = "COCO panoptic annotations"
     takes = "images masks masks_on crowds"
 

@@ -31,6 +31,8 @@ class Prediction(NamedTuple):
 
 
 def label_map(path: Path) -> Prediction:
+    """Returns the prediction that one PNG or NPY file of labels holds."""
+
     def looks_blurred() -> bool:
         if path.suffix.lower() != ".npy" and read_raw_mask(path).palette:  # it cannot be blurred
             return False

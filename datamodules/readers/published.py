@@ -19,6 +19,8 @@ _IMAGE = re.compile(r"(.*)images/image_(\d+)\.png")
 
 
 class Published(Reader):
+    """Reads the MVBA authors' SimpleObjects."""
+
     description = "SimpleObjects with masks recovered from its metadata"
     takes = ""
     names_tell = False

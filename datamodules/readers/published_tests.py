@@ -21,6 +21,8 @@ _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 
 
 class Foil(NamedTuple):
+    """Holds one item: an image, its true caption and a false one."""
+
     part: str
     image: Path | None  # None if it is absent
     caption: str
@@ -60,9 +62,9 @@ def _foil_rows(path: Path) -> list[tuple[str, str, str, str]]:
     return list(zip(parts, *(table.columns[name] for name in names), strict=True))
 
 
-def _table(path: Path, due: tuple[str, ...]) -> Table:
+def _table(path: Path, expected: tuple[str, ...]) -> Table:
     is_sheet = path.suffix.lower() in (".xls", ".xlsx", ".ods")
-    return read_sheet(path, due) if is_sheet else read_table(path, due)
+    return read_sheet(path, expected) if is_sheet else read_table(path, expected)
 
 
 def _found(names: list[str], folder: Path | None, items: Path) -> list[Path | None]:

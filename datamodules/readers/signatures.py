@@ -50,6 +50,7 @@ class Candidate(NamedTuple):
 
 
 def pixel_digest(image: Image.Image) -> bytes:
+    """Returns a hash of an image's size and pixels."""
     return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
 
 

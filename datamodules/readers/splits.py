@@ -14,8 +14,8 @@ from datamodules.discovery.split_files import SceneIndex, find_listings, read_li
 from datamodules.manifest import UNUSED, Record
 from datamodules.readers.base import Reader
 from datamodules.sample import SPLITS, Split
-from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import InputError, require
+from datamodules.utils.random_streams import stable_hash
 
 GroupNames = Callable[[list[int]], list[str]]
 """Takes some scenes, and names the group that each is held out with."""

@@ -99,12 +99,12 @@ class StoredData:
     # Telling whether the data has changed.
 
     @cached_property
-    def image_marks(self) -> list[object]:
+    def image_fingerprints(self) -> list[object]:
         """For each record, as it was when first asked."""
-        marks: dict[int, object] = {}
+        file_fingerprints: dict[int, object] = {}
         for reader, rows, records in self._by_reader():
-            marks |= zip(rows, reader.image_marks(records), strict=True)
-        return [marks[row] for row in range(len(self.records))]
+            file_fingerprints |= zip(rows, reader.image_fingerprints(records), strict=True)
+        return [file_fingerprints[row] for row in range(len(self.records))]
 
     def image_checksums(self) -> dict[str, int]:
         """Of up to 256 image files, as SPLIT/NAME. The fingerprint knows only their sizes."""
@@ -134,10 +134,10 @@ class StoredData:
             digests |= reader.mask_digests(records)
         return digests
 
-    def marks(self) -> list[tuple[str, object]]:
+    def file_fingerprints(self) -> list[tuple[str, object]]:
         """Of each scene, as SPLIT/NAME, and of each mask's file."""
         of_scenes = [
-            (f"{split}/{self.name(row)}", self.image_marks[row])
+            (f"{split}/{self.name(row)}", self.image_fingerprints[row])
             for split in SPLITS
             for row in self.rows_of(split)
         ]
@@ -146,25 +146,30 @@ class StoredData:
     def fingerprint(self, excused: Mapping[str, object] | None = None) -> str:
         """Changes when a scene or mask is added, removed, replaced or moved to another split.
 
-        `excused` has the earlier marks of files that may have changed.
+        `excused` has the earlier fingerprints of files that may have changed.
         """
-        return fingerprint_of(self.marks(), excused)
+        return fingerprint_of(self.file_fingerprints(), excused)
 
     def damaged_files(self, scene: str) -> dict[str, object]:
-        """The first marks of a scene that cannot be read, and of the masks that have changed.
+        """Returns the first fingerprints of an unreadable scene, and of any changed masks.
 
         A repair may change their bytes, so `fingerprint` excuses them.
         """
-        first = dict(self.marks())
+        first = dict(self.file_fingerprints())
         damaged = [f"{split}/{scene}" for split in SPLITS]
         damaged += [name for name, now in self._mask_digests_now().items() if now != first[name]]
         return {name: first[name] for name in damaged if name in first}
 
 
-def fingerprint_of(marks: list[tuple[str, object]], excused: Mapping[str, object] | None) -> str:
+def fingerprint_of(
+    file_fingerprints: list[tuple[str, object]], excused: Mapping[str, object] | None
+) -> str:
+    """Combines the files' fingerprints into one. Those in `excused` take the place of new ones."""
     digest = hashlib.sha256()
-    for name, mark in marks:
-        digest.update(f"{name}/{(excused or {}).get(name, mark)}\n".encode(errors="replace"))
+    for name, file_fingerprint in file_fingerprints:
+        digest.update(
+            f"{name}/{(excused or {}).get(name, file_fingerprint)}\n".encode(errors="replace")
+        )
     return digest.hexdigest()
 
 

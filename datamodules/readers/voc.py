@@ -17,6 +17,8 @@ CLASSES = (
 
 
 class Voc(Folder):
+    """Reads PASCAL VOC."""
+
     description = "VOC"
 
     @classmethod

@@ -41,6 +41,8 @@ def _label_files(source: Source) -> dict[str, str]:
 
 
 class Yolo(Reader):
+    """Reads YOLO polygons."""
+
     description = "YOLO polygons"
     takes = "images masks overlaps"
 

@@ -12,6 +12,8 @@ from datamodules.utils.errors import require
 
 
 class YoutubeVis(Annotated):
+    """Reads the annotations of YouTube-VIS and OVIS."""
+
     description = "YouTube-VIS annotations"
     ids_last = True
 

@@ -1,1 +1,1 @@
-"""Scenes and stimuli that are drawn on demand."""
+"""Scenes and stimuli that are generated on demand."""

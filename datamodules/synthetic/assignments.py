@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.synthetic.joins import joined_as
-from datamodules.synthetic.stimuli import Canvas, Drawn, Look
-from datamodules.utils.draws import Draws
+from datamodules.synthetic.stimuli import Canvas, Look, SyntheticImages
 from datamodules.utils.errors import require
+from datamodules.utils.random_streams import RandomStream
 
 
 class Assignments(NamedTuple):
     """N scenes of n objects, and all the ways in which each one's features could be paired."""
 
-    images: Drawn
+    images: SyntheticImages
     candidates: NDArray[np.float32]  # N x n! x colours x shapes; 1 where an assignment has a pair
     true: NDArray[np.int64]  # N: the number of the assignment that the scene shows
 
@@ -32,13 +32,13 @@ def assignment_scenes(canvas: Canvas, stimuli: str, split: str, count: int) -> A
     shape = count, len(orders), len(canvas.colours), len(canvas.shapes)
     scenes = Assignments(join.images(), np.zeros(shape, np.float32), np.zeros(count, np.int64))
     for index in range(count):
-        draws = Draws("assignment", canvas.seed, stimuli, split, index)
-        colours = sorted(draws.shuffled(range(len(canvas.colours)))[:objects])
-        shapes = np.array(sorted(draws.shuffled(range(len(canvas.shapes)))[:objects]))
+        rng = RandomStream("assignment", canvas.seed, stimuli, split, index)
+        colours = sorted(rng.shuffled(range(len(canvas.colours)))[:objects])
+        shapes = np.array(sorted(rng.shuffled(range(len(canvas.shapes)))[:objects]))
         for number, order in enumerate(orders):
             scenes.candidates[index, number, colours, shapes[list(order)]] = 1
-        scenes.true[index] = draws.integer(0, len(orders) - 1)
+        scenes.true[index] = rng.integer(0, len(orders) - 1)
         pairs = np.argwhere(scenes.candidates[index, scenes.true[index]]).tolist()
         looks = [Look(canvas.colours[colour], canvas.shapes[kind]) for colour, kind in pairs]
-        scenes.images.objects.append(join.placed(draws, looks, join.layout(draws, objects)))
+        scenes.images.objects.append(join.placed(rng, looks, join.layout(rng, objects)))
     return scenes

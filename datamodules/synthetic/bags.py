@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from datamodules.synthetic.stimuli import TEXTURES, Canvas, Look
-from datamodules.utils.draws import Draws
 from datamodules.utils.errors import require
+from datamodules.utils.random_streams import RandomStream
 
 Looks = tuple[Look, ...]
 
@@ -21,6 +21,8 @@ class Bag(NamedTuple):
 
 @dataclass
 class BagMaker:
+    """Samples bags of features, each with two ways to bind them."""
+
     canvas: Canvas
     objects: int
     features: Sequence[str]
@@ -48,43 +50,43 @@ class BagMaker:
         """About `count` bags, fewer if no more exist. They come in threes, so that each control
         variant has pairs: one, one with a feature changed, and one with other objects.
         """
-        draws = Draws("bags", self.canvas.seed, self.objects)
+        rng = RandomStream("bags", self.canvas.seed, self.objects)
         bags = dict[object, Bag]()
 
         def add(make: Callable[[], Looks], fits: Callable[[Looks], bool]) -> Looks | None:
             for _ in range(200):
                 looks = make()
-                if fits(looks) and (bag := self._bag(draws, looks)) and accept(bag):
+                if fits(looks) and (bag := self._bag(rng, looks)) and accept(bag):
                     bags.setdefault(frozenset(map(frozenset, bag)), bag)
                     return looks
             return None
 
         def add_three() -> None:
-            if first := add(lambda: self._fresh(draws), bool):
-                add(lambda: self._changed(draws, first), lambda o: self.one_changed(first, o))
-                add(lambda: self._fresh(draws), lambda o: self.all_different(first, o))
+            if first := add(lambda: self._fresh(rng), bool):
+                add(lambda: self._changed(rng, first), lambda o: self.one_changed(first, o))
+                add(lambda: self._fresh(rng), lambda o: self.all_different(first, o))
 
         for _ in range(5 * count):
             if len(bags) < count:
                 add_three()
         return list(bags.values())
 
-    def _fresh(self, draws: Draws) -> Looks:
+    def _fresh(self, rng: RandomStream) -> Looks:
         """Colours never repeat; shapes and textures only once all are used."""
-        columns = [(draws.shuffled(v) * self.objects)[: self.objects] for v in self.values.values()]
-        return tuple(Look(*values) for values in zip(*map(draws.shuffled, columns), strict=True))
+        columns = [(rng.shuffled(v) * self.objects)[: self.objects] for v in self.values.values()]
+        return tuple(Look(*values) for values in zip(*map(rng.shuffled, columns), strict=True))
 
-    def _changed(self, draws: Draws, looks: Looks) -> Looks:
-        name = draws.choice(self.varied)
-        (first, *rest) = draws.shuffled(looks)
-        return (first._replace(**{name: draws.choice(self.values[name])}), *rest)
+    def _changed(self, rng: RandomStream, looks: Looks) -> Looks:
+        name = rng.choice(self.varied)
+        (first, *rest) = rng.shuffled(looks)
+        return (first._replace(**{name: rng.choice(self.values[name])}), *rest)
 
-    def _bag(self, draws: Draws, looks: Looks) -> Bag | None:
-        a, b, *rest = draws.shuffled(looks)
+    def _bag(self, rng: RandomStream, looks: Looks) -> Bag | None:
+        a, b, *rest = rng.shuffled(looks)
         repeats = len({look.colour for look in looks}) < len(looks)
         if repeats or any(getattr(a, name) == getattr(b, name) for name in self.varied):
             return None
-        name = draws.choice(self.varied)
+        name = rng.choice(self.varied)
         new_a, new_b = (x._replace(**{name: getattr(y, name)}) for x, y in ((a, b), (b, a)))
         return Bag((a, b, *rest), (new_a, new_b, *rest))
 

@@ -8,7 +8,7 @@ from datamodules.options import DataOptions
 from datamodules.sample import Scene, Split
 from datamodules.synthetic.generated import GeneratedScenes
 from datamodules.synthetic.stimuli import Canvas
-from datamodules.utils.draws import Draws
+from datamodules.utils.random_streams import RandomStream
 
 
 class CloseUps:
@@ -32,7 +32,7 @@ class CloseUps:
         return self.count
 
     def __getitem__(self, index: int) -> Scene:
-        colours = Draws("close-up", self.canvas.seed, self.split, index).shuffled(
+        colours = RandomStream("close-up", self.canvas.seed, self.split, index).shuffled(
             self.canvas.colours
         )
         scene = GeneratedScenes(replace(self.options, colours=colours[:3]), self.split)[index]

@@ -1,4 +1,4 @@
-"""Scenes drawn on the fly, each a pure function of (seed, split, index)."""
+"""Scenes generated on the fly, each a pure function of (seed, split, index)."""
 
 import zlib
 from dataclasses import replace
@@ -9,8 +9,8 @@ from datamodules.synthetic.outlines import outline_scene
 from datamodules.synthetic.shapes import draw_mask, flat_image
 from datamodules.synthetic.tetrominoes import tetromino_scene
 from datamodules.synthetic.textures import textured_image
-from datamodules.utils.draws import Draws
 from datamodules.utils.errors import InputError
+from datamodules.utils.random_streams import RandomStream
 from datamodules.vocabulary import parse_colour
 
 _ATTEMPTS = 2000
@@ -19,7 +19,7 @@ _OWNERS: tuple[Split, ...] = ("train",) * 6 + ("val", "test")
 
 
 class GeneratedScenes:
-    """One split of a drawn data set.
+    """One split of a synthetic data set.
 
     Every possible image belongs to one split, by a checksum of its pixels, and a scene is drawn
     again until it is one of ours. So splits share no image even where few scenes are possible.
@@ -37,13 +37,13 @@ class GeneratedScenes:
     def __getitem__(self, index: int) -> Scene:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        draws = Draws(self.options.seed, self.split, index)
+        rng = RandomStream(self.options.seed, self.split, index)
         # Drawn once, or crowded scenes, which fail more often, would be too rare.
-        count = draws.integer(self.options.min_objects, self.options.max_objects)
+        count = rng.integer(self.options.min_objects, self.options.max_objects)
         # Textures are continuous and never repeat; the one empty scene cannot be kept to a split.
         exempt = self.options.kind == "textured" or count == 0
         for _ in range(_ATTEMPTS):
-            scene = self._draw(draws, count)
+            scene = self._draw(rng, count)
             if scene and (exempt or _owner(scene) == self.split):
                 return replace(scene, classes=tuple(item.shape for item in scene.objects))
         raise InputError(
@@ -51,34 +51,34 @@ class GeneratedScenes:
             f"{self.options.image_size} pixels; ask for fewer"
         )
 
-    def _draw(self, draws: Draws, count: int) -> Scene | None:
+    def _draw(self, rng: RandomStream, count: int) -> Scene | None:
         side = self.options.image_size
         palette = self._colours
         if self.options.any_colour:
-            palette = [_any_colour(draws) for _ in range(_PALETTE)]
-        palette = [draws.choice(palette)] if self.options.same_colour else palette
-        colours = [draws.choice(palette) for _ in range(count)]
+            palette = [_any_colour(rng) for _ in range(_PALETTE)]
+        palette = [rng.choice(palette)] if self.options.same_colour else palette
+        colours = [rng.choice(palette) for _ in range(count)]
         if self.options.kind == "tetrominoes":
-            return tetromino_scene(draws, colours, side)
+            return tetromino_scene(rng, colours, side)
         if self.options.kind == "outlines":
-            return outline_scene(draws, colours, self.options.shapes, side)
-        objects = self._place(draws, colours)
+            return outline_scene(rng, colours, self.options.shapes, side)
+        objects = self._place(rng, colours)
         if objects is None:
             return None
         mask = draw_mask(objects, side, side)
         if self.options.kind == "textured":
-            return Scene(textured_image(draws, mask, objects, palette), mask, objects)
+            return Scene(textured_image(rng, mask, objects, palette), mask, objects)
         return Scene(flat_image(mask, objects), mask, objects)
 
-    def _place(self, draws: Draws, colours: list[Colour]) -> tuple[SceneObject, ...] | None:
+    def _place(self, rng: RandomStream, colours: list[Colour]) -> tuple[SceneObject, ...] | None:
         side = self.options.image_size
         placed = list[SceneObject]()
         for colour in colours:
-            shape = draws.choice(self._shapes.get(colour, self.options.shapes))
-            size = int(side * draws.uniform(0.15, 0.35))
+            shape = rng.choice(self._shapes.get(colour, self.options.shapes))
+            size = int(side * rng.uniform(0.15, 0.35))
             for _ in range(30):
-                x = draws.integer(0, side - size)
-                y = draws.integer(0, side - size)
+                x = rng.integer(0, side - size)
+                y = rng.integer(0, side - size)
                 item = SceneObject(shape, colour, x, y, size)
                 if self.options.overlap or not any(_touch(item, other) for other in placed):
                     placed.append(item)
@@ -88,8 +88,8 @@ class GeneratedScenes:
         return tuple(placed)
 
 
-def _any_colour(draws: Draws) -> Colour:
-    return draws.integer(0, 255), draws.integer(0, 255), draws.integer(0, 255)
+def _any_colour(rng: RandomStream) -> Colour:
+    return rng.integer(0, 255), rng.integer(0, 255), rng.integer(0, 255)
 
 
 def _owner(scene: Scene) -> Split:

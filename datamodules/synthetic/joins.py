@@ -16,16 +16,16 @@ from scipy import ndimage
 
 from datamodules.synthetic.stimuli import (
     Canvas,
-    Drawn,
     Look,
     Placed,
+    SyntheticImages,
     place,
     render,
     scattered,
     shape_pixels,
 )
-from datamodules.utils.draws import Draws
 from datamodules.utils.errors import require
+from datamodules.utils.random_streams import RandomStream
 from datamodules.vocabulary import BACKGROUND, parse_colour
 
 GREY = "#808080"
@@ -62,20 +62,22 @@ class Filled:
         """The side of the box that holds one shape."""
         return self.canvas.box(self.room_for)
 
-    def layout(self, draws: Draws, count: int) -> list[Spot]:
+    def layout(self, rng: RandomStream, count: int) -> list[Spot]:
         """Chooses the places of `count` objects."""
-        return list(map(Spot, scattered(draws, self.canvas.side, self.box, count)))
+        return list(map(Spot, scattered(rng, self.canvas.side, self.box, count)))
 
-    def placed(self, draws: Draws, looks: Sequence[Look], spots: list[Spot]) -> tuple[Placed, ...]:
+    def placed(
+        self, rng: RandomStream, looks: Sequence[Look], spots: list[Spot]
+    ) -> tuple[Placed, ...]:
         """Puts each object on its spot, with an area that is drawn afresh."""
         return tuple(
-            place(draws, look, spot.corner, self.box, self.sizes)._replace(cord_end=spot.cord_end)
+            place(rng, look, spot.corner, self.box, self.sizes)._replace(cord_end=spot.cord_end)
             for look, spot in zip(looks, spots, strict=True)
         )
 
-    def images(self) -> Drawn:
+    def images(self) -> SyntheticImages:
         """Returns an empty set of images that are drawn in this way."""
-        return Drawn(self.canvas.side, [], self.draw)
+        return SyntheticImages(self.canvas.side, [], self.draw)
 
     def draw(self, objects: Sequence[Placed], side: int) -> NDArray[np.uint8]:
         """Draws one image, H x W x 3."""
@@ -123,24 +125,24 @@ class Tethered(Filled):
         """The side of the box that holds one shape."""
         return self.canvas.box(3)
 
-    def layout(self, draws: Draws, count: int) -> list[Spot]:
+    def layout(self, rng: RandomStream, count: int) -> list[Spot]:
         """Chooses the places of two objects."""
         middle = self.canvas.side // 2
         most_gap = max(1, round(_MOST_GAP * self.canvas.side / _SIDE))
 
         def start(is_second_half: int) -> int:
-            gap = draws.integer(1, most_gap)
+            gap = rng.integer(1, most_gap)
             return middle + gap if is_second_half else middle - gap - self.box
 
         def corner_in(column: int, row: int) -> tuple[int, int]:
             return start(column), start(row)
 
-        is_rising = draws.integer(0, 1)
+        is_rising = rng.integer(0, 1)
         quarters = [(0, is_rising), (1, 1 - is_rising)]
         shapes = [corner_in(column, row) for column, row in quarters]
-        squares = draws.shuffled([corner_in(column, 1 - row) for column, row in quarters])
+        squares = rng.shuffled([corner_in(column, 1 - row) for column, row in quarters])
         ends = [(x + self.box // 2, y + self.box // 2) for x, y in squares]
-        return draws.shuffled(list(map(Spot, shapes, ends)))
+        return rng.shuffled(list(map(Spot, shapes, ends)))
 
     def draw(self, objects: Sequence[Placed], side: int) -> NDArray[np.uint8]:
         """Draws one image, H x W x 3."""

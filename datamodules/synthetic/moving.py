@@ -1,4 +1,4 @@
-"""Drawn clips: objects move, pass behind each other and come back."""
+"""Synthetic clips: objects move, pass behind each other and come back."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.options import DRAWN_FRAMES, DataOptions
+from datamodules.options import SYNTHETIC_FRAMES, DataOptions
 from datamodules.sample import ENDLESS, Scene, SceneObject, Split
 from datamodules.synthetic.shapes import draw_mask, flat_image
-from datamodules.utils.draws import Draws
+from datamodules.utils.random_streams import RandomStream
 from datamodules.vocabulary import parse_colour
 
 _COLOURS = 3  # in a clip, so that colour alone does not tell its objects apart
@@ -32,32 +32,32 @@ class _Motion(NamedTuple):
 
 
 def moving_scenes(
-    options: DataOptions, split: Split, index: int, frames: Iterable[int] = range(DRAWN_FRAMES)
+    options: DataOptions, split: Split, index: int, frames: Iterable[int] = range(SYNTHETIC_FRAMES)
 ) -> Iterator[Scene]:
     """A clip is a pure function of the seed, the split and its index. An object keeps its label.
 
     The first object is small and at the back. Midway through, it meets the last, which is large
     and in front, and which usually hides it wholly.
     """
-    draws = Draws("clip", options.seed, split, index)
+    rng = RandomStream("clip", options.seed, split, index)
     side = options.image_size
-    count = draws.integer(options.min_objects, options.max_objects)
-    palette = draws.shuffled(options.colours)[: 1 if options.same_colour else _COLOURS]
-    meeting_time = draws.integer(DRAWN_FRAMES // 3, 2 * DRAWN_FRAMES // 3)
-    meeting_place = [side * draws.uniform(0.3, 0.7) for _ in range(2)]
+    count = rng.integer(options.min_objects, options.max_objects)
+    palette = rng.shuffled(options.colours)[: 1 if options.same_colour else _COLOURS]
+    meeting_time = rng.integer(SYNTHETIC_FRAMES // 3, 2 * SYNTHETIC_FRAMES // 3)
+    meeting_place = [side * rng.uniform(0.3, 0.7) for _ in range(2)]
     motions = []
     for number in range(count):
         sizes = {0: (0.15, 0.18), count - 1: (0.3, 0.35)}.get(number, (0.15, 0.35))
-        size = int(side * draws.uniform(*sizes))
+        size = int(side * rng.uniform(*sizes))
         look = SceneObject(
-            draws.choice(options.shapes), parse_colour(draws.choice(palette)), 0, 0, size
+            rng.choice(options.shapes), parse_colour(rng.choice(palette)), 0, 0, size
         )
-        speed = side * draws.uniform(*_SPEEDS)
-        angle = draws.uniform(0, 2 * np.pi)
+        speed = side * rng.uniform(*_SPEEDS)
+        angle = rng.uniform(0, 2 * np.pi)
         if number in (0, count - 1):
             x, y = (centre - size / 2 for centre in meeting_place)
         else:
-            x, y = (draws.uniform(0, side - size) for _ in range(2))
+            x, y = (rng.uniform(0, side - size) for _ in range(2))
         velocity = speed * np.cos(angle), speed * np.sin(angle)
         motions.append(_Motion(look, (x, y), velocity, meeting_time))
     for frame in frames:
@@ -69,7 +69,7 @@ def moving_scenes(
 
 @dataclass
 class MovingScenes:
-    """One split of drawn clips, as scenes.
+    """One split of synthetic clips, as scenes.
 
     The training split holds `data.frames` frames of each clip, one after another, from a random
     moment on. The other splits hold the first frame of each clip.
@@ -87,6 +87,6 @@ class MovingScenes:
         if self.split != "train":
             return next(moving_scenes(self.options, self.split, index))
         clip, offset = divmod(index, self.options.frames)
-        draws = Draws("first frame", self.options.seed, clip)
-        first = draws.integer(0, DRAWN_FRAMES - self.options.frames)
+        rng = RandomStream("first frame", self.options.seed, clip)
+        first = rng.integer(0, SYNTHETIC_FRAMES - self.options.frames)
         return next(moving_scenes(self.options, "train", clip, [first + offset]))

@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from datamodules.sample import IGNORE, Colour, Scene, SceneObject
 from datamodules.synthetic.shapes import flat_image, stamp
-from datamodules.utils.draws import Draws
+from datamodules.utils.random_streams import RandomStream
 
 # In pixels of an image of 32.
 _SIDE = 32
@@ -29,12 +29,14 @@ def _outline(shape: str, side: int) -> NDArray[np.bool_]:
     return np.asarray(filled & ~inside)
 
 
-def outline_scene(draws: Draws, colours: list[Colour], shapes: Sequence[str], side: int) -> Scene:
+def outline_scene(
+    rng: RandomStream, colours: list[Colour], shapes: Sequence[str], side: int
+) -> Scene:
     """One outline for each colour. Their shapes differ as far as they can.
 
     No score counts a pixel where two cross.
     """
-    order = draws.shuffled(shapes)
+    order = rng.shuffled(shapes)
     mask = np.zeros((side, side), np.int16)
     layers = np.zeros((side, side), int)
     objects = []
@@ -42,8 +44,8 @@ def outline_scene(draws: Draws, colours: list[Colour], shapes: Sequence[str], si
         shape = order[index % len(order)]
         pixels = _outline(shape, side)
         height, width = pixels.shape
-        x = draws.integer(0, side - width)
-        y = draws.integer(0, side - height)
+        x = rng.integer(0, side - width)
+        y = rng.integer(0, side - height)
         window = np.s_[y : y + height, x : x + width]
         mask[window][pixels] = index + 1
         layers[window] += pixels

@@ -41,6 +41,7 @@ def paint(mask: NDArray[np.int16], pixels: NDArray[np.bool_], x: int, y: int, la
 
 
 def draw_mask(objects: tuple[SceneObject, ...], height: int, width: int) -> NDArray[np.int16]:
+    """Paints the objects from back to front, and returns the number of each pixel's object."""
     mask = np.zeros((height, width), np.int16)
     for label, item in enumerate(objects, 1):
         paint(mask, stamp(item.shape, item.size), item.x, item.y, label)
@@ -50,5 +51,6 @@ def draw_mask(objects: tuple[SceneObject, ...], height: int, width: int) -> NDAr
 def flat_image(
     mask: NDArray[np.int16], objects: tuple[SceneObject, ...], background: Colour = BACKGROUND
 ) -> NDArray[np.uint8]:
+    """Colours each pixel of a mask as its object, or as the background."""
     palette = np.array([background, *(item.colour for item in objects)], np.uint8)
     return palette.take(mask, axis=0)

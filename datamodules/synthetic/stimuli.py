@@ -13,8 +13,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from datamodules.utils.draws import Draws
 from datamodules.utils.errors import require
+from datamodules.utils.random_streams import RandomStream
 from datamodules.vocabulary import BACKGROUND, COLOURS, SHAPES, parse_colour
 
 TEXTURES = ("rows", "columns", "checks")
@@ -41,6 +41,8 @@ class Look(NamedTuple):
 
 
 class Placed(NamedTuple):
+    """Holds an object's look, place and size."""
+
     look: Look
     x: int  # of its box's corner
     y: int
@@ -52,7 +54,14 @@ class Placed(NamedTuple):
 
 @dataclass
 class Canvas:
-    """What stimuli are drawn from."""
+    """Says what probing stimuli are made of.
+
+    Args:
+        side: Side of the images, in pixels.
+        colours: Colours, by name or as '#rrggbb'.
+        shapes: Some of circle, square, triangle, diamond and cross.
+        seed: Seed of the stimuli.
+    """
 
     side: int = 112
     colours: Sequence[str] = field(default_factory=lambda: list(COLOURS))
@@ -81,38 +90,38 @@ class Canvas:
 
 
 def place(
-    draws: Draws, look: Look, corner: tuple[int, int], box: int, sizes: tuple[float, float]
+    rng: RandomStream, look: Look, corner: tuple[int, int], box: int, sizes: tuple[float, float]
 ) -> Placed:
     """The area is drawn afresh, with no regard to the look. A triangle of the largest just fits."""
-    area = round(draws.uniform(*sizes) * (box - 2) ** 2 / 2)
-    return Placed(look, *corner, box, area, (draws.uniform(-0.5, 0.5), draws.uniform(-0.5, 0.5)))
+    area = round(rng.uniform(*sizes) * (box - 2) ** 2 / 2)
+    return Placed(look, *corner, box, area, (rng.uniform(-0.5, 0.5), rng.uniform(-0.5, 0.5)))
 
 
-def scattered(draws: Draws, side: int, box: int, count: int) -> list[tuple[int, int]]:
+def scattered(rng: RandomStream, side: int, box: int, count: int) -> list[tuple[int, int]]:
     """Returns the corners of boxes that do not touch. One box fits all shapes, so it tells none."""
     while True:
         corners: list[tuple[int, int]] = []
         for _ in range(100):
-            x = draws.integer(0, side - box)
-            y = draws.integer(0, side - box)
+            x = rng.integer(0, side - box)
+            y = rng.integer(0, side - box)
             if all(max(abs(x - u), abs(y - v)) > box for u, v in corners):
                 corners.append((x, y))
             if len(corners) == count:
-                return draws.shuffled(corners)
+                return rng.shuffled(corners)
 
 
 def on_grid(
-    draws: Draws, looks: Sequence[Look], side: int, across: int, box: int | None = None
+    rng: RandomStream, looks: Sequence[Look], side: int, across: int, box: int | None = None
 ) -> tuple[Placed, ...]:
     """Puts objects into random cells of a grid, so their size does not follow their number."""
     cell = side // across
     box = box or cell
     objects = []
-    for look, number in zip(looks, draws.shuffled(range(across**2)), strict=False):
+    for look, number in zip(looks, rng.shuffled(range(across**2)), strict=False):
         row, column = divmod(number, across)
-        x = column * cell + draws.integer(0, cell - box)
-        y = row * cell + draws.integer(0, cell - box)
-        objects.append(place(draws, look, (x, y), box, (0.7, 1.0)))
+        x = column * cell + rng.integer(0, cell - box)
+        y = row * cell + rng.integer(0, cell - box)
+        objects.append(place(rng, look, (x, y), box, (0.7, 1.0)))
     return tuple(objects)
 
 
@@ -155,7 +164,9 @@ def render(objects: Sequence[Placed], side: int) -> NDArray[np.uint8]:
 
 
 @dataclass
-class Drawn:
+class SyntheticImages:
+    """Renders images of placed objects on demand."""
+
     side: int
     objects: list[tuple[Placed, ...]]
     draw: Callable[[Sequence[Placed], int], NDArray[np.uint8]] = render
@@ -169,7 +180,7 @@ class Drawn:
 
 def single_objects(
     canvas: Canvas, concepts: Sequence[str], images: int
-) -> tuple[Drawn, dict[str, list[str]]]:
+) -> tuple[SyntheticImages, dict[str, list[str]]]:
     """About `images` one-object images, as many of each combination (at least 12), and labels."""
     classes: dict[str, Sequence[str]] = {"colour": canvas.colours, "shape": canvas.shapes}
     classes |= {"size": list(SIZES), "position": list(POSITIONS), "texture": TEXTURES}
@@ -182,22 +193,22 @@ def single_objects(
     objects = list[tuple[Placed, ...]]()
     room = canvas.side - box
     for index, values in enumerate(combinations * rounds):
-        draws = Draws("single", canvas.seed, index)
+        rng = RandomStream("single", canvas.seed, index)
         given = dict(zip(concepts, values, strict=True))
         look = Look(
-            given.get("colour", draws.choice(canvas.colours)),
-            given.get("shape", draws.choice(canvas.shapes)),
+            given.get("colour", rng.choice(canvas.colours)),
+            given.get("shape", rng.choice(canvas.shapes)),
             given.get("texture", "plain"),
         )
-        x = draws.uniform()
-        y = draws.uniform()
+        x = rng.uniform()
+        y = rng.uniform()
         if "position" in given:
             right, low = POSITIONS[given["position"]]
             x = 0.6 * right + 0.4 * x
             y = 0.6 * low + 0.4 * y
         sizes = SIZES.get(given.get("size", ""), (0.5, 1.0))
-        objects.append((place(draws, look, (round(x * room), round(y * room)), box, sizes),))
+        objects.append((place(rng, look, (round(x * room), round(y * room)), box, sizes),))
     labels = {
         name: [c[position] for c in combinations] * rounds for position, name in enumerate(concepts)
     }
-    return Drawn(canvas.side, objects), labels
+    return SyntheticImages(canvas.side, objects), labels

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from datamodules.sample import Colour, Scene, SceneObject
 from datamodules.synthetic.shapes import flat_image, paint
-from datamodules.utils.draws import Draws
+from datamodules.utils.random_streams import RandomStream
 
 _PIECES = {
     "I": ["####"],
@@ -32,18 +32,18 @@ def _brightness(name: str, turns: int, cell: int) -> NDArray[np.floating]:
     return np.kron(np.rot90(cells, turns), bevel)
 
 
-def tetromino_scene(draws: Draws, colours: list[Colour], side: int) -> Scene | None:
+def tetromino_scene(rng: RandomStream, colours: list[Colour], side: int) -> Scene | None:
     """One piece for each colour, or None if they did not fit."""
     mask = np.zeros((side, side), np.int16)
     light = np.zeros((side, side))
     objects = []
     for label, colour in enumerate(colours, 1):
-        name = draws.choice(list(_PIECES))
-        piece = _brightness(name, draws.integer(0, 3), side // 7)
+        name = rng.choice(list(_PIECES))
+        piece = _brightness(name, rng.integer(0, 3), side // 7)
         height, width = piece.shape
         for _ in range(30):
-            x = draws.integer(0, side - width)
-            y = draws.integer(0, side - height)
+            x = rng.integer(0, side - width)
+            y = rng.integer(0, side - height)
             if not mask[y : y + height, x : x + width][piece > 0].any():
                 break
         else:

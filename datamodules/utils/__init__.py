@@ -1,1 +1,1 @@
-"""The ground floor, with no vision in it: errors, files, seeded draws and tables."""
+"""Helpers that know nothing of vision: errors, files, random numbers and tables."""

@@ -16,6 +16,7 @@ class UnreadableScene(InputError):
 
 
 def require(condition: object, message: str) -> None:
+    """Raises an `InputError` with this message unless the condition holds."""
     if not condition:
         raise InputError(message)
 

@@ -32,6 +32,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_file(path: Path, content: str | bytes) -> None:
+    """Writes a file whole, or leaves the earlier one as it was."""
     with replacing(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
@@ -50,6 +51,7 @@ def read_json(path: Path, limit: int = 64 * 2**20) -> dict[str, Any]:
 
 
 def read_json_value(path: Path, limit: int) -> Any:
+    """Reads any JSON value from a file of at most `limit` bytes."""
     try:
         if path.stat().st_size > limit:
             raise ValueError(f"it is larger than the limit of {limit / 2**20:.0f} MiB")
@@ -79,6 +81,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def cache_folder(option: str | Path = "auto") -> Path:
+    """Returns the folder of caches: the one given, $MVBA_CACHE, or ~/.cache/mvba."""
     if option != "auto":
         return Path(option).expanduser()
     shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mvba"

@@ -37,4 +37,5 @@ def imported_files(specs: Iterable[ComponentSpec]) -> dict[str, Path]:
 
 
 def is_installed(file: str | Path) -> bool:
+    """Says whether a source file belongs to an installed package."""
     return "site-packages" in str(file) or "dist-packages" in str(file)

@@ -21,7 +21,7 @@ _GIVEN_CLASSES: dict[str, type] = {}
 
 
 class ContractError(InputError, AssertionError):
-    """A class departs from the form that is due. `check_contract` promises an AssertionError."""
+    """A class departs from the expected form. `check_contract` promises an AssertionError."""
 
 
 @dataclass
@@ -129,6 +129,7 @@ def file_of(kind: type) -> Path | None:
 
 
 def file_digest(file: Path) -> str:
+    """Returns a hash of a source file, which is the same for either kind of line ending."""
     return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 

@@ -128,10 +128,10 @@ def _plain(cell: str) -> str:
     return f"-{match[1] or match[2]}" if match else cell
 
 
-def read_table(path: Path, due: Collection[str] = ()) -> Table:
+def read_table(path: Path, expected: Collection[str] = ()) -> Table:
     """Separated by , ; tab or |. Titles, notes, units, totals and empty rows are skipped.
 
-    The header is the first whole row with one of the columns that are `due`.
+    The header is the first whole row with one of the columns that are `expected`.
     """
     text = read_text(path, MAX_BYTES)
     require("\0" not in text, f"{path}: not a CSV file (it holds binary data); export it as CSV")
@@ -139,10 +139,10 @@ def read_table(path: Path, due: Collection[str] = ()) -> Table:
         rows = _rows(text)
     except csv.Error as error:
         raise InputError(f"{path}: not a readable CSV file ({error})") from error
-    return _as_table(path, rows, due)
+    return _as_table(path, rows, expected)
 
 
-def read_sheet(path: Path, due: Collection[str] = ()) -> Table:
+def read_sheet(path: Path, expected: Collection[str] = ()) -> Table:
     """The first sheet of an Excel or OpenDocument file, read as its CSV form would be."""
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -153,13 +153,13 @@ def read_sheet(path: Path, due: Collection[str] = ()) -> Table:
     except (CalamineError, OSError) as error:
         raise InputError(f"{path}: not a readable spreadsheet ({first_line(error)})") from error
     rows = [(line, [str(cell).strip() for cell in row]) for line, row in enumerate(sheet, 1)]
-    return _as_table(path, rows, due)
+    return _as_table(path, rows, expected)
 
 
-def _as_table(path: Path, rows: list[Row], due: Collection[str]) -> Table:
+def _as_table(path: Path, rows: list[Row], expected: Collection[str]) -> Table:
     rows = _content(rows)
     require(len(rows) > 1, f"{path}: has no rows of data below a header")
-    header, body = _header_and_body(path, rows, due)
+    header, body = _header_and_body(path, rows, expected)
     while body and _SUMMARY.fullmatch(word := next(filter(None, body[-1][1]))):
         if any(word in cells for _, cells in body[:-1]):  # a class, such as the size 'average'
             break
@@ -215,13 +215,13 @@ def _is_content(cells: list[str]) -> bool:
 
 
 def _header_and_body(
-    path: Path, rows: list[Row], due: Collection[str]
+    path: Path, rows: list[Row], expected: Collection[str]
 ) -> tuple[list[str], list[Row]]:
     widths = [max(i + 1 for i, cell in enumerate(cells) if cell) for _, cells in rows[:_SNIFFED]]
     usual_width = Counter(widths[1:]).most_common(1)[0][0]
     whole = [index for index, width in enumerate(widths) if width >= usual_width]
-    with_due = [index for index in whole if {*map(column_key, rows[index][1])} & {*due}]
-    first = (with_due or whole)[0]
+    with_expected = [index for index in whole if {*map(column_key, rows[index][1])} & {*expected}]
+    first = (with_expected or whole)[0]
     require(
         any(cell and not _NUMBER.fullmatch(cell) for cell in rows[first][1]),
         f"{path}: its first row must name the columns",

@@ -37,11 +37,14 @@ _UNUSED_HOOKS = set(filter(_HOOK.fullmatch, dir(LightningModule))) - {
 def wrapped(
     spec: ComponentSpec, image_size: int, slots: int, frames: int, net: nn.Module | None = None
 ) -> "CustomModel":
-    """Wraps a user's module. It is built from `spec`, unless it is given as `net`.
+    """Wraps a user's module, so that it meets the contract of our models.
 
     Args:
+        spec: Names its class and its arguments.
+        image_size: Side of the images that it gets.
         slots: The number that the baselines get, unless the net's masks give one.
         frames: The length of a training clip.
+        net: The module, if it is built already.
     """
     if net is None:
         net = spec.build("a constructor that takes model.architecture.init_args alone")

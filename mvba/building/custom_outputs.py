@@ -26,7 +26,7 @@ _TAKEN_NAMES = ("class", "all", "published")  # mbo_class, for one, is another s
 _SUM_TOLERANCE = 0.02  # bf16 has two to three digits
 _MOST_OBLONG = 2  # how many times as wide as high a label map may be, or the reverse
 
-# The scales on which people rebuild images, each with the mean and the spread that undo it.
+# The scales on which people reconstruct images, each with the mean and the spread that undo it.
 _OTHER_SCALES = {
     "from -1 to 1": ([0.5] * 3, [0.5] * 3),
     "from 0 to 255": ([0.0] * 3, [1 / 255] * 3),
@@ -120,16 +120,18 @@ def _check_slots(slots: Tensor, masks: Tensor) -> None:
         raise WrongForm(f"returns `slots` as {describe(slots)} beside `masks` as {describe(masks)}")
 
 
-def _check_reconstruction(rebuilt: Tensor, images: Tensor) -> None:
+def _check_reconstruction(reconstructed: Tensor, images: Tensor) -> None:
     """An untrained model may give any values. A scale is wrong only if another one fits well."""
-    if rebuilt.shape != images.shape:
-        raise WrongForm(f"returns `reconstruction` as {describe(rebuilt)} for {describe(images)}")
+    if reconstructed.shape != images.shape:
+        raise WrongForm(
+            f"returns `reconstruction` as {describe(reconstructed)} for {describe(images)}"
+        )
 
-    error = (rebuilt.clamp(0, 1) - images).square().mean()
+    error = (reconstructed.clamp(0, 1) - images).square().mean()
     error_of_mean_colour = images.var((2, 3)).mean()
     for scale, units in _OTHER_SCALES.items():
         mean, spread = images.new_tensor(units)[..., None, None]
-        other_error = (rebuilt * spread + mean - images).square().mean()
+        other_error = (reconstructed * spread + mean - images).square().mean()
         if other_error < min(error / 2, error_of_mean_colour / 2):
             raise WrongForm(f"returns a `reconstruction` that is {scale}")
 
@@ -158,6 +160,7 @@ def _in_our_types(out: Decomposition, frames: int) -> Decomposition:
 
 
 def describe(value: Any) -> str:
+    """Describes a value's type and shape, for a message."""
     if isinstance(value, Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
     if isinstance(value, Mapping):

@@ -23,6 +23,8 @@ _FORM = (
 
 
 class OwnOptimizer(NamedTuple):
+    """Holds the optimiser and the schedulers that a user's model returned."""
+
     optimizer: Optimizer
     schedulers: list[dict[str, Any]]  # each as Lightning's `lr_scheduler` entry
 

@@ -130,11 +130,11 @@ def _departure(
         expected = inputs[0].shape if letters == "x" else [axes.get(a, a) for a in letters.split()]
         lengths = zip(expected, part.shape, strict=False)
         if part.ndim != len(expected) or any(isinstance(a, int) and a != b for a, b in lengths):
-            return f"returns shape ({_listed(part.shape)}) where ({_listed(expected)}) is due"
+            return f"returns shape ({_listed(part.shape)}) where ({_listed(expected)}) is expected"
         if not part.is_floating_point():
             return f"returns {part.dtype} values, not floats"
         if name == "maps" and (part < 0).any():
-            return "returns maps with negative values, where weights are due"
+            return "returns maps with negative values, where weights are expected"
     return None
 
 

@@ -36,6 +36,7 @@ class Step(NamedTuple):
 
 
 def read_step(outputs: Any, batch: ImageBatch) -> Step:
+    """Reads what a validation or test step returned. It raises if there is nothing to score."""
     parts = vars(outputs) if isinstance(outputs, Decomposition) else outputs
     require(
         isinstance(parts, Mapping) and {"reconstruction", "masks"} & parts.keys(),
@@ -109,8 +110,10 @@ def _with_raw_reconstruction(step: Step, score: Callable[[Decomposition, Any], S
     if step.raw is None or not scores:
         return scores
 
-    rebuilt = "features" if step.out.reconstruction is None else "reconstruction"
-    differs = (getattr(step.raw, rebuilt) != getattr(step.out, rebuilt)).flatten(1).any(1)
+    reconstructed = "features" if step.out.reconstruction is None else "reconstruction"
+    differs = (
+        (getattr(step.raw, reconstructed) != getattr(step.out, reconstructed)).flatten(1).any(1)
+    )
     rows = differs.nonzero()[:, 0].tolist()
     raw_scores = {name: values.clone() for name, values in scores.items()}
     if rows:
@@ -166,8 +169,8 @@ class SegmentationMetrics(Scoring):
         def conjunctions(out: Decomposition, rows: Any) -> Scores:
             if out.reconstruction is None or truth.shape[1:] != batch.images.shape[2:]:
                 return {}
-            rebuilt = out.reconstruction[rows].float().cpu()
-            return conjunction_scores(rebuilt, batch.images[rows].cpu(), truth[rows])
+            reconstructed = out.reconstruction[rows].float().cpu()
+            return conjunction_scores(reconstructed, batch.images[rows].cpu(), truth[rows])
 
         return scores | _with_raw_reconstruction(step, conjunctions)
 

@@ -11,6 +11,8 @@ _SHOWN = ("train/loss", "val/fg_ari", "val/video_fg_ari")
 
 
 class ProgressReport(StepCallback):
+    """Shows the steps that are done and the time that is left."""
+
     def __init__(self) -> None:
         self._open = ExitStack()
         self._note = ""

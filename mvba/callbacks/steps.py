@@ -85,6 +85,7 @@ class StopOnDivergence(StepCallback):
 
 
 def diverged(what: str, step: int) -> Diverged:
+    """Returns the error for a value that is no longer finite."""
     return Diverged(f"training diverged: {what} is not finite at step {step}")
 
 

@@ -17,7 +17,7 @@ _COMMANDS = {
     "compare": "paired statistics on run folders or CSV files",
     "runs": "list the runs below a folder, with their validation scores",
     "probe": "measure binding in a vision model, layer by layer",
-    "data": "look at a data set, or export drawn scenes and pairs",
+    "data": "look at a data set, or export synthetic scenes and pairs",
 }
 
 

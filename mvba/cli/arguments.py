@@ -63,10 +63,12 @@ _EXAMPLES = {
 
 
 def path(text: str) -> Path:
+    """Converts an option to a path, in which ~ is the home folder."""
     return Path(text).expanduser()
 
 
 def listed(text: str) -> list[str]:
+    """Splits an option at its commas."""
     return [part.strip() for part in text.split(",") if part.strip()]
 
 

@@ -58,6 +58,7 @@ def _column_mapping(entries: list[str], metrics: set[str]) -> dict[str, str]:
 
 
 def main(argv: list[str]) -> None:
+    """Runs `mvba compare`."""
     given, settings = _parse(argv)
     lower_is_better = {*LOWER_IS_BETTER, *given.lower_is_better} - {*given.higher_is_better}
     metrics = lower_is_better | HIGHER_IS_BETTER | {*given.higher_is_better}
@@ -66,16 +67,16 @@ def main(argv: list[str]) -> None:
     from mvba.evaluation.wandb_media import log_comparison
     from mvba.study.analysis import analyse
     from mvba.study.arms import name_arms
+    from mvba.study.postprocessing import with_same_postprocessing
     from mvba.study.results import save_comparison
     from mvba.study.scores import map_columns, read_inputs, require_same_images, with_runs_below
-    from mvba.study.terms import put_on_same_terms
 
     inputs = read_inputs(with_runs_below(given.inputs), {*metrics, *mapping})
     require(
         len(inputs) > 1,
         "compare needs two or more run folders or CSV files, or a CSV file with an `arm` column",
     )
-    terms = put_on_same_terms(inputs, given.postprocess)
+    postprocessing = with_same_postprocessing(inputs, given.postprocess)
     map_columns(inputs, mapping, given.metric)
     require_same_images(inputs)
     name_arms(inputs)
@@ -83,7 +84,7 @@ def main(argv: list[str]) -> None:
     require(len(arms) > 1, f"{given.inputs[0]}: it has only the arm {arms[0]}")
     contrasts = planned_pairs(given.contrasts, arms)
     plan = Plan(arms, contrasts, given.metric, given.margin, lower_is_better, table=given.table)
-    analysis = analyse(inputs, plan, terms)
+    analysis = analyse(inputs, plan, postprocessing)
     require(
         len(analysis.comparisons),
         f"{' and '.join(arms[:2])} have no metric in common, on images or on two seeds they share",

@@ -11,6 +11,7 @@ from mvba.storage.folder import locked
 
 
 def main(argv: list[str]) -> None:
+    """Runs `mvba data`."""
     parser = Parser("data", __doc__, Config, prefix="data.")
     parser.add_config()
     parser.add_argument("--out", type=path, metavar="DIR", required=True)
@@ -28,7 +29,7 @@ def main(argv: list[str]) -> None:
     for kind in given.export:
         require(not (given.out / kind).exists(), f"--out: {given.out / kind} exists already")
     require(
-        "scenes" not in given.export or not options.is_drawn or options.train_scenes,
+        "scenes" not in given.export or not options.is_synthetic or options.train_scenes,
         "--export scenes: an endless stream cannot be written; set data.train_scenes",
     )
     require(
@@ -41,7 +42,7 @@ def main(argv: list[str]) -> None:
     from datamodules.scenes import SceneDataModule
     from mvba.report.data import save_data_report
 
-    stored = None if options.is_drawn else open_stored(options, is_draft=True)
+    stored = None if options.is_synthetic else open_stored(options, is_draft=True)
     data = SceneDataModule(options, stored=stored)
     say(f"Data: {data.describe()}")
     sample = data.inspect()

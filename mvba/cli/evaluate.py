@@ -10,6 +10,7 @@ from mvba.storage.folder import read_evaluation_meta
 
 
 def main(argv: list[str]) -> None:
+    """Runs `mvba evaluate`."""
     parser = Parser(
         "evaluate", __doc__, Config, prefix=("data.", "model.", "postprocess", "seed", "wandb.")
     )

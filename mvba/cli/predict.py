@@ -11,6 +11,7 @@ from mvba.out_folder import PREDICTION, require_writable
 
 
 def main(argv: list[str]) -> None:
+    """Runs `mvba predict`."""
     keys = ("model.", "postprocess", "seed", "data.image_size", "data.fit", "data.crop")
     parser = Parser("predict", __doc__, Config, prefix=keys)
     parser.add_model_source()
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> None:
     )
     model = opened.model.with_slots(given.slots) if given.slots else opened.model
     # A model that was trained on stored images gets these framed as they were. Others get it whole.
-    trained_on = DataOptions() if opened.config.data.is_drawn else opened.config.data
+    trained_on = DataOptions() if opened.config.data.is_synthetic else opened.config.data
     data = replace(trained_on, **{key.removeprefix("data."): x for key, x in framing.items()})
     model = model.changed(postprocess=resolve(opened.settings, start=opened.config).postprocess)
     model.to(pick_device(given.device, "--device"))

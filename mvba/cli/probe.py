@@ -15,6 +15,8 @@ from probing.options import Files, ProbeOptions
 
 @dataclass
 class ProbeConfig(ProbeOptions):
+    """Holds the config of `mvba probe`."""
+
     __doc__ = f"""{ProbeOptions.__doc__}
         scorecard: The version of the scorecard to write, which `--config scorecard` sets.
     """
@@ -65,6 +67,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, ProbeConfig]:
 
 
 def main(argv: list[str]) -> None:
+    """Runs `mvba probe`."""
     given, config = _parse(argv)
 
     from mvba.cli.probed_models import open_models

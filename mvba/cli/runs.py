@@ -15,6 +15,7 @@ _SCORES = ("loss", "mse", "feature_mse", "fg_ari", "mbo", "video_fg_ari")
 
 
 def main(argv: list[str]) -> None:
+    """Runs `mvba runs`."""
     parser = Parser("runs", __doc__)
     about = "the folder to search, at any depth (default: runs)"
     parser.add_argument("folder", type=path, nargs="?", default="runs", metavar="DIR", help=about)

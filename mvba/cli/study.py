@@ -29,11 +29,11 @@ from mvba.study.design import Cell, expand
 from mvba.study.folder import StudyFolder
 from mvba.study.launch import run_cells, wandb_group
 from mvba.study.options import Plan, StudyConfig
+from mvba.study.postprocessing import as_scored
 from mvba.study.published import PaperResults, read_published, save_beside
 from mvba.study.rescoring import evaluations_on_same_images, shifts_for
 from mvba.study.scores import read_scores, require_same_images
 from mvba.study.search import Search, choose
-from mvba.study.terms import as_scored
 
 _PATIENCE = 600  # seconds; array jobs that start together take turns at the folder
 
@@ -94,6 +94,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, StudyFolder, StudyConfig, list[C
 
 
 def main(argv: list[str]) -> int:
+    """Runs `mvba study`, and returns its exit status."""
     given, folder, config, cells, plan = _parse(argv)
     folder.number(cells)
     if given.dry_run or given.status:

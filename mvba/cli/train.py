@@ -16,6 +16,7 @@ _ONLY_IN_WANDB = ("--arm=", "--resolved=", "--_wandb=")  # keys of a run's confi
 
 
 def main(argv: list[str]) -> int:
+    """Runs `mvba train`, and returns its exit status."""
     parser = Parser("train", __doc__, Config)
     parser.add_config()
     parser.add_argument(

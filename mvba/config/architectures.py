@@ -66,6 +66,7 @@ def table_name(text: str) -> str | None:
 
 
 def is_ours(options: ModelOptions) -> bool:
+    """Says whether the options name a shipped model."""
     return options.architecture.class_path in ARCHITECTURES
 
 
@@ -115,6 +116,7 @@ def custom_classes(options: ModelOptions) -> list[str]:
 
 
 def class_of(name: str) -> Any:
+    """Imports the class of a shipped model by its name."""
     return pkgutil.resolve_name(f"mvba.models.{ARCHITECTURES[name].class_path}")
 
 
@@ -125,6 +127,7 @@ def parameters_of(name: str) -> Mapping[str, inspect.Parameter]:
 
 
 def takes(options: ModelOptions, argument: str) -> bool:
+    """Says whether the chosen model's constructor has this argument."""
     return argument in parameters_of(options.architecture.class_path)
 
 

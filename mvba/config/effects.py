@@ -10,7 +10,7 @@ from mvba.config.model_options import is_model_argument
 from mvba.config.options import ARCHITECTURE, DATASET, INIT_ARGS, Config, settings_of
 from mvba.dotted import Settings
 
-_DRAWN_ONLY = (
+_SYNTHETIC_ONLY = (
     *("kind", "min_objects", "max_objects", "shapes", "colours", "any_colour", "same_colour"),
     *("overlap", "seed", "held_out", "draw_held_out", "train_scenes", "test_scenes"),
 )
@@ -64,10 +64,10 @@ def _is_unset(key: str, value: object) -> bool:
 
 def _unused_in_data(data: DataOptions) -> dict[str, str]:
     no_dataset = {} if data.dataset.class_path else {"dataset.init_args": "data.dataset is not set"}
-    if not data.is_drawn:
+    if not data.is_synthetic:
         option = data.origin.partition(":")[0]
         unused = no_dataset | dict.fromkeys(
-            _DRAWN_ONLY, f"it is for drawn scenes, and {option} is set"
+            _SYNTHETIC_ONLY, f"it is for synthetic scenes, and {option} is set"
         )
         if data.root is None:
             unused |= dict.fromkeys(OF_FILES, "it is for the files of data.root, and not a Dataset")

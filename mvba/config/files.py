@@ -30,6 +30,8 @@ _MODEL_KEYS = {ARCHITECTURE, "model.backbone", "model.variant"}
 
 
 class ConfigFile(NamedTuple):
+    """Holds the settings that one config file gives."""
+
     path: Path
     settings: Settings  # its own, without those of the files that it extends
     fallback: dict[str, Any]  # a protocol's model, or a model's protocol, if no other is named

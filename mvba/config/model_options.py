@@ -83,7 +83,7 @@ class ModelOptions:
         slots: Number of slots: the most objects in a scene, plus one for the background.
         slot_dim: Size of a slot.
         iterations: Rounds of Slot Attention.
-        backbone: Rebuild this frozen backbone's patch features, not pixels.
+        backbone: Reconstruct this frozen backbone's patch features, not pixels.
         masks: Where the masks come from; auto takes what scored better at the last validation.
         arguments: The other arguments of one of our models. Each has the key `model.NAME`.
     """

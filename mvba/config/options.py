@@ -28,12 +28,12 @@ class OptimizerOptions:
         muon_factor: Muon's learning rate, as a multiple of lr.
         beta2: Adam's second beta.
         weight_decay: Decoupled weight decay, for adamw and muon; null for 0.01 under adamw, else 0.
-        warmup_steps: Steps over which the rate rises from 0.
+        warmup_steps: Steps over which the learning rate rises from 0.
         schedule: After the warm-up, linear stays level and then falls in a line. cosine falls
             along half a cosine, over all the remaining steps.
         decay: The last share of the run, over which a linear schedule falls to 0; 0 for none.
         clip: Largest gradient norm; 0 for no limit.
-        half_life: Steps over which the rate halves, again and again; 0 for never.
+        half_life: Steps over which the learning rate halves, again and again; 0 for never.
         half_life_from: The step at which that begins.
     """
 
@@ -73,7 +73,7 @@ class TrainerOptions:
         keep_every: Steps between checkpoints that are kept, as step-N.ckpt; 0 for none.
         validate_every: Steps between validations.
         val_loss: val/loss is the model's training loss on the validation scenes, or else only the
-            squared error of what it rebuilds.
+            squared error of what it reconstructs.
         evaluate_on: The split that the last checkpoint is scored on. Use val while you tune, so
             that no test score can guide a choice.
         log_every: Steps between rows of metrics.csv.
@@ -237,4 +237,5 @@ def merged(*layers: Settings) -> Settings:
 
 
 def settings_of(config: Any) -> Settings:
+    """Returns a config's values by their dotted keys."""
     return dict(flatten(as_dict(config)))

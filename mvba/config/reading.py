@@ -149,6 +149,7 @@ def _is_section(key: str, types: Mapping[str, Any]) -> bool:
 
 
 def require_known(spelled: str, source: str = "", kind: type = Config) -> None:
+    """Raises if no config key is spelled so, and suggests the nearest one."""
     types = key_types(kind)
     key, _ = _split_key(spelled, types)
     if _type_of(key, kind) or (key == "postprocess" and _is_section(key, types)):
@@ -297,22 +298,25 @@ def build(*layers: Settings, kind: Any = Config) -> Any:
 
 def with_absolute_paths(config: Config) -> Config:
     """Lets a run find its data from any working folder."""
-    config.data = with_whole_paths(config.data)
+    config.data = data_with_absolute_paths(config.data)
     return config
 
 
-def with_whole_paths(data: DataOptions) -> DataOptions:
-    def whole(path: str) -> str:
+def data_with_absolute_paths(data: DataOptions) -> DataOptions:
+    """Returns the data options with absolute paths, so that they hold in any working folder."""
+
+    def absolute(path: str) -> str:
         return os.path.abspath(Path(path).expanduser())
 
     dataset = data.dataset
     file, _, name = (dataset.class_path or "").rpartition(":")
     if file.endswith(".py"):
-        dataset = replace(dataset, class_path=f"{whole(file)}:{name}")
-    root = None if data.root is None else whole(data.root)
-    unlabelled = data.unlabelled and list(map(whole, data.unlabelled))
+        dataset = replace(dataset, class_path=f"{absolute(file)}:{name}")
+    root = None if data.root is None else absolute(data.root)
+    unlabelled = data.unlabelled and list(map(absolute, data.unlabelled))
     return replace(data, root=root, unlabelled=unlabelled, dataset=dataset)
 
 
 def to_yaml(config: Config) -> str:
+    """Returns a whole config as YAML."""
     return yaml.safe_dump(as_dict(config), sort_keys=False, allow_unicode=True)

@@ -16,7 +16,7 @@ from mvba.dotted import Settings
 
 C = TypeVar("C", bound=Config)
 
-# Scripts pass these for drawn and stored data alike, so they get a note and not a refusal.
+# Scripts pass these for synthetic and stored data alike, so they get a note and not a refusal.
 _SIZE_KEYS = ("data.train_scenes", "data.test_scenes")
 
 

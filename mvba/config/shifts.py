@@ -1,4 +1,4 @@
-"""Shifts: drawn test sets that differ from a model's training scenes in one way."""
+"""Shifts: synthetic test sets that differ from a model's training scenes in one way."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -47,7 +47,10 @@ SHIFTS: dict[str, Callable[[DataOptions], Changes | str]] = {
 
 def shifted(names: Sequence[str], data: DataOptions, option: str) -> dict[str, Changes]:
     """The `data` keys that each shift sets. `all` stands for those that apply."""
-    require(not names or data.is_drawn, f"{option}: shifts are of drawn scenes, not of stored ones")
+    require(
+        not names or data.is_synthetic,
+        f"{option}: shifts are of synthetic scenes, not of stored ones",
+    )
     wanted = [name for given in names for name in (SHIFTS if given == "all" else [given])]
     shifts = {}
     for name in wanted:

@@ -39,6 +39,8 @@ _TUNED_ON: dict[Split, str] = {
 
 
 class Tuned(NamedTuple):
+    """Holds a baseline with the setting that scored best."""
+
     setting: str  # for the report
     method: Baseline
     is_fitted: bool = False  # whether its masks get the model's post-processing
@@ -171,10 +173,10 @@ class BaselineScorer:
     def _score_mean_image(self) -> dict[str, float]:
         def scores(batch: Batch) -> dict[str, Tensor]:
             images = batch.images
-            rebuilt = self._mean_image.expand_as(images)
-            values = reconstruction_scores(rebuilt, images)
+            reconstructed = self._mean_image.expand_as(images)
+            values = reconstruction_scores(reconstructed, images)
             if batch.masks is not None and batch.masks.shape[1:] == images.shape[2:]:
-                values |= conjunction_scores(rebuilt, images, batch.masks)
+                values |= conjunction_scores(reconstructed, images, batch.masks)
             return values
 
         return _means(map(scores, self.data.in_order("test")))

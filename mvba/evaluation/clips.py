@@ -8,7 +8,7 @@ from mvba.dotted import Settings
 from mvba.evaluation.scored_data import scored_data
 from mvba.evaluation.sources import OpenedModel
 
-_DRAWN_CLIPS = 100
+_SYNTHETIC_CLIPS = 100
 
 
 def as_clips(opened: OpenedModel) -> Settings:
@@ -18,9 +18,9 @@ def as_clips(opened: OpenedModel) -> Settings:
     if options.frames == 1:
         settings |= {"data.frames": 2, "data.batch_size": 2 * options.batch_size}
 
-    if options.is_drawn:
+    if options.is_synthetic:
         if options.frames == 1 and "data.test_scenes" not in opened.asked:
-            settings["data.test_scenes"] = _DRAWN_CLIPS
+            settings["data.test_scenes"] = _SYNTHETIC_CLIPS
         return settings
 
     if "data.fit" not in opened.asked:  # so that no part of a frame is left out

@@ -13,9 +13,9 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from datamodules.sample import Split
 from datamodules.scenes import SceneDataModule
-from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import InputError, require
 from datamodules.utils.files import read_json
+from datamodules.utils.random_streams import stable_hash
 from datamodules.utils.tables import write_table
 from mvba.config.effects import experiment_changes
 from mvba.config.files import Files
@@ -59,15 +59,27 @@ def evaluate(
     predictions: str | Path | None = None,
     split: Split = "test",
 ) -> Path:
-    """Scores a model beside the baselines, as `mvba evaluate` does. Returns the folder it wrote.
+    """Scores a model beside the baselines, as `mvba evaluate` does. Bad input raises `InputError`.
 
         mvba.evaluate(net, {"data.test_scenes": 200}, config="textured", out="runs/mine")
 
-    `model` is an nn.Module, whatever `mvba.load` takes, a baseline's name, or a class as
-    "mine.py:Net". A module is left as it was. With `video`, objects are tracked through whole
-    clips. In place of a model, `predictions` is a folder of label maps that another program wrote.
-    With `split="val"`, the validation scenes are scored in place of the test scenes.
-    The result has summary.json, per_image.csv and report.html. Bad input raises `InputError`.
+    Args:
+        model: An nn.Module, whatever `mvba.load` takes, a baseline's name, or a class as
+            "mine.py:Net". A module is left as it was.
+        settings: Config keys, such as those of the data.
+        config: The shipped configs or YAML files that the settings are laid over.
+        out: The folder to write to.
+        weights: A file of weights for a class that `model` names.
+        shifts: Other synthetic test sets to score too, or "all".
+        device: auto, cpu, cuda or mps.
+        allow_imports: Import the classes that a checkpoint names, which runs their files.
+        video: Track objects through whole clips.
+        predictions: In place of a model, a folder of label maps that another program wrote, or
+            COCO's results file.
+        split: "val" scores the validation scenes in place of the test scenes.
+
+    Returns:
+        The folder, which has summary.json, per_image.csv and report.html.
     """
     given = checked(settings or {})
     slots = given.pop("model.slots", None)

@@ -53,6 +53,7 @@ class Predictions(SlotModel):
 def open_predictions(
     folder: Path, settings: Settings, configs: Files, slots: int | None
 ) -> OpenedModel:
+    """Wraps another program's predictions as a model that can be scored."""
     is_results_file = folder.is_file() and folder.suffix.lower() == ".json"
     require(
         folder.is_dir() or is_results_file,
@@ -74,11 +75,14 @@ def open_predictions(
 
 
 def evaluation_of_predictions(built: Built, data: SceneDataModule) -> Evaluation:
+    """Scores such predictions on the test split."""
     model = built.predictor.model
     assert isinstance(model, Predictions)
     is_video = data.options.frames > 1
     require(data.batch("test", [0]).masks is not None, "--predictions: the data has no true masks")
-    require(not (is_video and data.options.is_drawn), "--predictions: videos must be stored ones")
+    require(
+        not (is_video and data.options.is_synthetic), "--predictions: videos must be stored ones"
+    )
     require(
         not (is_video and built.predictor.postprocess.steps(is_video)),
         "--predictions: those of videos are scored as they are, without --postprocess",

@@ -160,9 +160,9 @@ def _write_result(
     write_file(out / f"{name}_segments.png", png(segment_image(segments)))
     write_file(out / f"{name}_overlay.png", png(overlay(image, segments)))
     if "reconstruction" in arrays:
-        rebuilt = Image.fromarray(arrays["reconstruction"][0].transpose(1, 2, 0))
+        reconstructed = Image.fromarray(arrays["reconstruction"][0].transpose(1, 2, 0))
         canvas = Image.new("RGB", image.size)
-        canvas.paste(rebuilt.resize(size, Image.Resampling.BILINEAR), box)
+        canvas.paste(reconstructed.resize(size, Image.Resampling.BILINEAR), box)
         write_file(out / f"{name}_reconstruction.png", png(canvas))
     parts = {"slots": result.slots, "masks": result.masks, "presence": result.presence}
     kept: dict[str, Any] = {key: part[0].numpy() for key, part in parts.items() if part is not None}

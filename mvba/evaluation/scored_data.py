@@ -33,12 +33,12 @@ def scored_data(opened: OpenedModel, options: DataOptions) -> KeptData:
     is_manifest_asked = is_root_asked and is_manifest(Path(str(options.root)))
     if run and lists_alike and not is_manifest_asked:
         kept = kept_data(run, options)
-        if options.is_drawn or (kept.stored and not is_root_asked):
+        if options.is_synthetic or (kept.stored and not is_root_asked):
             return kept
         if kept.stored and kept.is_unchanged and not _has_further_images(kept.stored):
             return kept
 
-    if options.is_drawn:
+    if options.is_synthetic:
         return KeptData(None, False)
     stored = open_stored(options)
     is_runs_own = is_manifest_asked and run and run.info["data_fingerprint"] == stored.fingerprint()
@@ -87,7 +87,7 @@ def leave_out_training_images(
 def _synthetic_training_images(opened: OpenedModel, scored: StoredData) -> Signatures | None:
     """Generates them again, if the test images are of their size."""
     trained = opened.config.data
-    if not (trained.is_drawn and trained.train_scenes):
+    if not (trained.is_synthetic and trained.train_scenes):
         return None
     if scored.splits["test"].item(0).image.size != (trained.image_size,) * 2:
         return None

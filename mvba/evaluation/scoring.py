@@ -203,7 +203,7 @@ class Evaluation:
 
 def _print_scores(summary: pd.DataFrame, raw_summary: pd.DataFrame, steps: list[str]) -> None:
     if not len(summary):
-        say("No score applies: the model rebuilds nothing, and the images have no true masks.")
+        say("No score applies: the model reconstructs nothing, and the images have no true masks.")
         return
 
     shown = with_raw(summary, raw_summary) if steps else summary

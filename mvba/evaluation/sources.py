@@ -32,6 +32,8 @@ ModelSource = str | Path | nn.Module
 
 @dataclass
 class OpenedModel:
+    """Holds a model that the user named, with the config and the options that go with it."""
+
     model: Predictor
     config: Config  # as it was trained, or as the user's options describe it
     settings: Settings = field(

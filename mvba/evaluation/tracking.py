@@ -31,11 +31,14 @@ _ANIMATION_SIDE = 640
 
 
 def track(model: ModelSource, frames: Any, method: str | None = None) -> Decomposition:
-    """Splits frames, T x 3 x H x W in [0, 1], so that slot k stays one object throughout.
+    """Splits the frames of a video into objects, so that slot k stays one object throughout.
 
-    `model` is whatever `evaluate` takes. Under the method `carried`, the model follows the objects
-    itself. Under `memory`, and the baselines `overlap` and `colour`, the segments of each frame are
-    linked to those before. The default is `carried` if the model can do that, and else `memory`.
+    Args:
+        model: Whatever `evaluate` takes.
+        frames: T x 3 x H x W in [0, 1].
+        method: Under `carried`, the model follows the objects itself. Under `memory`, and the
+            baselines `overlap` and `colour`, each frame's segments are linked to those before. The
+            default is `carried` if the model can do that, and else `memory`.
     """
     frames = checked_images(frames)
     # A module of the user's does not say what size it takes, so it gets that of the frames,

@@ -13,6 +13,7 @@ from mvba.storage.folder import read_evaluation_meta
 
 
 def log_evaluation(run: WandbRun, folder: Path) -> None:
+    """Logs an evaluation's scores, pictures and report to W&B."""
     meta = read_evaluation_meta(folder)
     split = meta["split"]
     summary = pd.read_csv(folder / "floors.csv")
@@ -40,6 +41,7 @@ def log_evaluation(run: WandbRun, folder: Path) -> None:
 
 
 def log_comparison(run: WandbRun, folder: Path, step: int) -> None:
+    """Logs a comparison's tables to W&B."""
     for name in ("comparisons", "summary", "seeds", "shifts"):
         if (folder / f"{name}.csv").exists():
             run.log_table(f"study/{name}", pd.read_csv(folder / f"{name}.csv"), step)

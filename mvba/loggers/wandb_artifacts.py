@@ -47,6 +47,8 @@ class Address(NamedTuple):
 
 
 class Download(NamedTuple):
+    """Says where an artifact was saved, and which version it is."""
+
     folder: Path  # holds last.ckpt, and best.ckpt if the run had one
     address: Address  # with the number of its version, which stays when `latest` moves on
 

@@ -27,10 +27,12 @@ _STAGING = ("WANDB_DATA_DIR", "WANDB_CACHE_DIR")
 
 
 def random_id() -> str:
+    """Returns a new id for a W&B run."""
     return os.urandom(5).hex()
 
 
 def new_run_id() -> str:
+    """Returns the id that a sweep's agent has set, or else a new one."""
     return os.environ.get("WANDB_RUN_ID") or random_id()
 
 

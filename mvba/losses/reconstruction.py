@@ -1,4 +1,4 @@
-"""The reconstruction loss on sampled pixels, and the two costs on masks."""
+"""The reconstruction loss on sampled pixels, and the two loss terms on masks."""
 
 import torch
 import torch.nn.functional as F

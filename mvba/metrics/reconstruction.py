@@ -1,4 +1,4 @@
-"""How well each image is rebuilt. Inputs are B x 3 x H x W in [0, 1]; each score is B long."""
+"""Scores of reconstruction. Inputs are B x 3 x H x W in [0, 1], and each score is B long."""
 
 from collections.abc import Callable
 
@@ -12,9 +12,9 @@ RECONSTRUCTION_KEYS = (*_KEYS, *(f"paper_{key}" for key in _KEYS))
 _LUMA = (0.299, 0.587, 0.114)
 
 
-def reconstruction_scores(rebuilt: Tensor, images: Tensor) -> dict[str, Tensor]:
+def reconstruction_scores(reconstructed: Tensor, images: Tensor) -> dict[str, Tensor]:
     """The usual four scores on [0, 1] pixels, and the paper's four on standardised ones."""
-    x = rebuilt.to(torch.float64, memory_format=torch.contiguous_format)
+    x = reconstructed.to(torch.float64, memory_format=torch.contiguous_format)
     y = images.to(torch.float64, memory_format=torch.contiguous_format)
     mean, std = map(x.new_tensor, PIXEL_UNITS["published"])
     error = x - y

@@ -35,11 +35,16 @@ Table = NDArray[np.float64]
 
 
 def score_masks(found: Any, truth: Any) -> pd.DataFrame:
-    """Scores any model's segments. Returns a row for each image, as in `per_image.csv`.
+    """Scores any model's segments against the true masks.
 
-    Both are N x H x W whole numbers, as tensors or arrays. Clips, N x T x H x W, are scored whole,
-    with a row for each, so an object that changes its segment is punished. Any values may name
-    the segments of `found`. In `truth`, 0 is the background and negative pixels are left out.
+    Clips, N x T x H x W, are scored whole, so an object that changes its segment is punished.
+
+    Args:
+        found: N x H x W whole numbers, as a tensor or an array. Any values may name the segments.
+        truth: The same shape, in which 0 is the background and negative pixels are left out.
+
+    Returns:
+        A row for each image or clip, as in per_image.csv.
     """
     segments = _as_labels(found, "found")
     truth = _as_labels(truth, "truth")
@@ -117,6 +122,7 @@ def _miou_with_background(table: Table) -> float:
 
 
 def contingency(segments: NDArray[np.integer], truth: NDArray[np.integer]) -> Table:
+    """Counts the pixels that each true object shares with each segment."""
     counted = truth >= 0
     if segments.min() < 0 or segments.max() >= segments.size:  # such as colours as ids
         segments = np.unique(segments, return_inverse=True)[1]
@@ -129,6 +135,7 @@ def contingency(segments: NDArray[np.integer], truth: NDArray[np.integer]) -> Ta
 
 
 def table_scores(table: Table) -> Scores:
+    """Computes the segmentation scores of one image from its contingency table."""
     objects = table[1:][table[1:].sum(1) > 0]
     if not len(objects):
         return Scores()

@@ -12,13 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from datamodules.discovery.groups import group_names, telling_paths, videos_by_name
+from datamodules.discovery.groups import distinctive_paths, group_names, videos_by_name
 from datamodules.discovery.names import folder_of, named_split, splits_in
 from datamodules.manifest import UNUSED, Record
 from datamodules.options import OF_FILES, DataOptions
 from datamodules.readers.base import Reader
 from datamodules.readers.coco import Coco
-from datamodules.readers.kinship import with_frame_numbers, with_kinship
 from datamodules.readers.migrate import DatasetWithOneSeed
 from datamodules.readers.opening import (
     list_layout,
@@ -29,6 +28,7 @@ from datamodules.readers.opening import (
 )
 from datamodules.readers.splits import Assignment, GroupNames, Splitter
 from datamodules.readers.stored import StoredData, fingerprint_of
+from datamodules.readers.videos_and_copies import with_frame_numbers, with_videos_and_groups
 from datamodules.sample import SPLITS
 from datamodules.utils.errors import InputError
 
@@ -109,7 +109,7 @@ def _splittings(reader: Reader, records: list[Record]) -> Iterator[list[Record]]
         return group_names(reader.source, own, states_videos)
 
     def as_0_2(scenes: list[int]) -> list[str]:  # it did not keep copies together
-        return videos_by_name(telling_paths([names[index] for index in scenes]))
+        return videos_by_name(distinctive_paths([names[index] for index in scenes]))
 
     def as_0_1(scenes: list[int]) -> list[str]:
         return [names[index] for index in scenes]
@@ -142,12 +142,12 @@ def _fingerprints(data: StoredData, damaged: Mapping[str, object] | None) -> lis
     def first_name(row: int) -> str:
         return data.reader_of(row).group_of(data.records[row]) or data.name(row)
 
-    first_marks = [
-        (f"{split}/{first_name(row)}", data.image_marks[row])
+    first_fingerprints = [
+        (f"{split}/{first_name(row)}", data.image_fingerprints[row])
         for split in SPLITS
         for row in data.rows_of(split)
     ]
-    return [data.fingerprint(damaged), fingerprint_of(first_marks, damaged)]
+    return [data.fingerprint(damaged), fingerprint_of(first_fingerprints, damaged)]
 
 
 def _with_the_rest(reader: Reader, records: list[Record], listed: list[Record]) -> list[Record]:
@@ -155,5 +155,7 @@ def _with_the_rest(reader: Reader, records: list[Record], listed: list[Record]) 
     used = {record.image for record in records}
     records = records + [x._replace(split=UNUSED, masks=()) for x in listed if x.image not in used]
     return (
-        with_frame_numbers(with_kinship(reader.source, records)) if reader.names_tell else records
+        with_frame_numbers(with_videos_and_groups(reader.source, records))
+        if reader.names_tell
+        else records
     )

@@ -36,10 +36,12 @@ class Decomposition:
 
     @property
     def alpha_where(self) -> Tensor | None:
+        """The exponent of WHERE for each slot, B x K, if the model has one."""
         return self.slot_values.get("alpha_where")
 
     @property
     def alpha_what(self) -> Tensor | None:
+        """The exponent of WHAT for each slot, B x K, if the model has one."""
         return self.slot_values.get("alpha_what")
 
     @property

@@ -1,4 +1,4 @@
-"""DINOSAUR (Seitzer and others, 2023) with its MLP decoder: slots rebuild frozen ViT features.
+"""DINOSAUR (Seitzer and others, 2023) with its MLP decoder: slots reconstruct frozen ViT features.
 
 docs/reproduced.md lists where our config departs from the authors' settings.
 """

@@ -50,11 +50,11 @@ class Fast(SlotModel):
         rivalry: Let the slots see how much they duplicate each other.
         pixels: Pixels sampled from each image for the loss; 0 for all.
         edge_share: Share of those samples that goes to edges.
-        segment_cost: Weight of the cost of splitting a region among slots.
-        blur_cost: Weight of the cost of sharing a pixel among slots.
-        cost_ramp: Steps over which the costs grow to full weight.
+        segment_cost: Weight of the loss term for splitting a region among slots.
+        blur_cost: Weight of the loss term for sharing a pixel among slots.
+        cost_ramp: Steps over which those loss terms grow to full weight.
         carry: In a clip, start each frame's slots from those of the frame before.
-        contrast_cost: Weight of the cost of a carried slot that is unlike itself a frame later.
+        contrast_cost: Weight of the loss term that keeps a carried slot alike in the next frame.
         alpha: Give every slot this α, in place of its variant's learned α or 1. Of two numbers,
             the first is for WHERE and the second for WHAT.
         alpha_min: The lowest α that can be learned. It starts near 1.6 and stays under 3.
@@ -234,7 +234,7 @@ class Fast(SlotModel):
     def loss(
         self, images: Inputs, step: Tensor | None = None, random_numbers: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """Returns loss = error + ramp · (segment, blur and contrast costs), and scalars to log.
+        """Returns loss = error + ramp · (segment, blur and contrast terms), and scalars to log.
 
         The ramp rises with `step`, the number of updates so far. Without a step it is 1.
         """

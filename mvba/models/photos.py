@@ -35,14 +35,14 @@ class Photos(Fast):
         place_weight: How much the distance between two patches keeps them out of one cluster.
         guide_weight: Outside training, keeps two patches out of one cluster when the backbone
             attends to them differently.
-        teacher_cost: Weight of the cost of grouping patches unlike the backbone's own attention.
+        teacher_cost: Weight of the loss term for grouping patches unlike the backbone's attention.
         pixels: Patches sampled from each image for the loss; 0 for all.
         edge_share: Share of those samples that goes to edges.
-        segment_cost: Weight of the cost of splitting a region among slots.
-        blur_cost: Weight of the cost of sharing a patch among slots.
-        cost_ramp: Steps over which those two costs and the contrast grow to full weight.
+        segment_cost: Weight of the loss term for splitting a region among slots.
+        blur_cost: Weight of the loss term for sharing a patch among slots.
+        cost_ramp: Steps over which those two loss terms and the contrast grow to full weight.
         carry: In a clip, cluster patches more readily if they shared a slot in the frame before.
-        contrast_cost: Weight of the cost of a carried slot that is unlike itself a frame later.
+        contrast_cost: Weight of the loss term that keeps a carried slot alike in the next frame.
         alpha: Give every slot this α, in place of its variant's learned α or 1. Of two numbers,
             the first is for WHERE and the second for WHAT.
         alpha_min: The lowest α that can be learned. It starts near 1.6 and stays under 3.

@@ -189,13 +189,13 @@ def best_k_means(points: Tensor, count: int, tries: int = 10) -> Tensor:
     errors = []
     for quantiles in draws:
         starts = []
-        chances = torch.ones_like(points[..., 0])
+        probabilities = torch.ones_like(points[..., 0])
         for quantile in quantiles:
-            # This draws a point in proportion to its chance.
-            running_sums = chances.cumsum(1)
+            # This draws a point in proportion to its probability.
+            running_sums = probabilities.cumsum(1)
             chosen = (running_sums < quantile * running_sums[:, -1:]).sum(1)
             starts.append(points[images, chosen])
-            chances = _to_nearest(points, torch.stack(starts, 1))
+            probabilities = _to_nearest(points, torch.stack(starts, 1))
         found.append(_lloyds_rounds(points, torch.stack(starts, 1)))
         errors.append(_to_nearest(points, found[-1]).sum(1))
     return torch.stack(found)[torch.stack(errors).argmin(0), images]

@@ -12,6 +12,8 @@ _USUAL_AREA = 1 / 20  # the share of the image at which `log_area` is 0
 
 
 class MapMoments(NamedTuple):
+    """Holds the centre, spread and area of each slot's map."""
+
     weights: Tensor  # B x K x N, the map scaled to sum to 1
     centre: Tensor  # B x K x 2
     spread: Tensor  # B x K x 2, standard deviations

@@ -19,17 +19,17 @@ def better_places(
     inputs: Tensor,
     features: Tensor,
     places: Tensor,
-    rebuilt: Tensor,
+    reconstructed: Tensor,
     masks: Tensor,
     decode_from: Callable[[Tensor, Tensor, Tensor], Decoded],
 ) -> Tensor:
-    """Starts each object slot in turn where the inputs are rebuilt worst, and keeps the best try.
+    """Restarts each object slot in turn where the error is largest, and keeps the best try.
 
     Args:
-        inputs: What the model rebuilds, B x C x H x W.
+        inputs: What the model reconstructs, B x C x H x W.
         features: The encoder's output, B x F x h x w.
         places: The cells at which the slots began, B x K.
-        rebuilt: What the present slots make of the inputs, B x C x H x W.
+        reconstructed: What the present slots make of the inputs, B x C x H x W.
         masks: Their masks, B x K x H x W.
         decode_from: Takes features, other places and pixels. It binds anew, and decodes.
 
@@ -51,7 +51,9 @@ def better_places(
         slots_in_use = (shares[:, 1:].mean(2) / VISIBLE_AREA).clamp(max=1).sum(1)
         return errors.mean(1) + _SLOT_COST * slots_in_use, errors
 
-    losses, errors = judge(rebuilt.flatten(2)[:, :, pixels], masks.flatten(2)[:, :, pixels], target)
+    losses, errors = judge(
+        reconstructed.flatten(2)[:, :, pixels], masks.flatten(2)[:, :, pixels], target
+    )
     local_errors = F.avg_pool2d(errors.view(-1, 1, len(lines), len(lines)), 3, 1, 1)
     worst = local_errors.flatten(1).max(1)
     missed = (worst.values > _MISSED).nonzero()[:, 0]

@@ -15,10 +15,12 @@ Stage = Callable[..., nn.Module]
 
 
 def class_of(stage: Stage) -> Any:
+    """Returns a stage's class, without any arguments that were bound to it."""
     return stage.func if isinstance(stage, partial) else stage
 
 
 def is_ours(stage: Stage) -> bool:
+    """Says whether a stage is one of the shipped classes."""
     kind = class_of(stage)
     return isinstance(kind, type) and kind.__module__.startswith("mvba.")
 

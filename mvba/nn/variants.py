@@ -29,6 +29,7 @@ VARIANTS = {
 
 
 def variant_named(name: str) -> Variant:
+    """Returns the variant of this name, or raises with the list of names."""
     require(name in VARIANTS, f"model.variant: {name!r} is not one of {', '.join(VARIANTS)}")
     return VARIANTS[name]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from datamodules.utils.draws import stable_hash
+from datamodules.utils.random_streams import stable_hash
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:

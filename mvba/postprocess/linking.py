@@ -23,6 +23,8 @@ _YOUNG_TRACK_COST = 0.4  # divided by its age: a young track may be a piece of a
 
 @dataclass
 class Segment:
+    """Holds the pixels, centre and mean colour of one segment of a frame."""
+
     pixels: NDArray[np.integer]  # 2 x N: the row and the column of each
     centre: Floats
     colour: Floats

@@ -19,7 +19,7 @@ class PostprocessOptions:
     """What is done to a model's masks outside training. A value of 0 leaves that step out.
 
     Args:
-        restarts: Rounds in which the model starts a slot anew where the image is rebuilt worst.
+        restarts: Times that a slot restarts at the pixel with the largest reconstruction error.
         colour_noise: Gives each pixel to the slot whose colour fits it, by Bayes' rule. This is
             the least spread of a slot's colours.
         smoothing: Rounds of smoothing the masks along the image's edges.
@@ -47,7 +47,7 @@ class PostprocessOptions:
         return bool(self.colour_noise or self.smoothing)
 
     def steps(self, is_video: bool) -> list[str]:
-        """Names each step that is taken. Two evaluations with the same list are on equal terms."""
+        """Names each step that is taken. Two evaluations with the same list are comparable."""
         steps = []
         if self.restarts:
             steps.append(f"restarts ({self.restarts})")
@@ -74,4 +74,5 @@ def named(name: str, before: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def in_words(steps: list[str]) -> str:
+    """Lists the post-processing steps for a report, or says "none"."""
     return ", ".join(steps) or "none"

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from PIL.Image import Image
 
 from mvba.report.pictures import ALL_VALUES, Arrays, overview
+from mvba.report.score_names import heading
 from probing.plotting.panels import literal, panels
 
 Histories = Mapping[str, Sequence[pd.DataFrame]]
@@ -57,6 +58,7 @@ def add_legend(
 
 
 def curve_keys(histories: Histories) -> list[str]:
+    """Returns the scores for which any run has a learning curve."""
     return [key for key in CURVES if any(key in run for own in histories.values() for run in own)]
 
 
@@ -71,15 +73,15 @@ def draw_intervals(axis: Axes, rows: pd.DataFrame, margin: float, colours: Seque
 
 def forest(rows: pd.DataFrame, gains: Sequence[Sequence[float]], margin: float) -> Figure:
     """Each contrast's improvement with its interval, over the dots of single seeds."""
-    labels = [wrapped(f"{row.b} against {row.a}", 45) for row in rows.itertuples()]
+    labels = [wrapped(f"{row.b} against {row.a}", 28) for row in rows.itertuples()]
     row_height = 0.3 + 0.2 * max(len(label.splitlines()) for label in labels)
-    figure, (axis,) = panels(1, size=(8, 1.3 + row_height * len(rows)))
+    figure, (axis,) = panels(1, size=(6, 1.3 + row_height * len(rows)))
     draw_intervals(axis, rows, margin, ["C0"] * len(rows))
     for y, dots in enumerate(gains):
         axis.plot(dots, [y + 0.2] * len(dots), ".", color="C1", alpha=0.7)
     axis.set_yticks(range(len(rows)), labels)
     axis.set_ylim(len(rows) - 0.4, -0.6)
-    axis.set_xlabel(literal(f"improvement in {rows['metric'].iloc[0]}, % (95% interval)"))
+    axis.set_xlabel(literal(f"gain in {heading(rows['metric'].iloc[0])}, % (95% interval)"))
     return figure
 
 
@@ -120,7 +122,7 @@ def learning_curves(histories: Histories) -> Figure | None:
             for values in (history[key].dropna() for history in own if key in history):
                 marker = "." if len(values) < 10 else None
                 (lines[arm],) = axis.plot(values, lw=0.9, marker=marker, **line_style(number))
-        axis.set(title=CURVES[key], xlabel="step", yscale="log" if "mse" in key else "linear")
+        axis.set(ylabel=CURVES[key], xlabel="step", yscale="log" if "mse" in key else "linear")
     add_legend(figure, lines)
     return figure
 
@@ -143,7 +145,7 @@ def slot_values(examples: Examples) -> Figure | None:
         for arm, values in arms.items():
             density, _ = np.histogram(values, edges, density=True)
             lines[arm] = axis.stairs(density, edges, **line_style(list(examples).index(arm)))
-        axis.set(title=literal(name), yticks=[])
+        axis.set(xlabel=literal(name), ylabel="density", yticks=[])
     add_legend(figure, lines)
     return figure
 

@@ -13,16 +13,18 @@ from mvba.metrics import LOWER_IS_BETTER
 from mvba.postprocess.options import in_words
 from mvba.report.page import write_page
 from mvba.report.pictures import SLOT_VALUE, Arrays, overview, picture, slot_pictures
+from mvba.report.score_names import heading, meaning
 from probing.plotting import training
 from probing.plotting.panels import panels
 
 _GROUPS = ("typical", "worst", "worst_masks")
-_MAIN_SCORES = ["paper_mse", "fg_ari", "mbo", "video_fg_ari", "video_mbo"]
-_CURVES = {
+_MAIN_SCORES = ["video_fg_ari", "video_mbo", "fg_ari", "mbo", "mse"]
+_CURVES = {  # by the label of their axis
     "the model's own loss": ["train/loss", "val/loss"],
-    "segmentation (validation)": ["val/fg_ari", "val/miou", "val/count_accuracy"],
-    "tracking (validation)": ["val/video_fg_ari", "val/frame_fg_ari", "val/video_mbo"],
-    "slots in use, gradient norm": ["train/slots_used", "train/grad_norm"],
+    "segmentation score": ["val/fg_ari", "val/miou"],
+    "tracking score": ["val/video_fg_ari", "val/frame_fg_ari", "val/video_mbo"],
+    "slots in use": ["train/slots_used"],
+    "gradient norm": ["train/grad_norm"],
 }
 _COLOUR_SUFFICES = (
     " Colour alone nearly suffices to tell the objects of these scenes apart, so that baseline is "
@@ -41,7 +43,7 @@ def against_baselines(
             continue
 
         verdict, loses = _verdict(row)
-        sentence = f"On {metric}, the model {verdict}."
+        sentence = f"On {heading(str(metric))}, the model {verdict}."
         if raw_summary is not None and not raw_summary.loc[metric].equals(row):
             sentence += f" Without post-processing it {_verdict(raw_summary.loc[metric])[0]}."
         is_said = any(_COLOUR_SUFFICES in earlier for earlier, _ in verdicts)
@@ -67,6 +69,15 @@ def _verdict(row: pd.Series) -> tuple[str, bool]:
     return f"{verb} the best baseline, {best}: {row['model']:.4f} against {row[best]:.4f}", loses
 
 
+def _beside_best_baseline(summary: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    for metric, row in summary.iterrows():
+        baselines = row.drop("model").dropna().sort_values(ascending=metric in LOWER_IS_BETTER)
+        best = next((f"{score:.3g} ({name})" for name, score in baselines.items()), "")
+        rows.append((heading(str(metric)), f"{row['model']:.3g}", best))
+    return pd.DataFrame(rows, columns=["score", "model", "best baseline"])
+
+
 def with_raw(summary: pd.DataFrame, raw_summary: pd.DataFrame) -> pd.DataFrame:
     """Sets the model's scores without post-processing beside those with it."""
     table = summary.copy()
@@ -83,6 +94,7 @@ def write_evaluation_report(folder: Path, meta: dict[str, Any], strips: Mapping[
         raw_summary = pd.read_csv(folder / "floors_raw.csv", index_col="metric")
 
     verdicts = against_baselines(summary, raw_summary)
+    main_scores = summary.filter(_MAIN_SCORES, axis=0)
     if raw_summary is not None:
         summary = with_raw(summary, raw_summary)
     summary = summary.reset_index()
@@ -95,9 +107,9 @@ def write_evaluation_report(folder: Path, meta: dict[str, Any], strips: Mapping[
     history = pd.read_csv(folder / "history.csv", index_col="step")
 
     def card(index: int) -> dict[str, Any]:
-        scores = per_image.loc[index].filter(["paper_mse", "feature_mse", "fg_ari"]).dropna()
+        scores = per_image.loc[index].filter(["mse", "feature_mse", "fg_ari"]).dropna()
         name = per_image.loc[index].get("file", f"Scene {index}")
-        title = ", ".join([str(name), *(f"{key} {x:.3f}" for key, x in scores.items())])
+        title = ", ".join([str(name), *(f"{heading(key)} {x:.3g}" for key, x in scores.items())])
         return scene_card(title, arrays, arrays["index"].tolist().index(index))
 
     write_page(
@@ -106,10 +118,13 @@ def write_evaluation_report(folder: Path, meta: dict[str, Any], strips: Mapping[
         meta=meta,
         summary=summary,
         verdicts=verdicts,
+        meanings=list(map(meaning, main_scores.index)),
+        main_scores=_beside_best_baseline(main_scores),
         postprocess=in_words(meta["postprocess"]),
         raw_summary=None if raw_summary is None else raw_summary.reset_index(),
         strips={f"{name}: video mBO {mbo:.2f}": strip for name, (mbo, strip) in strips.items()},
-        curves=_curves(history),
+        curves=_curves(history, columns=3),
+        narrow_curves=_curves(history, columns=1),
         binding=training.over_training(history),
         binding_caption=training.CAPTION,
         groups={name: list(map(card, meta["examples"][name])) for name in _GROUPS},
@@ -120,6 +135,7 @@ def write_evaluation_report(folder: Path, meta: dict[str, Any], strips: Mapping[
 def write_prediction_report(
     folder: Path, shown: Mapping[str, Arrays], total: int, postprocess: str
 ) -> None:
+    """Writes the page of `mvba predict`, which shows some of its `total` images."""
     cards = [scene_card(name, arrays, 0) for name, arrays in shown.items()]
     write_page(
         folder / "report.html", "prediction", cards=cards, total=total, postprocess=postprocess
@@ -127,6 +143,7 @@ def write_prediction_report(
 
 
 def scene_card(title: str, arrays: Arrays, row: int) -> dict[str, Any]:
+    """Gathers the pictures of one scene and of its slots, for a page."""
     values = {
         name.removeprefix(SLOT_VALUE): arrays[name][row]
         for name in arrays
@@ -143,18 +160,18 @@ def scene_card(title: str, arrays: Arrays, row: int) -> dict[str, Any]:
     return {"title": title, "overview": overview(arrays, row), "slots": slots}
 
 
-def _curves(history: pd.DataFrame) -> Figure | None:
+def _curves(history: pd.DataFrame, columns: int) -> Figure | None:
     groups = {title: [key for key in keys if key in history] for title, keys in _CURVES.items()}
-    groups["values of the slots"] = [key for key in history if key.endswith(_MEDIAN)]
+    groups["median over the slots"] = [key for key in history if key.endswith(_MEDIAN)]
     groups = {title: keys for title, keys in groups.items() if keys}
     if not groups:
         return None
-    figure, axes = panels(len(groups), columns=4, size=(3.2, 2.8))
+    figure, axes = panels(len(groups), columns, size=(3.2, 2.8))
     for axis, (title, keys) in zip(axes, groups.items(), strict=True):
         for key in keys:
             values = history[key].dropna()
             axis.plot(values, marker="." if len(values) < 30 else None, label=key)
         is_positive_loss = "loss" in title and (history[keys].min() > 0).all()
-        axis.set(title=title, xlabel="step", yscale="log" if is_positive_loss else "linear")
+        axis.set(ylabel=title, xlabel="step", yscale="log" if is_positive_loss else "linear")
         axis.legend(frameon=False)
     return figure

@@ -33,6 +33,7 @@ def _settable(text: str) -> str:
 
 
 def escaped(text: str) -> str:
+    """Returns text as LaTeX that prints it unchanged."""
     table = pd.DataFrame([[" ".join(text.split())]])
     styler = table.style.format(escape="latex").hide().hide(axis=1)
     row = str(styler.to_latex()).splitlines()[1]
@@ -40,6 +41,7 @@ def escaped(text: str) -> str:
 
 
 def to_latex(table: pd.DataFrame) -> str:
+    """Returns a table as LaTeX."""
     cells = table.map(cell).replace([r"^-(?=\d)", r"\s+"], ["−", " "], regex=True)
     styler = cells.style.format(escape="latex").format_index(escape="latex", axis=1).hide()
     columns = "l" + "r" * (table.shape[1] - 1)

@@ -42,6 +42,7 @@ def cell(value: Any) -> str:
 
 
 def write_page(path: Path, template: str, **context: Any) -> None:
+    """Fills in the template of this name, and writes it to `path`."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,

@@ -7,22 +7,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from mvba.metrics import RAW
 from mvba.report.latex import escaped
-
-NAMES = {name: name.upper() for name in ("mse", "l1", "psnr", "ssim")}
-NAMES |= {f"paper_{key}": f"{name} (norm.)" for key, name in NAMES.items()}
-NAMES |= {"slot_mse": "Slot MSE", "feature_mse": "Feature MSE", "ari": "ARI", "fg_ari": "FG-ARI"}
-NAMES |= {"miou": "mIoU", "mbo": "mBO", "count_accuracy": "Count acc.", "miss_rate": "Miss rate"}
-NAMES |= {"conjunction_error": "Conj. error", "mbo_class": "Class mBO", "miou_all": "mIoU (all)"}
-NAMES |= {"fg_ari_published": "FG-ARI (as published)"}
-NAMES |= {"video_fg_ari": "Video FG-ARI", "video_mbo": "Video mBO", "id_switches": "ID switches"}
-
-
-def heading(metric: str) -> str:
-    if metric.startswith(RAW):
-        return f"{heading(metric.removeprefix(RAW))} (raw)"
-    return NAMES.get(metric, metric)
+from mvba.report.score_names import heading
 
 
 def decimals(spreads: pd.Series, means: pd.Series) -> int:
@@ -37,6 +23,8 @@ def decimals(spreads: pd.Series, means: pd.Series) -> int:
 
 @dataclass
 class PaperTable:
+    """Formats the arms' and the baselines' scores for a paper."""
+
     means: pd.DataFrame  # arms, then baselines x metrics
     spreads: pd.DataFrame  # arms x metrics
     marked: Collection[tuple[str, str]]  # the (arm, metric)s that differ significantly

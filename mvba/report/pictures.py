@@ -56,6 +56,7 @@ def picture(array: NDArray[np.uint8]) -> Image.Image:
 
 
 def png(image: Image.Image) -> bytes:
+    """Encodes a picture as PNG."""
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
     return buffer.getvalue()
@@ -113,11 +114,13 @@ def slot_pictures(arrays: Arrays, row: int) -> list[Image.Image]:
 
 
 def scene_rows(arrays: Arrays) -> list[list[Image.Image]]:
+    """Returns, for each scene, its pictures and then those of its slots."""
     rows = range(len(arrays["image"]))
     return [[*overview(arrays, row).values(), *slot_pictures(arrays, row)] for row in rows]
 
 
 def contact_sheet(rows: Sequence[Sequence[Image.Image]], size: int = 96) -> Image.Image:
+    """Lays rows of pictures out on one sheet."""
     pitch = size + 4
     sheet = Image.new("RGB", (pitch * max(map(len, rows)), pitch * len(rows)), "white")
     for y, row in enumerate(rows):

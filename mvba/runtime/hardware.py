@@ -89,6 +89,7 @@ def loader_workers(options: TrainerOptions, data: DataOptions) -> int:
 
 
 def cluster(options: TrainerOptions) -> ClusterEnvironment:
+    """Returns how the processes find each other. It raises if their number is not as configured."""
     by, _, tasks = launch()
     if by == "lightning":
         return LightningEnvironment()

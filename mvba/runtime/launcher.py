@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 
 class Launch(NamedTuple):
+    """Says what started this process, and whether it is rank 0."""
+
     by: Literal["torchrun", "srun", "lightning"]
     is_first: bool
     processes: int | None = None

@@ -25,6 +25,7 @@ class Diverged(InputError):
 
 
 def stop_now(number: int) -> None:
+    """Raises `Stopped` for this signal, without saving."""
     raise Stopped(number)
 
 
@@ -34,12 +35,14 @@ def _signals() -> list[int]:
 
 
 def on_stop(action: Callable[[int], None]) -> None:
+    """Calls `action` with the signal's number whenever the process is told to stop."""
     for number in _signals():
         signal.signal(number, lambda received, _frame: action(received))
 
 
 @contextmanager
 def handling_stops(action: Callable[[int], None]) -> Iterator[None]:
+    """Applies `on_stop` within a block, and then restores the earlier handlers."""
     before = {number: signal.getsignal(number) for number in _signals()}
     on_stop(action)
     try:

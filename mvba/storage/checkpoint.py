@@ -32,10 +32,12 @@ SHIPPED_MODELS = {
 
 
 class DamagedCheckpoint(InputError):
-    pass
+    """A checkpoint file cannot be read."""
 
 
 class Restored(NamedTuple):
+    """Holds a trained model with the config and the checkpoint that it came from."""
+
     model: Predictor
     config: Config
     checkpoint: Checkpoint
@@ -53,6 +55,7 @@ def load(path: str | Path, *, allow_imports: bool = False) -> Predictor:
 
 
 def restore(path: Path, allow_imports: bool) -> Restored:
+    """Reads a checkpoint, builds its model and loads its weights."""
     checkpoint = read_checkpoint(path)
     config = stored_config(checkpoint, path, allow_imports)
     model = build_predictor(config, checkpoint.get("home"))
@@ -93,6 +96,7 @@ def admit(content: Any, source: object) -> None:
 
 
 def write_checkpoint(path: Path, content: Checkpoint) -> None:
+    """Writes a checkpoint whole. It refuses content that could not be read again."""
     buffer = io.BytesIO()  # torch reports a full disk as an obscure RuntimeError
     torch.save(content, buffer)
     buffer.seek(0)
@@ -125,6 +129,7 @@ def checkpoint_file(source: str | Path) -> Path:
 
 
 def stored_config(checkpoint: Checkpoint, source: object, allow_imports: bool) -> Config:
+    """Returns a checkpoint's config. A user's class in it needs `allow_imports`."""
     try:
         config = config_from(checkpoint["config"])
     except (InputError, KeyError, TypeError) as error:
@@ -199,6 +204,7 @@ def run_record(checkpoint: Checkpoint, file: Path) -> RunRecord:
 
 
 def weights_digest(checkpoint: Checkpoint) -> str:
+    """Returns a hash of a checkpoint's weights."""
     digest = hashlib.sha256()
     for weights in checkpoint["state_dict"].values():
         if isinstance(weights, torch.Tensor):
@@ -217,6 +223,7 @@ def is_saved_at(file: Path, step: int, later: Checkpoint) -> bool:
 
 
 def model_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """Returns a checkpoint's weights under the model's own names."""
     state = checkpoint["state_dict"]
     return {key.removeprefix("model."): state[key] for key in state if key.startswith("model.")}
 
@@ -243,6 +250,7 @@ def load_training_images(model: Predictor, checkpoint: Checkpoint) -> None:
 
 
 def load_weights(model: Predictor, checkpoint: Checkpoint, source: object) -> None:
+    """Loads a checkpoint's weights and records into a model. It raises unless they fit."""
     load_records(model, checkpoint, config_from(checkpoint["config"]))
     weights = model_weights(checkpoint)
     require_fit(source, model.state_dict(), weights)

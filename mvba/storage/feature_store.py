@@ -14,8 +14,8 @@ from datamodules.batches import as_floats
 from datamodules.order import Positions, batches_in_order
 from datamodules.sample import ENDLESS, Split
 from datamodules.scenes import SceneDataModule
-from datamodules.utils.draws import stable_hash
 from datamodules.utils.files import cache_folder, read_json, write_json
+from datamodules.utils.random_streams import stable_hash
 from mvba.models.base import SlotModel
 from probing.backbones.digests import source_digest
 from probing.features.cache import FeatureCache, Features, read_chunk, write_chunk
@@ -181,6 +181,7 @@ def _read_index(path: Path) -> dict[int, list[str]]:
 
 
 def in_float32(inputs: Features) -> Features:
+    """Converts the floating-point features to float32."""
     return {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}
 
 

@@ -76,6 +76,7 @@ def lock_holder(folder: Path) -> str:
 
 
 def is_locked(folder: Path) -> bool:
+    """Says whether a process is writing to this folder."""
     if not (folder / ".lock").exists():
         return False
     try:
@@ -86,6 +87,7 @@ def is_locked(folder: Path) -> bool:
 
 
 def read_evaluation_meta(folder: Path) -> dict[str, Any]:
+    """Reads an evaluation's meta.json, upgraded to today's format."""
     meta = read_json(folder / "meta.json")
     require_known_version(meta.get("format_version"), EVALUATION_VERSION, folder / "meta.json")
     return upgraded_meta(meta, RunFolder(folder.absolute().parent))
@@ -93,6 +95,8 @@ def read_evaluation_meta(folder: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Names, reads and writes the files of one run."""
+
     path: Path
 
     @classmethod

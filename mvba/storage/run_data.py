@@ -28,11 +28,14 @@ class RunRecord(NamedTuple):
 
 
 class KeptData(NamedTuple):
-    stored: StoredData | None  # None for drawn scenes, and if the run's records cannot be found
+    """Holds the data that a run recorded, and whether it is unchanged."""
+
+    stored: StoredData | None  # None for synthetic scenes, and if the run's records cannot be found
     is_unchanged: bool  # whether it is what the run began with, but for files that it found damaged
 
 
 def record_of(run: RunFolder) -> RunRecord:
+    """Reads what a run folder records of itself and of its images."""
     info = run.info()
     if "manifest" not in info:
         return RunRecord(info, None)
@@ -58,8 +61,8 @@ def kept_data(run: RunRecord, options: DataOptions) -> KeptData:
     info = run.info
     fingerprint = info["data_fingerprint"]
     damaged = info.get("damaged")
-    if options.is_drawn or fingerprint is None:
-        return KeptData(None, options.is_drawn and fingerprint is None)
+    if options.is_synthetic or fingerprint is None:
+        return KeptData(None, options.is_synthetic and fingerprint is None)
     if options.root is None:  # a Dataset has no files to list
         stored = open_stored(options)
         if stored.fingerprint(damaged) == fingerprint:

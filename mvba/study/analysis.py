@@ -14,9 +14,9 @@ from mvba.study.ablation import paper_group
 from mvba.study.evaluations import baselines_of, best_baselines
 from mvba.study.limits import limits
 from mvba.study.options import PRIMARY_METRICS, Plan
+from mvba.study.postprocessing import SharedPostprocessing
 from mvba.study.scores import RunScores
 from mvba.study.statistics import Row
-from mvba.study.terms import Terms
 from probing.measures.holm import holm
 
 _COLUMNS = ["unit", "metric", "a", "b", "n", "t", "p", "p_holm", "cohen_d", "improvement_percent"]
@@ -26,6 +26,8 @@ _POINTS = {"improvement_points": "gain", "points_low": "gain_low", "points_high"
 
 @dataclass
 class Analysis:
+    """Holds the tables and notes of a comparison."""
+
     metric: str
     margin: float
     lower_is_better: Collection[str]
@@ -34,14 +36,17 @@ class Analysis:
     summary: pd.DataFrame  # arm, metric, spread_over, n, mean, std
     seeds: pd.DataFrame  # arm, seed, then each metric's mean
     baselines: pd.DataFrame  # method x metric
-    terms: Terms
+    postprocessing: SharedPostprocessing
     notes: list[str] = field(default_factory=list)
     table: list[str] | None = None  # the metrics of the table for a paper
     shifts: pd.DataFrame | None = None
     search: pd.DataFrame | None = None  # a row for each arm and candidate
 
 
-def analyse(inputs: Sequence[RunScores], plan: Plan, terms: Terms) -> Analysis:
+def analyse(
+    inputs: Sequence[RunScores], plan: Plan, postprocessing: SharedPostprocessing
+) -> Analysis:
+    """Compares the arms by seed and by image, as the plan says."""
     arms = {
         arm: sorted((s for s in inputs if s.arm == arm), key=lambda s: s.seed or 0)
         for arm in plan.arms
@@ -75,7 +80,7 @@ def analyse(inputs: Sequence[RunScores], plan: Plan, terms: Terms) -> Analysis:
     comparisons = pd.DataFrame(rows)
     comparisons = comparisons.reindex(columns=list(dict.fromkeys([*_COLUMNS, *comparisons])))
     comparisons = _with_points(comparisons)
-    notes = [*terms.notes, *_notes(inputs, arms, plan, comparisons)]
+    notes = [*postprocessing.notes, *_notes(inputs, arms, plan, comparisons)]
     summary = _summary(arms, seeds)
     first_seeds = [runs[0] for runs in arms.values()]
     return Analysis(
@@ -87,7 +92,7 @@ def analyse(inputs: Sequence[RunScores], plan: Plan, terms: Terms) -> Analysis:
         summary,
         seeds,
         best_baselines(first_seeds, metric, plan.lower_is_better),
-        terms,
+        postprocessing,
         notes,
         plan.table,
     )
@@ -194,11 +199,6 @@ def _notes(
             for a, b in plan.contrasts
             if (a, b) not in done
         ]
-    notes += [
-        f"{row.metric} is at its {row.limit} in {row.a}:{row.b}, so it may hide a difference."
-        for row in comparisons.itertuples()
-        if row.planned and row.limit
-    ]
     for arm, runs in arms.items():
         for name in runs[0].meta.get("code", {}):
             if len({run.meta.get("code", {}).get(name) for run in runs} - {None}) > 1:

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from datamodules.utils.draws import stable_hash
 from datamodules.utils.errors import InputError, require
+from datamodules.utils.random_streams import stable_hash
 from mvba.config.architectures import model_name, takes
 from mvba.config.files import read_settings
 from mvba.config.options import Config, merged, settings_of
@@ -25,6 +25,8 @@ from mvba.study.options import MAX_CELLS, Plan, StudyConfig, planned_pairs
 
 @dataclass
 class Cell:
+    """One training run of a study: an arm with one seed."""
+
     arm: str
     config: Config
     overrides: Settings = field(default_factory=dict)  # what its arm and the axes set
@@ -70,11 +72,11 @@ def arm_overrides(config: StudyConfig, with_files: bool = True) -> dict[str, Set
         variant = {"model.variant": name} if name in VARIANTS else {}
         overrides[name] = merged(from_files, variant, checked(values, where))
         require("seed" not in overrides[name], f"{where}seeds are the study's, so arms pair up")
-        _refuse_own_terms(overrides[name], where)
+        _refuse_own_postprocessing(overrides[name], where)
     return {name: overrides[name] for name in in_paper_order(list(overrides))}
 
 
-def _refuse_own_terms(settings: Settings, where: str) -> None:
+def _refuse_own_postprocessing(settings: Settings, where: str) -> None:
     require(
         not any(key.startswith("postprocess") for key in settings),
         f"{where}post-processing is the same for all arms; set it for the whole study, whose "
@@ -87,7 +89,7 @@ def _combinations(grid: Mapping[str, Any], option: str) -> list[dict[str, Any]]:
     for key, values in grid.items():
         require(isinstance(values, list) and values, f"{option}: {key} needs a list of values")
         require(key != "seed", f"{option}: use study.seeds for seeds")
-        _refuse_own_terms(checked({key: values[0]}, f"{option}: "), f"{option}: ")
+        _refuse_own_postprocessing(checked({key: values[0]}, f"{option}: "), f"{option}: ")
     require(math.prod(map(len, grid.values())) <= MAX_CELLS, f"{option}: over {MAX_CELLS:,} cells")
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
@@ -103,6 +105,7 @@ def _suffix(point: Mapping[str, Any]) -> str:
 
 @contextmanager
 def naming_arm(arm: str) -> Iterator[None]:
+    """Adds the arm's name to any `InputError` that is raised within the block."""
     try:
         yield
     except InputError as error:

@@ -1,4 +1,4 @@
-"""What a comparison takes from an evaluation's folder beside its scores, on the same terms."""
+"""What a comparison takes from an evaluation's folder beside its scores, post-processed alike."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -8,8 +8,8 @@ import pandas as pd
 
 from mvba.config.options import config_from
 from mvba.metrics import LINKED_BY, RAW
+from mvba.study.postprocessing import steps_of, without_postprocessing
 from mvba.study.scores import RunScores
-from mvba.study.terms import steps_of, without_postprocessing
 
 
 def baselines_of(scores: RunScores) -> pd.DataFrame:
@@ -54,7 +54,7 @@ def best_baselines(
 
 
 def history_of(scores: RunScores) -> pd.DataFrame:
-    """The logged rows, by step. Validation scores that had other terms are left out."""
+    """The logged rows, by step. Validation scores that had other post-processing are left out."""
     assert scores.folder is not None
     history = pd.read_csv(scores.folder / "history.csv", index_col="step")
     trained = scores.meta["trained"]["config"]

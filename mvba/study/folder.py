@@ -25,6 +25,8 @@ BAD_ENDINGS = ("failed", "diverged")
 
 @dataclass(frozen=True)
 class StudyFolder:
+    """Names, reads and writes the files of one study."""
+
     path: Path
 
     @property
@@ -118,7 +120,7 @@ class StudyFolder:
         for cell in cells:
             data = cell.config.data
             run = self.run(cell)
-            if data.is_drawn or not run.exists():
+            if data.is_synthetic or not run.exists():
                 continue
             is_removed = (
                 data.root and run.config().data.root == data.root and not Path(data.root).exists()

@@ -156,6 +156,7 @@ def _start(folder: StudyFolder, cell: Cell, jobs: int, job: int, gpus: list[str]
 
 
 def wandb_group(folder: StudyFolder, given: str | None) -> str:
+    """Returns the W&B group of a study's runs, which is by default its folder's name."""
     return given or os.environ.get("WANDB_RUN_GROUP") or folder.path.resolve().name
 
 

@@ -58,6 +58,8 @@ class StudyOptions:
 
 @dataclass
 class StudyConfig(Config):
+    """Holds the config of `mvba study`."""
+
     __doc__ = Config.__doc__
     study: StudyOptions = field(default_factory=StudyOptions)
 
@@ -76,6 +78,7 @@ class Plan:
 
 
 def planned_pairs(contrasts: list[str] | None, arms: list[str]) -> list[tuple[str, str]]:
+    """Returns the two arms of each contrast that is named, or of the default contrasts."""
     if contrasts is None:
         return usual_contrasts(arms) or [(arms[0], other) for other in arms[1:]]
     pairs = []

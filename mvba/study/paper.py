@@ -3,7 +3,8 @@
 import pandas as pd
 
 from mvba.metrics import RAW
-from mvba.report.paper_table import PaperTable, heading
+from mvba.report.paper_table import PaperTable
+from mvba.report.score_names import heading
 from mvba.study.analysis import Analysis
 from mvba.study.statistics import ALPHA
 
@@ -19,6 +20,7 @@ _MAIN = (
 
 
 def paper_table(analysis: Analysis) -> PaperTable:
+    """Chooses the scores, the stars and the caption of the table for a paper."""
     summary = analysis.summary
     arms = list(analysis.arms)
     means, spreads = (
@@ -28,7 +30,7 @@ def paper_table(analysis: Analysis) -> PaperTable:
     groups = [[metric for metric in group if metric in means] for group in _MAIN]
     main = next(filter(None, groups), [])
     metrics = analysis.table or list(dict.fromkeys([analysis.metric, *main]))
-    is_refined = bool(analysis.terms.steps)
+    is_refined = bool(analysis.postprocessing.steps)
     baselines = analysis.baselines.rename(index={arm: f"{arm} (no training)" for arm in arms})
     if is_refined:
         means = _with_raw_rows(means, metrics).pipe(_without_repeats)
@@ -70,7 +72,7 @@ def paper_table(analysis: Analysis) -> PaperTable:
         caption += " (norm.) is on standardised pixels."
     if len({run.test_set for runs in analysis.arms.values() for run in runs} - {None}) > 1:
         caption += " The rows are of different test sets, as their names or configs say."
-    caption += f" {analysis.terms.sentence()}"
+    caption += f" {analysis.postprocessing.sentence()}"
     if is_refined:
         caption += " The raw rows are without it."
     means = pd.concat([means, baselines]) if len(baselines) else means

@@ -21,11 +21,15 @@ _METRICS = ("mse", "psnr", "ssim", "l1")  # their names for our paper_*
 
 
 class PaperResults(NamedTuple):
+    """Holds the scores and loss curves that the MVBA authors published."""
+
     scores: pd.DataFrame  # variant x metric
     losses: pd.DataFrame  # epoch x variant
 
 
 class Beside(NamedTuple):
+    """Holds the table and the figure that set our results beside the published ones."""
+
     table: pd.DataFrame
     curves: "Figure"
     note: str

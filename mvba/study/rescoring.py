@@ -1,4 +1,4 @@
-"""Scores a finished cell again where the study asks for other terms or shifts than it has."""
+"""Scores a finished cell again where the study asks for other post-processing or shifts."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -43,8 +43,8 @@ def evaluation_for(run: RunFolder, config: Config, left_out: Collection[str] = (
         if (folder / "meta.json").exists():
             meta = read_evaluation_meta(folder)
             has_images = _left_out(folder) == _left_out(run.evaluation) | unwanted
-            has_terms = _has_same_terms(config_from(meta["config"]), config)
-            if meta["step"] == step and has_terms and has_images:
+            is_processed_alike = _has_same_postprocessing(config_from(meta["config"]), config)
+            if meta["step"] == step and is_processed_alike and has_images:
                 return folder
 
     say(f"Scoring {run.path} again, with the study's post-processing and test images")
@@ -64,16 +64,16 @@ def _scored(evaluation: Path) -> set[str]:
 
 def shifts_for(run: RunFolder, config: Config, names: Sequence[str]) -> pd.DataFrame:
     """Reads them from that evaluation, where they are scored first if need be."""
-    due = set(shifted(names, config.data, "study.shifts"))
+    expected = set(shifted(names, config.data, "study.shifts"))
     folder = evaluation_for(run, config)
     file = folder / "shifts.csv"
-    if not (file.exists() and due <= set(pd.read_csv(file)["shift"])):
+    if not (file.exists() and expected <= set(pd.read_csv(file)["shift"])):
         _evaluator(run, config).score_shifts(names, folder)
     table = pd.read_csv(file)
-    return table[table["shift"].isin(due)]
+    return table[table["shift"].isin(expected)]
 
 
-def _has_same_terms(a: Config, b: Config) -> bool:
+def _has_same_postprocessing(a: Config, b: Config) -> bool:
     is_video = a.data.frames > 1
     return a.postprocess.steps(is_video) == b.postprocess.steps(is_video)
 
@@ -82,7 +82,9 @@ def _evaluator(run: RunFolder, config: Config, left_out: Collection[str] = ()) -
     from mvba.evaluation.evaluator import Evaluator  # Lightning is slow to import
     from mvba.evaluation.sources import open_model
 
-    terms = {f"postprocess.{key}": x for key, x in settings_of(config.postprocess).items()}
-    opened = open_model(run.path, terms, allow_imports=True)  # the study itself named its classes
+    postprocessing = {f"postprocess.{key}": x for key, x in settings_of(config.postprocess).items()}
+    opened = open_model(
+        run.path, postprocessing, allow_imports=True
+    )  # the study itself named its classes
     opened.config.data = config.data  # its files may have moved
     return Evaluator(opened, config.trainer.accelerator, left_out=left_out)

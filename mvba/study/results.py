@@ -15,8 +15,10 @@ from mvba.report import comparison_figures as figures
 from mvba.report import paper_figures
 from mvba.report.latex import to_latex
 from mvba.report.page import figure_bytes, write_page
+from mvba.report.score_names import heading, meaning
 from mvba.study.ablation import GROUPS
 from mvba.study.analysis import Analysis
+from mvba.study.answers import answers, planned_rows, score_table
 from mvba.study.evaluations import examples_of, history_of
 from mvba.study.paper import paper_table
 from mvba.study.published import Beside
@@ -32,6 +34,7 @@ _BY_IMAGE = ["group", "a", "b", "mean_diff", "t", "p", "cohen_d", *_EFFECT, "sha
 def save_comparison(
     out: Path, analysis: Analysis, cells: pd.DataFrame | None = None, beside: Beside | None = None
 ) -> None:
+    """Writes a comparison's tables, figures and page, and prints its answer."""
     with COMPARISON.writing(out) as draft:
         _write_comparison(draft, analysis, cells, beside)
     say(f"Report: {out / 'report.html'}")
@@ -44,7 +47,7 @@ def _write_comparison(
     metric = analysis.metric
     by_seed = rows[rows["unit"] == "seed"]
     by_image = rows[rows["unit"] == "image"]
-    planned = by_seed[by_seed["planned"].astype(bool)]
+    planned = planned_rows(analysis)
     runs = {arm: own for arm, own in analysis.arms.items() if own[0].meta}
     charts = _charts(
         analysis, planned if len(planned) else by_image[by_image["metric"] == metric], runs
@@ -65,11 +68,12 @@ def _write_comparison(
     for name, table in tables.items():
         if table is not None:
             write_table(
-                out / f"{name}.csv", table.assign(postprocess=in_words(analysis.terms.steps))
+                out / f"{name}.csv",
+                table.assign(postprocess=in_words(analysis.postprocessing.steps)),
             )
     for name, table in printed.items():
         if len(table):
-            text = f"% {analysis.terms.sentence()}\n{to_latex(table)}"
+            text = f"% {analysis.postprocessing.sentence()}\n{to_latex(table)}"
             write_file(out / "latex" / f"{name.replace('/', '_')}.tex", text)
     for_paper = paper_table(analysis)
     write_file(out / "latex/results.tex", for_paper.latex())
@@ -81,6 +85,10 @@ def _write_comparison(
         out / "report.html",
         "comparison",
         analysis=analysis,
+        answers=answers(analysis),
+        score_name=heading(metric),
+        meaning=meaning(metric),
+        score_table=score_table(analysis),
         charts=charts,
         printed=printed,
         beside=beside,
@@ -94,10 +102,9 @@ def _write_comparison(
     )
     scores = printed["table1"].filter(["arm", "n", metric, RAW + metric])
     say(scores.dropna(subset=metric).to_string(index=False, na_rep=""))
-    if len(planned):
-        contrasts = printed["contrasts"].to_string(index=False, float_format="{:.3g}".format)
-        say(f"{metric}:\n{contrasts}")
-    say(analysis.terms.sentence())
+    for sentence in answers(analysis):
+        say(sentence)
+    say(analysis.postprocessing.sentence())
     if analysis.shifts is not None:
         own = analysis.shifts[analysis.shifts["metric"] == metric].drop(columns="metric")
         say(f"Under shifts:\n{own.to_string(index=False, na_rep='', float_format='{:.3g}'.format)}")

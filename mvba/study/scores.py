@@ -218,6 +218,7 @@ def map_columns(
 
 
 def require_same_images(inputs: Sequence[RunScores]) -> None:
+    """Raises unless all evaluations are of one test set."""
     runs = [scores for scores in inputs if scores.meta]
     for other in runs[1:]:
         require(

@@ -15,6 +15,8 @@ from mvba.study.options import PRIMARY_METRICS, Plan
 
 
 class Search(NamedTuple):
+    """Holds what a search has tried and chosen so far."""
+
     table: pd.DataFrame  # a row for each arm and candidate, as in search.csv
     winners: list[Cell]  # every seed of each arm's choice, set to be scored on the test split
     undecided: list[Cell]  # the cells of the arms that have no choice yet

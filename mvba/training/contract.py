@@ -23,6 +23,10 @@ def check_contract(settings: Mapping[str, Any] | None = None, config: str = "fas
     - Evaluation repeats, and does not mix the images of a batch.
     - Every parameter gets a gradient.
     - Outputs and gradients are finite, also on a blank image and in bf16.
+
+    Args:
+        settings: Config keys that describe the model.
+        config: The shipped config or YAML file that they are laid over.
     """
     given = checked(settings or {})
     resolved = resolve(given, config)

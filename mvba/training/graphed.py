@@ -126,12 +126,14 @@ class GraphedModule(MVBAModule):
 
 
 def has_graphs(device: str) -> bool:
+    """Says whether this kind of device can replay a CUDA graph."""
     return device == "cuda"
 
 
 def module_for(
     built: Built, device: str, custom_callbacks: Sequence[Any], quiet: bool = False
 ) -> MVBAModule:
+    """Returns the LightningModule for a run, which replays a CUDA graph where it can."""
     trainer = built.config.trainer
     if not (has_graphs(device) and trainer.cuda_graph) or trainer.compile:
         return MVBAModule(built)

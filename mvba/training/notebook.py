@@ -19,6 +19,7 @@ from mvba.import_fallback import ROOT
 
 
 def is_interactive() -> bool:
+    """Says whether this is a notebook or an interactive shell."""
     return hasattr(sys, "ps1") or bool(sys.flags.interactive)
 
 

@@ -14,6 +14,7 @@ from mvba.storage.folder import RunFolder
 
 
 def require_same_experiment(old: Config, new: Config, source: object, may_extend: bool) -> None:
+    """Raises if the new config would make a stored run another experiment."""
     changes = experiment_changes(old, new)
     changes.pop("trainer.callbacks", None)  # the run warns of that
     longer = new.trainer.max_steps > old.trainer.max_steps
@@ -27,6 +28,10 @@ def require_same_experiment(old: Config, new: Config, source: object, may_extend
 
 
 def has_work(folder: RunFolder, config: Config, may_extend: bool) -> bool:
+    """Says whether the folder's run has yet to start or to finish.
+
+    It raises if it is another run.
+    """
     if not folder.exists():
         folder.require_unused()
         return True
@@ -47,7 +52,7 @@ def has_work(folder: RunFolder, config: Config, may_extend: bool) -> bool:
 def _require_same_data(folder: RunFolder, stored: DataOptions, asked: DataOptions) -> None:
     """A finished run stays finished when its data has been removed, but not when it is other."""
     is_removed = asked.root == stored.root and asked.root and not Path(asked.root).exists()
-    if not (asked.is_drawn or is_removed):
+    if not (asked.is_synthetic or is_removed):
         from mvba.storage.run_data import require_kept_data  # slow to import
 
         require_kept_data(folder, asked, folder.path)

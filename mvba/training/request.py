@@ -22,6 +22,8 @@ from mvba.training.resume_source import Resume, from_wandb, open_resume
 
 
 class Request(NamedTuple):
+    """Holds what a training command asks for."""
+
     config: Config
     resume: Resume
     may_extend: bool = False  # whether `trainer.max_steps` may be above the stored run's

@@ -74,6 +74,7 @@ class Answerer(Backbone):
 
 
 def as_answerer(backbone: Backbone, task: str) -> Answerer:
+    """Returns a backbone as a model that answers questions, or raises if it cannot."""
     if isinstance(backbone, Answerer):
         return backbone
     require(

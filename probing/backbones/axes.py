@@ -15,6 +15,8 @@ MOST_SLOTS = 64  # a layer with more tokens is not taken for slots
 
 
 class Axes(NamedTuple):
+    """Says how a layer's output is laid out."""
+
     channels: int
     grows: bool | None  # whether the output grows with the image; None if that is not known
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 
 def digest(tensors: list[tuple[str, Tensor]]) -> str:
+    """Returns a hash of named tensors."""
     hashed = hashlib.sha256()
     for name, tensor in tensors:
         hashed.update(f"{name}{tensor.shape}{tensor.dtype}".encode())

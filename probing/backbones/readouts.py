@@ -9,6 +9,8 @@ _SET_WIDTH = 32  # wider slots are projected to this size before their products 
 
 
 class Activation(NamedTuple):
+    """Holds one layer's tokens for a batch of images."""
+
     patches: Tensor  # B x N x C: patches, cells or slots
     cls: Tensor | None = None  # B x C
     are_slots: bool = False  # or else the tokens are places in the image

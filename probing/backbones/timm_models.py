@@ -18,6 +18,7 @@ from probing.backbones.weights import Weights, load_strictly
 def open_timm(
     name: str, address: str, layers: Sequence[str] | None, weights: Weights | None
 ) -> Backbone:
+    """Loads a model of timm, with its pretrained weights or with the given ones."""
     if ":" not in address and not timm.is_model(address):
         close = difflib.get_close_matches(address, timm.list_models(), 1)
         raise InputError(

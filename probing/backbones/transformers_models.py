@@ -37,6 +37,7 @@ _IMAGENET = ("dino", "vit_mae", "vit_msn", "resnet", "regnet", "swin", "convnext
 def open_transformers(
     name: str, address: str, weights: Weights | None, to_answer: bool = False
 ) -> Backbone:
+    """Loads a model of transformers. It raises if a layer that is read would be random."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = _fetch(AutoConfig, address)
@@ -78,6 +79,7 @@ def open_transformers(
 
 
 def adapt_transformers(name: str, model: Any, address: str, to_answer: bool) -> Backbone:
+    """Wraps a loaded model of transformers, for its vision tower or to answer questions."""
     if to_answer and model.can_generate():
         try:
             processor = _fetch(transformers.AutoProcessor, address)

@@ -137,6 +137,7 @@ def is_head(key: str) -> bool:
 
 
 def load_strictly(module: nn.Module, state: State, source: object) -> None:
+    """Loads weights into a module. Only a training head may be left over."""
     wanted = module.state_dict()
     state = {key: value for key, value in state.items() if key in wanted or not is_head(key)}
     require_fit(source, wanted, state)

@@ -35,6 +35,7 @@ class FeatureCache:
 
 
 def write_chunk(path: Path, features: Features) -> None:
+    """Writes the features of one chunk of images, with a checksum."""
     features = {name: values.contiguous() for name, values in features.items()}
     about = {"format_version": CACHE_VERSION, "layers": list(features), "crc": _crc(features)}
     write_file(path, safetensors.torch.save(features, {"mvba": json.dumps(about)}))

@@ -24,6 +24,7 @@ def store_for(backbone: Backbone, kind: str, cache: Path) -> FeatureCache:
 
 
 def require_finite(features: Features, model: str) -> None:
+    """Raises if any layer has NaN or infinity."""
     for name, values in features.items():
         require(values.isfinite().all(), f"{model}: layer {name} gives NaN or infinity")
 
@@ -58,6 +59,7 @@ def embedder(
 
 
 def embed_all(images: Images, embed: Embedder, progress: Callable[[int], None]) -> Features:
+    """Returns each layer's vectors for all the images, N x C."""
     features = Features()
     for rows, pixels in chunks(images):
         for name, values in embed(pixels).items():

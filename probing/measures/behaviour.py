@@ -85,7 +85,7 @@ def _score(logits: NDArray[Any], test: Pairs, seed: int) -> dict[str, Any]:
 
 
 def auc(level: NDArray[np.integer], positive: NDArray[np.integer], weights: NDArray[Any]) -> float:
-    """The chance that a positive's `level` (its rank) is above a negative's; ties count half."""
+    """Returns how often a positive's `level` (its rank) is above a negative's. Ties count half."""
     above, below = (np.bincount(level, weights * (positive == label)) for label in (1, 0))
     total = above.sum() * below.sum()
     return float((above * (below.cumsum() - below / 2)).sum() / total) if total else np.nan

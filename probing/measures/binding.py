@@ -65,11 +65,23 @@ def measure_binding(
     surrogates: int = 0,
     mlp: bool = False,
 ) -> Measurement:
-    """Binding in N x d features, given N labels for each of two or more concepts.
+    """Tests whether features are more than the sum of the concepts' effects.
 
-    `groups` has N names, which are equal for the repeats of one stimulus. Those count as one, and
-    so do equal rows. Labels are balanced by dropping images. `surrogates` > 0 adds the null band,
-    and `mlp` the non-linear ΔAcc. `bound` is for this layer alone: `probe` corrects it over layers.
+    Labels are balanced by dropping images. `bound` is for this layer alone, whereas `probe`
+    corrects it over the layers.
+
+    Args:
+        features: N x d, as an array or a tensor.
+        concepts: N labels for each of two or more concepts, by the concept's name.
+        groups: N names, which are equal for the repeats of one stimulus. Those count as one, and
+            so do equal rows.
+        seed: Seed of the splits and of the test.
+        l2: Penalty of the linear probes.
+        surrogates: Additive surrogates for the null band; 0 for none.
+        mlp: Also measure ΔAcc with MLP probes.
+
+    Returns:
+        An object with an attribute for each measure, such as `conjunction_share`.
     """
     stated = {} if groups is None else {"groups": groups}
     repeats = Repeats(stated, {"features": row_digests({"features": features})})
@@ -87,8 +99,9 @@ def measure(
     l2: float,
     surrogates: int,
     mlp: bool,
-    draws: int = 1999,
+    resamples: int = 1999,
 ) -> Measurement:
+    """Measures the geometry, the accuracy gaps and the interaction of one layer's features."""
     require(l2 > 0, "l2 must be above 0")
     matrix, precision = as_matrix(features, name)
     require(
@@ -101,7 +114,7 @@ def measure(
     x = x - x.mean((0, 1))
     rounding = max(2 * precision * size, 1e-5 * _rms(x))
     out = Measurement(images=design.rows.numel(), dropped=design.total - design.rows.numel())
-    out.p = interaction.interaction_p(x, basis, rounding, draws, seed)
+    out.p = interaction.interaction_p(x, basis, rounding, resamples, seed)
     out.bound = out.p <= ALPHA
     out.conjunction_share, out.share_low, out.share_high = interaction.conjunction_share(
         x, basis, rounding

@@ -15,6 +15,8 @@ from probing.measures.arrays import as_matrix
 
 @dataclass(frozen=True)
 class Geometry:
+    """Holds the binding paper's measures of the probes' subspaces."""
+
     score: float  # 1 - |Uᵀ V|² / rank V, for bases U of the union and V of the joint probe
     rank_matched: float  # the same with V cut to its strongest rank U directions
     tail_energy: float  # the share of the joint probe's squared norm that the cut discards
@@ -40,9 +42,13 @@ def principal_angles(u: Tensor, v: Tensor) -> Tensor:
 
 
 def binding_score(concept_weights: Sequence[Any], joint_weights: Any) -> Geometry:
-    """The paper's formulas in float64, on probe weights (classes x d) as they are given.
+    """Computes the binding paper's score and tail energy from the weights of linear probes.
 
-    Softmax weights are defined only up to a common row: subtract the mean row first.
+    Softmax weights are defined only up to a common row, so subtract the mean row first.
+
+    Args:
+        concept_weights: The weights of each concept's own probe, classes x d.
+        joint_weights: Those of the probe for the concepts' combinations.
     """
     require(len(concept_weights) >= 1, "binding_score needs the weights of the concept probes")
     concepts = [as_matrix(w, f"concept weights {index}") for index, w in enumerate(concept_weights)]

@@ -26,10 +26,11 @@ def additive_fit(x: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def random_signs(*shape: int, generator: torch.Generator) -> Tensor:
+    """Returns a tensor of -1 and 1, with equal probability."""
     return torch.randint(2, shape, generator=generator) * 2.0 - 1
 
 
-def interaction_p(x: Tensor, basis: Tensor, rounding: float, draws: int, seed: int) -> float:
+def interaction_p(x: Tensor, basis: Tensor, rounding: float, resamples: int, seed: int) -> float:
     """How often residuals with random signs give as much interaction energy as was seen.
 
     An interaction whose size in each dimension is under `rounding` counts as none.
@@ -41,12 +42,12 @@ def interaction_p(x: Tensor, basis: Tensor, rounding: float, draws: int, seed: i
     residuals = (residuals / (len(x) * seen.sqrt())).transpose(0, 1).float()  # C x n x d
     generator = torch.Generator().manual_seed(seed)
     as_much = 0
-    for part in torch.arange(draws).split(50):
+    for part in torch.arange(resamples).split(50):
         signs = random_signs(x.shape[1], len(part), len(x), generator=generator)
         means = signs @ residuals  # C x draws x d
         explained = (basis.T.float() @ means.flatten(1)).unflatten(1, means.shape[1:])
         as_much += int((means.square().sum((0, 2)) - explained.square().sum((0, 2)) >= 1).sum())
-    return (1 + as_much) / (1 + draws)
+    return (1 + as_much) / (1 + resamples)
 
 
 def conjunction_share(x: Tensor, basis: Tensor, rounding: float) -> tuple[float, float, float]:

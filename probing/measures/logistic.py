@@ -14,6 +14,8 @@ _TINY = 1e-12
 
 
 class Linear(NamedTuple):
+    """Holds a fitted linear probe."""
+
     weights: Tensor  # classes x d; the rows sum to zero, so k classes span k - 1 dimensions
     bias: Tensor
 
@@ -46,11 +48,11 @@ def fit_logistic(x: Tensor, labels: Tensor, l2: float, tolerance: float = 1e-7) 
     weights = problem.x.new_zeros(len(problem.target), problem.x.shape[1])
     logits = torch.zeros_like(problem.target)
     for _ in range(_MOST_STEPS):
-        chances = logits.softmax(0)
-        gradient = problem.gradient(weights, chances)
+        probabilities = logits.softmax(0)
+        gradient = problem.gradient(weights, probabilities)
         if (gradient * problem.unit).abs().max() <= tolerance:
             break
-        step = problem.newton_step(gradient, chances)
+        step = problem.newton_step(gradient, probabilities)
         logit_step = step @ problem.x.T
         loss = problem.loss(weights, logits)
         for _ in range(_MOST_HALVINGS):
@@ -82,19 +84,19 @@ class _Problem:
         cross_entropy = -(logits.log_softmax(0) * self.target).sum() / len(self.x)
         return cross_entropy + (self.penalty * weights.square()).sum() / 2
 
-    def gradient(self, weights: Tensor, chances: Tensor) -> Tensor:
-        return (chances - self.target) @ self.x / len(self.x) + self.penalty * weights
+    def gradient(self, weights: Tensor, probabilities: Tensor) -> Tensor:
+        return (probabilities - self.target) @ self.x / len(self.x) + self.penalty * weights
 
-    def newton_step(self, gradient: Tensor, chances: Tensor) -> Tensor:
+    def newton_step(self, gradient: Tensor, probabilities: Tensor) -> Tensor:
         """The step is solved roughly at first, and more closely as the gradient shrinks."""
-        variance = (chances * (1 - chances)).mean() + _TINY
+        variance = (probabilities * (1 - probabilities)).mean() + _TINY
         diagonal = variance * self.mean_squares + self.penalty
-        chances = chances.float()
+        probabilities = probabilities.float()
         penalty = self.penalty.float()
 
         def times_hessian(direction: Tensor) -> Tensor:
-            change = chances * (direction @ self.columns)
-            change = change - chances * change.sum(0)
+            change = probabilities * (direction @ self.columns)
+            change = change - probabilities * change.sum(0)
             return change @ self.columns.T / len(self.x) + penalty * direction
 
         accuracy = min(0.3, float(gradient.norm()) ** 0.5)

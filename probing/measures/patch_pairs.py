@@ -20,6 +20,7 @@ class Labelled(NamedTuple):
 
 
 def labelled_patches(mask: NDArray[np.integer], classes: tuple[str, ...], side: int) -> Labelled:
+    """Returns the cells of a `side` x `side` grid that lie mostly inside one object."""
     edges = np.arange(len(mask)) * side // len(mask)
     count = max(int(mask.max()), 0) + 1
     cell = edges[:, None] * side + edges
@@ -33,12 +34,13 @@ def labelled_patches(mask: NDArray[np.integer], classes: tuple[str, ...], side: 
 
 
 def squared_distances(patches: Labelled) -> NDArray[np.integer]:
+    """Returns the squared distance between each two patches, in cells."""
     y, x = np.divmod(patches.cells, patches.side)
     return (y[:, None] - y) ** 2 + (x[:, None] - x) ** 2
 
 
 def auc_within(scores: NDArray[Any], positive: NDArray[np.bool_], strata: NDArray[Any]) -> float:
-    """The chance that a positive scores above a negative of its stratum; ties count half."""
+    """The probability that a positive scores above a negative of its stratum; ties count half."""
     if positive.all() or not positive.any():
         return np.nan
     order = np.lexsort((scores, strata))

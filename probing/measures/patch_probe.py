@@ -53,16 +53,16 @@ def fit_probes(
         for layer, values in tokens[0].items()
     }
     optimizers = {layer: probe.optimizer() for layer, probe in probes.items()}
-    draws = np.random.RandomState(seed)
+    rng = np.random.RandomState(seed)
     for step in range(steps):
-        chunk = draws.randint(len(tokens.rows))
+        chunk = rng.randint(len(tokens.rows))
         indices = tokens.rows[chunk]
-        rows = draws.permutation(len(indices))[:_IMAGES]
+        rows = rng.permutation(len(indices))[:_IMAGES]
         samples = {}  # layers with one grid share a sample
         for layer, values in tokens[chunk].items():
             grid = math.isqrt(values.shape[1])
             if grid not in samples:
-                samples[grid] = _sample([scenes.labelled(grid)[indices[x]] for x in rows], draws)
+                samples[grid] = _sample([scenes.labelled(grid)[indices[x]] for x in rows], rng)
             cells, objects = samples[grid]
             sampled = values[torch.from_numpy(rows)[:, None], cells].float()
             probes[layer].update(optimizers[layer], (sampled, objects))
@@ -70,11 +70,11 @@ def fit_probes(
     return {layer: probe.requires_grad_(False) for layer, probe in probes.items()}
 
 
-def _sample(images: list[Labelled], draws: np.random.RandomState) -> tuple[Tensor, Tensor]:
+def _sample(images: list[Labelled], rng: np.random.RandomState) -> tuple[Tensor, Tensor]:
     """Cells and their objects, B x `_PATCHES`. Object 0 fills up an image that has too few."""
     cells, objects = np.zeros((2, len(images), _PATCHES), np.int64)
     for row, patches in enumerate(images):
-        taken = draws.permutation(len(patches.cells))[:_PATCHES]
+        taken = rng.permutation(len(patches.cells))[:_PATCHES]
         cells[row, : len(taken)] = patches.cells[taken]
         objects[row, : len(taken)] = patches.objects[taken]
     return torch.from_numpy(cells), torch.from_numpy(objects)
@@ -121,7 +121,7 @@ def _scores(probe: PatchProbe, image_tokens: Tensor, patches: Labelled) -> dict[
 def object_maps(
     tokens: TokenChunks, probes: Probes, index: int, place: tuple[float, float]
 ) -> dict[str, NDArray[np.floating]]:
-    """For each layer, the chance that each patch of an image shares the object at (y, x)."""
+    """For each layer, the probability that each patch of an image shares the object at (y, x)."""
     chunk = next(number for number, indices in enumerate(tokens.rows) if index in indices)
     maps = {}
     for layer, values in tokens[chunk].items():

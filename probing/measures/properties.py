@@ -27,6 +27,8 @@ _LEARNING_RATES = {"linear": 3e-2, "mlp": 5e-3}
 
 
 class Property(NamedTuple):
+    """Describes one property that a head predicts."""
+
     size: int  # the number of its classes, or of its numbers
     is_category: bool
 
@@ -46,6 +48,8 @@ class Objects(NamedTuple):
 
 
 class Score(NamedTuple):
+    """Holds how well one property was predicted, with its 95% interval."""
+
     value: float  # accuracy or R²
     low: float
     high: float

@@ -101,6 +101,7 @@ def baseline_style(name: str) -> dict[str, Any]:
 
 
 def chance_line(axis: Any, value: float) -> None:
+    """Draws the level of a model without binding."""
     axis.axhline(value, color="0.1", linestyle=":", label=WITHOUT_BINDING)
 
 

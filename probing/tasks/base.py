@@ -14,8 +14,8 @@ from torch import Tensor
 
 from datamodules.batches import as_floats
 from datamodules.synthetic.stimuli import Canvas, Images
-from datamodules.utils.draws import stable_hash
 from datamodules.utils.files import cache_folder
+from datamodules.utils.random_streams import stable_hash
 from probing.backbones import Backbone
 from probing.backbones.baselines import baseline_features
 from probing.features.cache import Features
@@ -34,7 +34,7 @@ Store = Callable[[Tensor, Callable[[], Features]], Features]
 
 
 def quiet(task: str, done: int, total: int) -> None:
-    pass
+    """Reports no progress."""
 
 
 @dataclass

@@ -19,8 +19,8 @@ from PIL import Image
 from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor
 
-from datamodules.synthetic.stimuli import Drawn, Look, Placed, place
-from datamodules.utils.draws import Draws
+from datamodules.synthetic.stimuli import Look, Placed, SyntheticImages, place
+from datamodules.utils.random_streams import RandomStream
 from probing.backbones import Backbone
 from probing.backbones.base import DualEncoder
 from probing.measures.units import interval_columns
@@ -55,6 +55,8 @@ def _phrase(*looks: Look) -> str:
 
 
 class CaptionTask(Task):
+    """Tests whether a text tower matches each image with the caption that binds rightly."""
+
     table = "captions"
     title = "Captions: does the text side bind?"
     caption = (
@@ -113,37 +115,37 @@ class CaptionTask(Task):
             rows.append(row)
         return rows
 
-    def stimuli(self, side: int) -> tuple[Drawn, list[_Question]]:
+    def stimuli(self, side: int) -> tuple[SyntheticImages, list[_Question]]:
         """Further trials of two objects, under the test `train`, are for the linear map alone."""
         counts = self.options.caption_objects
         trials = self.options.caption_trials
         plan = [(count, trial) for count in counts for trial in range(trials)]
         if max(counts) > 1:
             plan += [(2, trial) for trial in range(trials, trials + min(2 * trials, _MAP_TRIALS))]
-        images = Drawn(side, [])
+        images = SyntheticImages(side, [])
         questions = []
         for count, trial in plan:
             questions += self._add_trial(images, count, trial)
         return images, questions
 
-    def _add_trial(self, images: Drawn, count: int, trial: int) -> list[_Question]:
+    def _add_trial(self, images: SyntheticImages, count: int, trial: int) -> list[_Question]:
         """Adds a scene, the one with two shapes exchanged, and the one with another colour."""
         is_for_the_map = trial >= self.options.caption_trials
         is_unseen = not is_for_the_map and trial % 2 == 1
-        draws = Draws("caption", self.canvas.seed, count, trial)
+        rng = RandomStream("caption", self.canvas.seed, count, trial)
         while True:
-            colour_1, colour_2, absent, *other_colours = draws.shuffled(self.canvas.colours)
-            shape_1, shape_2, *_ = draws.shuffled(self.canvas.shapes)
+            colour_1, colour_2, absent, *other_colours = rng.shuffled(self.canvas.colours)
+            shape_1, shape_2, *_ = rng.shuffled(self.canvas.shapes)
             true = [Look(colour_1, shape_1), Look(colour_2, shape_2)]
             swapped = [Look(colour_1, shape_2), Look(colour_2, shape_1)]
             if bool(self._held_out & {*true, *swapped}) == is_unseen:
                 break
         recoloured = [Look(absent, shape_1), true[1]]
         rest = [
-            Look(draws.choice(other_colours), draws.choice(self.canvas.shapes))
+            Look(rng.choice(other_colours), rng.choice(self.canvas.shapes))
             for _ in range(count - 2)
         ]
-        spots = self._spots(draws, images.side, count)
+        spots = self._spots(rng, images.side, count)
         first = len(images)
         for looks in [true, swapped] if is_for_the_map else [true, swapped, recoloured]:
             pairs = zip(spots, [*looks, *rest], strict=False)
@@ -163,13 +165,13 @@ class CaptionTask(Task):
             questions.append(question(test, 1, true[::-1], swapped[::-1]))
         return questions
 
-    def _spots(self, draws: Draws, side: int, count: int) -> list[Placed]:
+    def _spots(self, rng: RandomStream, side: int, count: int) -> list[Placed]:
         """On a grid for the most objects, so that their size does not change with their number."""
         across = max(2, math.ceil(math.sqrt(max(self.options.caption_objects))))
         box = side // across
-        cells = draws.shuffled(range(across**2))[:count]
+        cells = rng.shuffled(range(across**2))[:count]
         corners = [(cell % across * box, cell // across * box) for cell in cells]
-        return [place(draws, Look("", ""), corner, box, (0.7, 1.0)) for corner in corners]
+        return [place(rng, Look("", ""), corner, box, (0.7, 1.0)) for corner in corners]
 
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:

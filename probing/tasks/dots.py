@@ -151,10 +151,10 @@ class DotTask(Task):
     def _people(self) -> Row:
         """How well the mean time of half of the people predicts that of the other half."""
         times = pd.DataFrame(self.trials.times_by_person)
-        draws = np.random.RandomState(self.options.seed)
+        rng = np.random.RandomState(self.options.seed)
         halves = []
         for _ in range(_HALVINGS):
-            columns = np.array_split(draws.permutation(times.shape[1]), 2)
+            columns = np.array_split(rng.permutation(times.shape[1]), 2)
             halves.append([times[own].mean(axis=1).to_numpy() for own in columns])
 
         def agreement(trials: NDArray[np.integer]) -> float:

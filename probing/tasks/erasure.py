@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from datamodules.batches import as_floats
-from datamodules.synthetic.stimuli import Canvas, Drawn, Look, on_grid, place
-from datamodules.utils.draws import Draws
+from datamodules.synthetic.stimuli import Canvas, Look, SyntheticImages, on_grid, place
 from datamodules.utils.errors import require
+from datamodules.utils.random_streams import RandomStream
 from probing.backbones.axes import as_tokens
 from probing.features.cache import Features
 from probing.features.embedding import chunks, embed_all, require_finite
@@ -42,6 +42,8 @@ _CONTROLS = ("random", "principal")
 
 
 class ErasureTask(Task):
+    """Removes a layer's binding directions, and tests whether the last layer suffers."""
+
     table = "erasure"
     title = "Erasure: are the binding directions needed?"
     caption = (
@@ -147,7 +149,9 @@ class ErasureTask(Task):
         sums: dict[str, Any] = dict.fromkeys(sites, 0)
         products: dict[str, Any] = dict.fromkeys(sites, 0)
         counts = dict.fromkeys(sites, 0)
-        for _, pixels in chunks(Drawn(self.canvas.side, self.train.objects[:_ENERGY_SCENES])):
+        for _, pixels in chunks(
+            SyntheticImages(self.canvas.side, self.train.objects[:_ENERGY_SCENES])
+        ):
             for layer, tokens in self._tokens(subject, sites, pixels).items():
                 tokens = tokens.flatten(0, 1).double()
                 sums[layer] += tokens.sum(0)
@@ -159,7 +163,7 @@ class ErasureTask(Task):
             for layer, mean in means.items()
         }
 
-    def _last_layer(self, subject: Subject, scenes: Drawn, condition: str) -> Tensor:
+    def _last_layer(self, subject: Subject, scenes: SyntheticImages, condition: str) -> Tensor:
         backbone = subject.backbone
         readout = subject.options.readout
         store = subject.store(f"erasure: {condition}, {readout}, {self.canvas}", self.canvas.side)
@@ -258,21 +262,21 @@ def _answer(rows: pd.DataFrame) -> str:
     return f"needs its binding directions {where(binding['layer'], binding['needed'])} ({score})."
 
 
-def _single_objects(canvas: Canvas) -> tuple[Drawn, Tensor]:
+def _single_objects(canvas: Canvas) -> tuple[SyntheticImages, Tensor]:
     """The images, and each combination's colour and shape as 2 x combinations numbers."""
     codes = list(itertools.product(range(len(canvas.colours)), range(len(canvas.shapes))))
     looks = [Look(canvas.colours[colour], canvas.shapes[shape]) for colour, shape in codes]
     box = canvas.box(2)
     objects = []
     for number in range(_ROUNDS):
-        draws = Draws("erasure", canvas.seed, "single", number)
-        corner = draws.integer(0, canvas.side - box), draws.integer(0, canvas.side - box)
-        spot = place(draws, looks[0], corner, box, (0.7, 1.0))
+        rng = RandomStream("erasure", canvas.seed, "single", number)
+        corner = rng.integer(0, canvas.side - box), rng.integer(0, canvas.side - box)
+        spot = place(rng, looks[0], corner, box, (0.7, 1.0))
         objects += [(spot._replace(look=look),) for look in looks]
-    return Drawn(canvas.side, list(objects)), torch.tensor(codes).T
+    return SyntheticImages(canvas.side, list(objects)), torch.tensor(codes).T
 
 
-def _two_objects(canvas: Canvas, split: str, count: int) -> tuple[Drawn, Tensor]:
+def _two_objects(canvas: Canvas, split: str, count: int) -> tuple[SyntheticImages, Tensor]:
     """The scenes, and for each the colour of the first shape and the other colour.
 
     Each scene is followed by its twin, in which the two colours have traded shapes. So a liking
@@ -282,11 +286,11 @@ def _two_objects(canvas: Canvas, split: str, count: int) -> tuple[Drawn, Tensor]
     scenes = []
     colours = []
     for number in range(count // 2):
-        draws = Draws("erasure", canvas.seed, split, number)
-        pair = draws.shuffled(range(len(canvas.colours)))[:2]
-        shapes = target, draws.choice(others)
+        rng = RandomStream("erasure", canvas.seed, split, number)
+        pair = rng.shuffled(range(len(canvas.colours)))[:2]
+        shapes = target, rng.choice(others)
         for own in (pair, pair[::-1]):
             looks = [Look(canvas.colours[c], shape) for c, shape in zip(own, shapes, strict=True)]
-            scenes.append(on_grid(draws, looks, canvas.side, across=2, box=canvas.box(2)))
+            scenes.append(on_grid(rng, looks, canvas.side, across=2, box=canvas.box(2)))
             colours.append(own)
-    return Drawn(canvas.side, scenes), torch.tensor(colours)
+    return SyntheticImages(canvas.side, scenes), torch.tensor(colours)

@@ -25,8 +25,8 @@ from torch import Tensor
 from datamodules.batches import as_floats
 from datamodules.readers.images import fit_image, read_image
 from datamodules.readers.published_tests import Foil, read_foils
-from datamodules.utils.draws import Draws, stable_hash
 from datamodules.utils.errors import require
+from datamodules.utils.random_streams import RandomStream, stable_hash
 from probing.backbones import Backbone
 from probing.backbones.answerers import Answerer, as_answerer
 from probing.features.cache import Features
@@ -52,6 +52,8 @@ class _Outcomes(NamedTuple):
 
 
 class FoilTask(Task):
+    """Tests whether a model prefers a photograph's caption to a false one."""
+
     table = "foils"
     title = "Foils: does a true caption beat a false one?"
     caption = (
@@ -74,7 +76,7 @@ class FoilTask(Task):
         self.items: list[Foil] = []
         for part in self.missing:
             own = [item for item in every if item.part == part and item.image]
-            chosen = Draws("foils", options.seed, part).shuffled(range(len(own)))
+            chosen = RandomStream("foils", options.seed, part).shuffled(range(len(own)))
             self.items += [own[index] for index in sorted(chosen[: options.foil_items])]
 
         paths = [item.image for item in self.items if item.image]
@@ -156,7 +158,7 @@ class FoilTask(Task):
         """Shuffled, each item gets one other image. The model sees each image once."""
         model = as_answerer(subject.backbone, self.table)
         side = model.fixed_size or self.canvas.side
-        order = Draws("shuffled images", self.options.seed).shuffled(range(len(self.images)))
+        order = RandomStream("shuffled images", self.options.seed).shuffled(range(len(self.images)))
         other_of = dict(zip(order, [*order[1:], order[0]], strict=True))
         outcomes = _Outcomes(*np.zeros((3, len(self.items))))
         shown_with = defaultdict(list)  # an image's items, each with the hits that it counts in

@@ -23,8 +23,8 @@ from torch import Tensor
 
 from datamodules.batches import as_floats
 from datamodules.synthetic.stimuli import Look, place, render
-from datamodules.utils.draws import Draws
 from datamodules.utils.errors import require
+from datamodules.utils.random_streams import RandomStream
 from probing.backbones import Backbone
 from probing.backbones.answerers import Answerer, as_answerer
 from probing.features.cache import Features
@@ -46,6 +46,8 @@ Recording = dict[str, list[Tensor]]
 
 
 class InterchangeTask(Task):
+    """Gives one layer another scene's activations, and sees which colour the model names."""
+
     table = "interchange"
     title = "Interchange: where is the pointer, and where the answer?"
     caption = (
@@ -101,17 +103,17 @@ class InterchangeTask(Task):
 
         For each source, those are the numbers of the colours of `ANSWERS` and of the third object.
         """
-        draws = Draws("interchange", self.canvas.seed, trial)
-        colours = draws.shuffled(self.colours)
+        rng = RandomStream("interchange", self.canvas.seed, trial)
+        colours = rng.shuffled(self.colours)
         target, *other_shapes = self.canvas.shapes
-        shapes = [target, *draws.shuffled((other_shapes * 2)[:2])]
+        shapes = [target, *rng.shuffled((other_shapes * 2)[:2])]
         box = side // 3 - 1
-        places = [(trial + step) % 3 for step in (0, *draws.shuffled([1, 2]))]
+        places = [(trial + step) % 3 for step in (0, *rng.shuffled([1, 2]))]
         corners = [(number * side // 3, (side - box) // 2) for number in places]
 
         def scene(own_colours: list[str], own_corners: list[tuple[int, int]]) -> NDArray[np.uint8]:
             pairs = zip(map(Look, own_colours, shapes), own_corners, strict=True)
-            return render([place(draws, *pair, box, (0.7, 1.0)) for pair in pairs], side)
+            return render([place(rng, *pair, box, (0.7, 1.0)) for pair in pairs], side)
 
         images = [scene(colours[:3], corners)]
         numbers = []

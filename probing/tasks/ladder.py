@@ -36,6 +36,8 @@ def capacity(aucs: Sequence[float]) -> float:
 
 
 class LadderTask(Task):
+    """Runs the pair probe on 2, 3, 4 and 6 objects, in combinations that it never trained on."""
+
     table = "ladder"
     title = "The ladder: how many objects are kept apart?"
     caption = (

@@ -159,11 +159,11 @@ def layer_rows(
 ) -> list[Row]:
     """Measures each layer's vectors, and returns a row for each."""
     count = len(features)
-    draws = max(1999, 100 * count)
+    resamples = max(1999, 100 * count)
 
     def measured(layer: str) -> Measurement:
         settings = options.seed, options.l2, options.surrogates, options.mlp
-        return measure(features[layer], design, f"{name}, layer {layer}", *settings, draws)
+        return measure(features[layer], design, f"{name}, layer {layer}", *settings, resamples)
 
     rows: list[Row] = []
     measurements = side_by_side(measured, list(features))
@@ -179,6 +179,7 @@ def layer_rows(
 
 
 def column_panels(table: pd.DataFrame, columns: list[str]) -> list[Panel]:
+    """Returns a plot over the layers for each of these columns."""
     return [by_depth(table, column, *_SHOWN[column]) for column in columns]
 
 

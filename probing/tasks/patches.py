@@ -18,8 +18,8 @@ from datamodules.options import DataOptions
 from datamodules.sample import SceneSet
 from datamodules.scenes import SceneDataModule
 from datamodules.synthetic.close_ups import CloseUps
-from datamodules.utils.draws import Draws
 from datamodules.utils.errors import require
+from datamodules.utils.random_streams import RandomStream
 from probing.features.tokens import TokenChunks
 from probing.measures.patch_pairs import (
     SCORES,
@@ -76,9 +76,9 @@ class PatchTask(Task):
             require(len(train) > 4 and len(test), f"--scenes: {data.describe()} are too few")
             require(test[0].mask is not None, f"--scenes: {root} has no masks")
             data.inspect(is_whole=False)
-        draws = Draws("patches", options.seed)
-        training = draws.shuffled(range(len(train)))[:count]
-        testing = draws.shuffled(range(len(test)))[: count // 2]
+        rng = RandomStream("patches", options.seed)
+        training = rng.shuffled(range(len(train)))[:count]
+        testing = rng.shuffled(range(len(test)))[: count // 2]
         held_out = len(training) // 5
         self.train = PatchScenes(train, training[held_out:])
         self.val = PatchScenes(train, training[:held_out])

@@ -50,6 +50,8 @@ class FixedGrid(nn.Module):
 
 
 class PropertyTask(Task):
+    """Trains a head to read each object's properties from its slot."""
+
     table = "properties"
     title = "Properties: what does a slot hold of its object?"
     caption = (

@@ -1,4 +1,4 @@
-"""Questions to a vision-language model about drawn scenes: a colour, a search and a count.
+"""Questions to a vision-language model about synthetic scenes: a colour, a search and a count.
 
 Fixed answers are scored by their likelihood, so no text is parsed.
 """
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from datamodules.batches import as_floats
 from datamodules.synthetic.stimuli import Look, Placed, on_grid, render
-from datamodules.utils.draws import Draws
+from datamodules.utils.random_streams import RandomStream
 from probing.backbones import Backbone
 from probing.backbones.answerers import Answerer, as_answerer
 from probing.features.cache import Features
@@ -38,6 +38,7 @@ _IN_WORDS = {
 
 
 def colour_prompt(shape: str) -> str:
+    """Returns the question for the colour of a shape."""
     return f"What color is the {shape}?"
 
 
@@ -48,6 +49,8 @@ def chosen_shares(scores: Tensor) -> NDArray[np.floating]:
 
 
 class QuestionTask(Task):
+    """Asks a vision-language model for a colour, a search and a count."""
+
     table = "questions"
     title = "Questions: does the model answer about the right object?"
     caption = (
@@ -81,9 +84,9 @@ class QuestionTask(Task):
             hits = defaultdict(list)
             errors = []
             for trial in range(trials):
-                draws = Draws("question", self.canvas.seed, count, trial)
-                looks = self._looks(draws, count)
-                objects = on_grid(draws, looks, side, across)
+                rng = RandomStream("question", self.canvas.seed, count, trial)
+                looks = self._looks(rng, count)
+                objects = on_grid(rng, looks, side, across)
                 colours = looks[0].colour, self._lure(looks)
                 scenes = objects, _exchanged(objects, *colours)
                 pixels = torch.from_numpy(np.stack([render(scene, side) for scene in scenes]))
@@ -97,16 +100,16 @@ class QuestionTask(Task):
             rows += self._rows(model.name, count, hits, np.array(errors))
         return sorted(rows, key=lambda row: ["colour", "search", "count"].index(row["test"]))
 
-    def _looks(self, draws: Draws, count: int) -> list[Look]:
+    def _looks(self, rng: RandomStream, count: int) -> list[Look]:
         """The first is the object asked about. No other has its shape.
 
         The colours are as different as the palette allows, and are dealt out at random. So no
         count or area of a colour tells which is the first object's.
         """
-        palette = itertools.cycle(draws.shuffled(self.canvas.colours))
-        colours = draws.shuffled(list(itertools.islice(palette, count)))
-        shape, *other_shapes = draws.shuffled(self.canvas.shapes)
-        shapes = [shape, *(draws.choice(other_shapes) for _ in range(count - 1))]
+        palette = itertools.cycle(rng.shuffled(self.canvas.colours))
+        colours = rng.shuffled(list(itertools.islice(palette, count)))
+        shape, *other_shapes = rng.shuffled(self.canvas.shapes)
+        shapes = [shape, *(rng.choice(other_shapes) for _ in range(count - 1))]
         return list(map(Look, colours, shapes))
 
     def _lure(self, looks: Sequence[Look]) -> str:

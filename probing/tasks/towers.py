@@ -26,11 +26,13 @@ _TEXTS_AT_ONCE = 48
 def image_vectors(
     encoder: DualEncoder, pictures: Iterable[Image.Image], count: int, subject: Subject
 ) -> Tensor:
+    """Returns a unit vector for each of `count` pictures."""
     chunks = _in_chunks(pictures, _IMAGES_AT_ONCE)
     return _vectors(encoder, "encode_image", encoder.image, pixel_digest, chunks, count, subject)
 
 
 def text_vectors(encoder: DualEncoder, texts: Sequence[str], subject: Subject) -> Tensor:
+    """Returns a unit vector for each text."""
     chunks = _in_chunks(texts, _TEXTS_AT_ONCE)
     return _vectors(encoder, "encode_text", encoder.text, _text_key, chunks, len(texts), subject)
 

@@ -1,4 +1,4 @@
-"""Models whose binding is known, because they read the drawn objects off the pixels."""
+"""Models whose binding is known, because they read the synthetic objects off the pixels."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Foils and dots, on drawn stand-ins and on the published files."""
+"""Foils and dots, on synthetic stand-ins and on the published files."""
 
 import json
 from pathlib import Path

@@ -82,7 +82,7 @@ def test_identity_is_found_and_place_or_class_alone_fails_its_control():
 
 
 class Reader(nn.Module):
-    """Reads the drawn objects off the pixels. `code` turns (colour, shape) pairs into a vector."""
+    """Reads the objects off the pixels. `code` turns (colour, shape) pairs into a vector."""
 
     def __init__(self, image_code, text_code=None):
         super().__init__()

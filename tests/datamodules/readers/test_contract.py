@@ -9,7 +9,7 @@ import pytest
 
 from datamodules.readers.inventory import inventory
 from datamodules.readers.table import LAYOUTS
-from datamodules.utils.draws import Draws
+from datamodules.utils.random_streams import RandomStream
 from tests.datamodules.readers.writers import (
     SHAPES,
     SIZES,
@@ -38,7 +38,7 @@ def test_a_layout_reads_back_alike_in_any_order(name):
     seed = list(WRITERS).index(name)
     masks = []
     each = drawn(seed)
-    for order in (list, Draws(seed).shuffled):
+    for order in (list, RandomStream(seed).shuffled):
         shutil.rmtree("data", ignore_errors=True)
         WRITERS[name](order(each), order)
         data = opened()

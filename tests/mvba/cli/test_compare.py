@@ -165,3 +165,15 @@ def test_a_csv_meets_a_run_on_a_metric_that_means_one_thing(cli, trained):
 
 def test_latex_spells_out_the_signs_that_pdflatex_lacks():
     assert escaped("k≥5 λ≈1 Ω é 猫") == r"k$\geq$5 $\lambda$$\approx$1 $\Omega$ é U+732B"
+
+
+def test_a_report_opens_with_its_verdict_and_has_one_appendix(cli):
+    scores = {"theirs": [0.50, 0.52, 0.49], "mine": [0.70, 0.73, 0.68], "copy": [0.4, 0.6, 0.5]}
+    rows = [(arm, *each) for arm, own in scores.items() for each in enumerate(own)]
+    pd.DataFrame(rows, columns=["arm", "seed", "fg_ari"]).to_csv("results.csv", index=False)
+    cli("compare", "results.csv", "--contrasts=theirs:mine,theirs:copy", "--out=c").ok()
+    page = Path("c/report.html").read_text()
+    opening = page.partition("</h1>")[2].partition('<p class="note">')[0]
+    assert "mine is better than theirs. Over 3 seeds, FG-ARI is 0.703 for mine" in opening
+    assert "These seeds cannot tell whether copy is better than theirs" in opening
+    assert page.count("<details") == 1

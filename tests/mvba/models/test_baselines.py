@@ -101,7 +101,7 @@ def test_the_protocols_scores_equal_plain_loops(cli, tiny_vit):
         "colour regions",
     } < set(scores.index)
     verb = "beats" if table["mbo"].mean() > scores.max() else "does not beat"
-    verdict = f"On mbo, the model {verb} the best baseline, {scores.idxmax()}"
+    verdict = f"On mBO, the model {verb} the best baseline, {scores.idxmax()}"
     assert verdict in said and verdict in Path("run/evaluation/report.html").read_text()
 
 

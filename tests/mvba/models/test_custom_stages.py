@@ -106,7 +106,7 @@ def test_a_callback_state_that_could_not_be_resumed_is_named(cli):
         ("encoder", "self.layers(inputs)", "self.layers(inputs).flatten(2)", "B x F x h x w"),
         ("encoder", "(self, channels, side,", "(self,", "__init__(channels, side)"),
         ("attention", "/ 32), maps", "/ 32)", "slots B x K x D, maps B x K x h x w"),
-        ("attention", "/ 32), maps", "/ 32), maps.flatten(2)", "(2, 3, 8, 8) is due"),
+        ("attention", "/ 32), maps", "/ 32), maps.flatten(2)", "(2, 3, 8, 8) is expected"),
         ("attention", "/ 32), maps", "/ 32), maps.log()", "negative"),
         ("attention", "(self, features):", "(self, features, slots):", "forward(features)"),
         ("enhancement", "(x * alpha).tanh()", "x.mean(1)", "forward(x, alpha)"),

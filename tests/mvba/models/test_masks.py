@@ -35,7 +35,7 @@ def test_each_step_brings_the_masks_nearer_the_truth(scenes):
     assert plain + 0.005 < retried < fitted - 0.01
     errors = [(out.reconstruction - scenes.images).square().mean() for out in outs]
     assert errors[1] < 0.9 * errors[0]
-    assert errors[2] == errors[1], "fitted masks have seen the image, and may not rebuild it"
+    assert errors[2] == errors[1], "fitted masks have seen the image, and may not reconstruct it"
 
 
 @pytest.mark.slow
@@ -61,8 +61,8 @@ def test_the_posterior_is_bayes_rule():
     colours = images[:, None] + torch.tensor([0.1, 0.3]).view(1, 2, 1, 1, 1)
     prior = (0.2 + 0.6 * torch.rand(1, 1, 4, 4, generator=draws)).double()
     prior = torch.cat([prior, 1 - prior], 1)
-    chances = [stats.norm.pdf(gap, scale=np.hypot(gap, 0.2)) ** 3 for gap in (0.1, 0.3)]
-    due = prior * torch.tensor(chances).view(1, 2, 1, 1)
+    probabilities = [stats.norm.pdf(gap, scale=np.hypot(gap, 0.2)) ** 3 for gap in (0.1, 0.3)]
+    due = prior * torch.tensor(probabilities).view(1, 2, 1, 1)
     found = colour_posterior(prior, colours, images, 0.2)
     torch.testing.assert_close(found, due / due.sum(1, keepdim=True), atol=5e-3, rtol=0)
 

@@ -1,4 +1,4 @@
-"""Puts the arms of a comparison on the same terms: no post-processing, or the same for all."""
+"""Puts the arms of a comparison under the same post-processing: none, or one for all."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from mvba.study.scores import RunScores
 
 
 @dataclass
-class Terms:
+class SharedPostprocessing:
     """What was done to every arm's masks before they were scored."""
 
     steps: list[str] = field(default_factory=list)
@@ -37,7 +37,7 @@ def _follows_objects(scores: RunScores) -> bool:
     return scores.meta.get("tracking") not in (None, "memory")
 
 
-def put_on_same_terms(inputs: Sequence[RunScores], name: str | None) -> Terms:
+def with_same_postprocessing(inputs: Sequence[RunScores], name: str | None) -> SharedPostprocessing:
     """`name` is what `--postprocess` says. Under none, raw scores take the refined ones' place.
 
     Evaluations that were refined alike, and that hold no raw scores, can be compared as they are.
@@ -51,7 +51,7 @@ def put_on_same_terms(inputs: Sequence[RunScores], name: str | None) -> Terms:
             scores.table = without_postprocessing(scores.table)
             scores.takes_raw = True
         note = f"{len(refined)} inputs were post-processed, so their raw scores are compared."
-        return Terms([], [note] if refined else [], is_known)
+        return SharedPostprocessing([], [note] if refined else [], is_known)
 
     if name == "none" or (name is None and _unlike_pair(runs)):
         source = lacking_raw[0].source
@@ -60,17 +60,18 @@ def put_on_same_terms(inputs: Sequence[RunScores], name: str | None) -> Terms:
             "scores; score it again with `mvba evaluate RUN --postprocess none`"
         )
 
-    terms = as_scored(inputs)
-    if name and runs and not any(step.startswith(name) for step in terms.steps):
+    postprocessing = as_scored(inputs)
+    if name and runs and not any(step.startswith(name) for step in postprocessing.steps):
         raise InputError(
-            f"--postprocess {name}: {runs[0].source} was scored with {in_words(terms.steps)}; "
-            f"score each run with `mvba evaluate RUN --postprocess {name}`"
+            f"--postprocess {name}: {runs[0].source} was scored with "
+            f"{in_words(postprocessing.steps)}; score each run with "
+            f"`mvba evaluate RUN --postprocess {name}`"
         )
-    return terms
+    return postprocessing
 
 
-def as_scored(inputs: Sequence[RunScores]) -> Terms:
-    """The terms that all evaluations share. Unequal ones are refused."""
+def as_scored(inputs: Sequence[RunScores]) -> SharedPostprocessing:
+    """Returns the post-processing that all evaluations share. A difference is refused."""
     runs = [scores for scores in inputs if scores.meta]
     if pair := _unlike_pair(runs):
         first, second = (f"{scores.source} had {in_words(steps_of(scores))}" for scores in pair)
@@ -81,7 +82,7 @@ def as_scored(inputs: Sequence[RunScores]) -> Terms:
 
     # The lists now differ at most in relinking, which the longest one has.
     steps = max(map(steps_of, runs), key=len, default=[])
-    return Terms(steps, is_known=len(runs) == len(inputs))
+    return SharedPostprocessing(steps, is_known=len(runs) == len(inputs))
 
 
 def _unlike_pair(runs: Sequence[RunScores]) -> tuple[RunScores, RunScores] | None:
@@ -105,6 +106,7 @@ def _raw_columns(table: pd.DataFrame, prefix: str = "") -> dict[str, str]:
 
 
 def without_postprocessing(table: pd.DataFrame, prefix: str = "") -> pd.DataFrame:
+    """Puts a table's raw scores in the place of the post-processed ones."""
     raw_columns = _raw_columns(table, prefix)
     raw_scores = {refined: table[raw] for raw, refined in raw_columns.items()}
     return table.drop(columns=list(raw_columns)).assign(**raw_scores)

@@ -1,4 +1,4 @@
-"""Random draws that are the same on every machine and in every version."""
+"""Random numbers that are the same on every machine and in every version."""
 
 import hashlib
 import random
@@ -15,7 +15,7 @@ def stable_hash(*parts: object) -> int:
     return int.from_bytes(digest, "big") >> 1
 
 
-class Draws:
+class RandomStream:
     """A stream named by `key`, built on `random.random`: all that Python promises to keep."""
 
     def __init__(self, *key: object) -> None:

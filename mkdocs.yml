@@ -18,6 +18,7 @@ plugins:
         python:
           paths: [.]
           options:
+            preload_modules: [datamodules]
             show_root_heading: true
             show_source: false
             heading_level: 3

@@ -50,6 +50,6 @@ def _read(path: Path) -> pd.DataFrame:
     """Reads a table. A name stays text, even if it looks like a number, as the layer "0" does."""
     names = dict.fromkeys(_NAME_COLUMNS, lambda cell: as_first_written(cell) or None)
     try:
-        return pd.read_csv(path, converters=names, float_precision="round_trip")
+        return pd.read_csv(path, converters=names)
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot read it ({first_line(error)})") from error

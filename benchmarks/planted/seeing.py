@@ -65,10 +65,11 @@ def noise(rng: np.random.Generator, *shape: int) -> Tensor:
 def joined_looks(image: Tensor) -> list[tuple[int, int]]:
     """Returns each object's colour and shape, for filled and for cored stimuli."""
     pixels = (255 * image).round().permute(1, 2, 0).numpy()
-    regions, _ = ndimage.label((pixels != BACKGROUND).any(2))
+    regions, _ = ndimage.label((pixels != BACKGROUND).any(2), np.ones((3, 3)))
     looks = []
     for number, box in enumerate(ndimage.find_objects(regions), 1):
         is_inside = regions[box] == number
         has_colour = (pixels[box][is_inside][:, None] == PALETTE).all(2).any(0)
-        looks.append((int(has_colour.argmax()), _shape(is_inside)))
+        if is_inside.sum() > 4:  # an outline may leave a stray pixel
+            looks.append((int(has_colour.argmax()), _shape(is_inside)))
     return looks

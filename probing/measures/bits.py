@@ -46,6 +46,7 @@ class LinearReadout(Head):
     """
 
     lr = 3e-2
+    learning_rates: tuple[float, ...] = (3e-2, 3e-3)  # a noisy code needs the lower one
     weight_decay = 0.3
     reads_tokens = False
 
@@ -86,6 +87,7 @@ class AttentionReadout(LinearReadout):
     It reads that colour's shape linearly from what it finds.
     """
 
+    learning_rates = (3e-2,)
     weight_decay = 2.0
     reads_tokens = True
 
@@ -114,11 +116,21 @@ def shares_of_bits(
 ) -> Units:
     """Trains a readout, and returns each validation and test scene's share of the log2 n! bits.
 
-    The step and the temperature are chosen on validation. An infinite temperature is among the
-    choices, and gives 0 on every scene.
+    The learning rate, the step and the temperature are chosen on validation. An infinite
+    temperature is among the choices, and gives 0 on every scene.
     """
     colours, shapes = train.candidates.shape[2:]
-    head = readout(train.features.shape[-1], colours, shapes, seed)
+    results = []
+    for learning_rate in readout.learning_rates:
+        head = readout(train.features.shape[-1], colours, shapes, seed)
+        head.lr = learning_rate
+        scale = _train(head, train, val, steps, seed)
+        results.append(Units(*(_shares(scale * head(*x[:2]), x.true).numpy() for x in (val, test))))
+    return max(results, key=lambda shares: shares.validation.mean())
+
+
+def _train(head: LinearReadout, train: Scenes, val: Scenes, steps: int, seed: int) -> float:
+    """Leaves the head at its best step on validation, and returns its inverse temperature."""
     optimizer = head.optimizer()
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     generator = torch.Generator().manual_seed(seed)
@@ -136,8 +148,7 @@ def shares_of_bits(
 
     _, scale, weights = best
     head.load_state_dict(weights)
-    on_val, on_test = (_shares(scale * head(*x[:2]), x.true).numpy() for x in (val, test))
-    return Units(on_val, on_test)
+    return scale
 
 
 def _shares(logits: Tensor, true: Tensor) -> Tensor:

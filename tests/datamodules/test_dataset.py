@@ -103,4 +103,4 @@ def test_a_bad_dataset_is_refused_before_training(name, words, cli):
 
 def test_options_of_files_are_refused(cli):
     cli("train", *NOISY, "--data.root=set").refused("data.root", "data.dataset")
-    cli("train", *NOISY, "--data.ignore=255").refused("data.ignore", "no effect")
+    cli("train", *NOISY, "--data.crowds=object").refused("data.crowds", "no effect")

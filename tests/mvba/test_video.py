@@ -136,8 +136,7 @@ def test_predict_reads_a_gif_a_folder_and_a_video(cli):
         with Image.open(f"out/{name}/overlay.gif") as animation:
             assert animation.n_frames == 11
     assert (
-        Path("out/a/00010_segments.png").read_bytes()
-        == Path("out/b/00010_segments.png").read_bytes()
+        Path("out/a/00010_segments.png").read_bytes() == Path("out/b/10_segments.png").read_bytes()
     )
     Path("bad.mp4").write_text("not a video")
     cli("predict", "colour_components", "bad.mp4", "--video", "--out=out").refused("bad.mp4")

@@ -32,6 +32,7 @@ def planted_code(split, count, right):
     random = np.random.default_rng(count)
     shown = (scenes.true + (random.random(count) > right) * random.integers(1, 6, count)) % 6
     code = scenes.candidates[np.arange(count), shown].reshape(count, -1)
+    code = (code - 1 / 8) / np.float32(7**0.5 / 8)  # standardised, as the task does
     return Scenes(*map(torch.from_numpy, (code, scenes.candidates, scenes.true)))
 
 

@@ -98,9 +98,8 @@ def test_results_have_floors_and_can_be_plotted(counted):
     figure = probing.plot({"$mine": result})
     figure.savefig("figure.png")
     assert isinstance(figure, Figure)
-    assert (
-        figure.axes[0].lines[0].get_ydata().tolist() == result.layers["rank_matched"][:2].tolist()
-    )
+    (axis,) = (x for x in figure.axes if x.get_title().startswith("rank-matched"))
+    assert axis.lines[0].get_ydata().tolist() == result.layers["rank_matched"][:2].tolist()
 
 
 @pytest.mark.slow

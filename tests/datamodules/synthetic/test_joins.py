@@ -36,8 +36,8 @@ def test_each_colour_is_connected_to_the_shape_that_its_label_names(stimuli):
     scenes = assignment_scenes(Canvas(), stimuli, "test", 30)
     for index, objects in enumerate(scenes.images.objects):
         image = scenes.images[index]
-        regions, count = ndimage.label((image != BACKGROUND).any(2))
-        assert count == len(objects)
+        regions, _ = ndimage.label((image != BACKGROUND).any(2))
+        assert (np.bincount(regions.ravel())[1:] > 4).sum() == len(objects)
         for colour, shape in np.argwhere(scenes.candidates[index, scenes.true[index]]):
             (item,) = (x for x in objects if x.look.shape == SHAPES[shape])
             of_shape = regions[item.y + item.box // 2, item.x + item.box // 2]

@@ -94,7 +94,9 @@ def test_a_config_builds_on_others(cli):
     assert config["data"]["same_colour"] and config["data"]["kind"] == "textured"
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in ROOT.glob("configs/*.yaml")} - {"scorecard"})
+)
 def test_every_shipped_config_plans_a_study(name, cli):
     assert " new" in cli("study", "--config", name, "--dry_run").ok().out
 

@@ -44,7 +44,7 @@ def test_the_published_tables(cli, shared_data):
         "1.1736 ± 0.4620",
         "0.3353 ± 0.1791",
         "0.7141 ± 0.2923",
-        "checkpoints, not methods",
+        "checkpoints and not methods",
     ):
         assert text in page
 

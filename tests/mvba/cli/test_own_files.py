@@ -98,12 +98,10 @@ def own_model():
 def test_a_finished_run_is_not_passed_off_as_the_edited_codes(file, old, own_model, cli):
     cli("train", *TINY_RUN, MINE, "--out=run").ok()
     before = read("run/evaluation/summary.json")
-    put("mine.py", MODEL + "\n# Another arm.\nclass Other(Net):\n    pass\n")
     assert "already finished" in cli("train", *TINY_RUN, MINE, "--out=run").ok().out
 
-    put("mine.py", MODEL)
     put(file, Path(file).read_text().replace(old, "3"))
-    cli("train", *TINY_RUN, MINE, "--out=run").refused("mine.py:Net", "has changed")
+    cli("train", *TINY_RUN, MINE, "--out=run").refused(file.removesuffix(".py"), "has changed")
     assert "evaluation-last-" in cli("evaluate", "run", "--allow_imports").ok().out
     assert read("run/evaluation/summary.json") == before
 

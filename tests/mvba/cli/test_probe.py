@@ -29,7 +29,7 @@ def test_two_backbones_share_one_report(cli, tiny_vit, trained):
         .notna()
         .all(axis=None)
     )
-    assert len(pairs) == 8 * 5 and pairs["auc"].between(0, 1).all()
+    assert len(pairs) == 9 * 5 and pairs["auc"].between(0, 1).all()
     assert Path("p/report.html").read_text().count('class="chart"') == 4
 
 

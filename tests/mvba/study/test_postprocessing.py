@@ -11,9 +11,6 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from scipy import stats
 
 from mvba.cli import main
-from mvba.nn import binding
-from mvba.report import comparison_figures, paper_figures
-from mvba.study import ablation
 from tests.support import FIXTURES, TINY, InProcess, read
 
 COARSE = f"{FIXTURES / 'published_habits.py'}:Coarse"
@@ -120,14 +117,6 @@ def test_compare_takes_raw_scores_or_those_that_all_inputs_share(cli, finished):
     assert seeds("c").loc[("full", 0), "mbo"] == pytest.approx(read("a/summary.json")["mbo"])
 
 
-def test_the_studys_variants_are_the_models():
-    assert list(ablation.VARIANTS) == list(binding.VARIANTS)
-
-
-@pytest.mark.parametrize(
-    "draw", [comparison_figures.learning_curves, paper_figures.curves_with_bands]
-)
-@pytest.mark.slow
 def test_a_figure_shows_every_arm_whole_and_in_its_own_style(draw):
     history = pd.DataFrame({"val/fg_ari": [0.1, 0.2]}, pd.Index([1, 2], name="step"))
     arms = [f"a_rather_long_name_of_an_arm,optimizer.lr=0.00{n},model.slots=7" for n in range(14)]

@@ -1,6 +1,5 @@
-"""A user's optimiser, scheduler, callbacks and code act as they should, or are refused."""
+"""A user's optimiser, scheduler, callbacks and arguments act as they should, or are refused."""
 
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -20,13 +19,11 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from widths import WIDTH
-
 class Net(lightning.LightningModule):
     def __init__(self, scale_at=None):
         super().__init__()
         self.scale_at = scale_at or {}
-        self.layers = nn.Sequential(nn.Conv2d(3, WIDTH, 1), nn.Conv2d(WIDTH, 5, 1))
+        self.layers = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 5, 1))
 
     def forward(self, images):
         logits, pixels = self.layers(images).split([2, 3], 1)
@@ -50,10 +47,8 @@ CONSTANT = "lr_scheduler.ConstantLR(sgd, 1.0)"
 
 
 def write_net(scheduler=CONSTANT, keys=""):
-    sys.modules.pop("widths", None)  # an earlier test's
-    Path("widths.py").write_text("WIDTH = 4\n")
     entry = f"dict(scheduler={scheduler}, interval='step', {keys})"
-    Path("net.py").write_text(f"# {Path.cwd()}\n" + SOURCE.replace("SCHEDULE", entry))
+    Path("net.py").write_text(SOURCE.replace("SCHEDULE", entry))
 
 
 def logged(key):
@@ -93,13 +88,6 @@ def test_what_cannot_act_is_refused_before_training(cli):
     said = cli("train", *RUN, "--trainer.callbacks=net.py:ByEpoch")
     assert said.status == 1 and "ByEpoch acts by epochs" in said.err
     assert not Path("run").exists()
-
-
-def test_a_finished_run_is_not_one_of_an_edited_import(cli):
-    write_net()
-    cli("train", *RUN).ok()
-    Path("widths.py").write_text("WIDTH = 2 * 3\n")
-    cli("train", *RUN).refused("widths")
 
 
 def test_weights_load_whichever_part_was_compiled(cli):

@@ -2,7 +2,7 @@
 
     python -m benchmarks.paper_claims runs/paper_claims
 
-The study takes some eleven hours of one core, and run folders are not kept in git. So what the
+The study takes some twenty hours of one core, and run folders are not kept in git. So what the
 docs need of a cell is written as soon as it ends: its scores, its learning curve, and for the first
 seed its picture of one scene. Several of these commands can share the study's folder.
 """

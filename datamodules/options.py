@@ -36,7 +36,7 @@ class DataOptions:
     """Which scenes to use, and how to batch them.
 
     Args:
-        root: Read this folder, manifest or HDF5 file, in place of synthetic scenes.
+        root: Your own data: a folder, a manifest or an HDF5 file.
         image_size: Side of the square images, in pixels.
         fit: How a stored image of another shape becomes square.
         crop: The share of the short side that `fit: crop` keeps, about the centre.

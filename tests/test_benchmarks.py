@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from benchmarks import gpu, power_law
+from benchmarks import gpu, paper_claims_page, power_law
 from mvba.study.published import loss_by_epoch
 from tests.support import ROOT, read
 
@@ -72,3 +72,7 @@ def test_the_published_gains_follow_from_the_published_runs():
             interval = stats.ttest_rel(other, full).confidence_interval()
             gain = 100 * np.array([(other - full).mean(), *interval]) / other.mean()
             assert "{:+.1f} [{:+.1f}, {:+.1f}]".format(*gain) in page, (study, arm)
+
+
+def test_the_table_of_the_seven_variants_is_that_of_the_recorded_cells():
+    assert paper_claims_page.markdown() in (ROOT / "docs/reproduced.md").read_text(encoding="utf-8")

@@ -1,0 +1,71 @@
+"""Makes the table and the figures of `paper_claims` in docs/reproduced.md from docs/results."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+from PIL import Image
+
+from mvba.study.ablation import VARIANTS
+from probing.plotting.panels import panels
+
+DOCS = Path(__file__).parents[1] / "docs"
+_RESULTS = DOCS / "results"
+_ARMS = [*VARIANTS, "sound_baseline", "sound_full"]
+_SCORES = {"paper_mse": "MSE", "paper_psnr": "PSNR", "paper_ssim": "SSIM", "paper_l1": "L1"}
+_TABLE = re.compile(r"(?<=<!-- table -->\n\n).*(?=\n\n<!-- end -->)", re.DOTALL)
+
+
+def markdown() -> str:
+    """Returns a row for each arm, with our means over seeds, and the paper's in brackets."""
+    ours = pd.read_csv(_RESULTS / "paper_claims.csv")
+    published = pd.read_csv(_RESULTS / "paper_table1.csv", index_col="arm")
+    lines = [f"| arm | seeds | {' | '.join(_SCORES.values())} | FG-ARI |", "|---" * 7 + "|"]
+    for arm in _ARMS:
+        runs = ours[ours["arm"] == arm]
+        cells = []
+        for score in (*_SCORES, "fg_ari"):
+            cell = f"{runs[score].mean():.2f}" if len(runs) else "not run"
+            if arm in published.index and score in published:
+                cell += f" ({published.loc[arm, score]:.2f})"
+            cells.append(cell)
+        lines.append(f"| `{arm}` | {len(runs)} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def learning_curves() -> Figure:
+    """Draws the validation error of each finished run."""
+    curves = pd.read_csv(_RESULTS / "paper_claims_curves.csv")
+    figure, (axis,) = panels(1, size=(6.4, 3.2))
+    for number, arm in enumerate(_ARMS):
+        for index, (_, run) in enumerate(curves[curves["arm"] == arm].groupby("seed")):
+            label = None if index else arm
+            axis.plot(run["step"], run["val/paper_mse"], color=f"C{number}", label=label)
+    axis.set(xlabel="step", ylabel="validation MSE (standardised pixels)", ylim=0)
+    figure.legend(loc="outside right center", frameon=False)
+    return figure
+
+
+def one_scene() -> Figure:
+    """Draws one test scene under the first seed of each arm that has finished it."""
+    files = {arm: _RESULTS / f"paper_claims_{arm}.png" for arm in _ARMS}
+    files = {arm: file for arm, file in files.items() if file.exists()}
+    figure, axes = panels(len(files), columns=2, size=(3.6, 1.2))
+    for axis, (arm, file) in zip(axes, files.items(), strict=True):
+        axis.imshow(Image.open(file), interpolation="nearest")
+        axis.set_title(arm, size=10)
+        axis.set_axis_off()
+    return figure
+
+
+def main() -> None:
+    page = DOCS / "reproduced.md"
+    text = _TABLE.sub(lambda _: markdown(), page.read_text(encoding="utf-8"))
+    page.write_text(text, encoding="utf-8")
+    learning_curves().savefig(DOCS / "paper_claims_curves.png", dpi=110)
+    one_scene().savefig(DOCS / "paper_claims_scene.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()

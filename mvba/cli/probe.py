@@ -83,6 +83,7 @@ def main(argv: list[str]) -> None:
     from probing.tasks.base import Task
 
     if config.scorecard is not None:
+        require(given.backbone, "a scorecard needs --backbone, not --features")
         require_settings(config, config.scorecard)
     if given.out:
         PROBE.check(given.out, [given.labels, given.pairs, given.items])

@@ -100,7 +100,8 @@ class PropertyTask(Task):
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
         def draw(title: str, rows: pd.DataFrame, axis: Any) -> None:
-            rival = rows["unbound"].where(rows["p"].notna()).clip(lower=-0.09)
+            rival = rows.filter(["unbound", "grid"]).max(axis=1)
+            rival = rival.where(rows["p"].notna()).clip(lower=-0.09)
             bars(axis, rows.assign(rival=rival), "property", "score", "rival", dash_label="")
             axis.set(title=title, ylim=(-0.1, 1.02))
 
@@ -118,7 +119,7 @@ class PropertyTask(Task):
             shown = (held if len(held) else rows).iloc[0]
             score = (
                 f"{shown['metric']} {shown['score']:z.2f} for {shown['property']}, against "
-                f"{shown['unbound']:z.2f} without binding"
+                f"{shown['unbound']:z.2f} without binding and {shown['grid']:z.2f} for a fixed grid"
             )
             slot = f"A slot of {name}"
             if held.empty:
@@ -177,7 +178,6 @@ def property_rows(
             row |= {"score": score.value, "constant": constant.value}
             row |= {"ci_low": score.low, "ci_high": score.high, "layer": scenes["test"].layer}
             if key in grid_scores:
-                row["grid"] = grid_scores[key].value
                 row |= _against_rivals(score, constant, grid_scores[key])
             else:
                 row |= NEEDS_NO_BINDING
@@ -203,11 +203,14 @@ def _matchings(
     return {"mask": _matched_by_mask(by_loss, scenes), "loss": by_loss}
 
 
-def _against_rivals(score: Score, *rivals: Score) -> Row:
-    """Tests a slot against another object's slot and against each further rival."""
-    theirs = [score.rival_merits, *(rival.merits for rival in rivals)]
-    unbound = max(score.unbound, *(rival.value for rival in rivals))
-    return {"unbound": unbound, **above(*(np.subtract(score.merits, x) for x in theirs))}
+def _against_rivals(score: Score, constant: Score, grid: Score) -> Row:
+    """Tests a slot against another object's slot, a constant guess and the fixed grid.
+
+    `unbound` is the better of the first two, which have this model's features. The grid has others.
+    """
+    theirs = score.rival_merits, constant.merits, grid.merits
+    row = {"unbound": max(score.unbound, constant.value), "grid": grid.value}
+    return row | above(*(np.subtract(score.merits, merits) for merits in theirs))
 
 
 def _read(

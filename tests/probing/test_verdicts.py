@@ -78,7 +78,9 @@ def test_verdicts_are_corrected_within_each_model():
 def test_a_slot_must_beat_a_constant_guess_too():
     merits = np.random.RandomState(0).normal(size=(2, 50))
     slot = Score(0.002, 0, 0, None, unbound=-0.05, merits=merits[0], rival_merits=merits[0] - 1)
-    row = _against_rivals(slot, Score(0.0, 0, 0, None, merits=merits[1]))
+    row = _against_rivals(
+        slot, Score(0.0, 0, 0, None, merits=merits[1]), slot._replace(merits=merits[0] - 1)
+    )
     assert (row["unbound"], row["p"]) == (0, p_above(merits[0] - merits[1]))
 
 

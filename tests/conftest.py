@@ -1,6 +1,5 @@
 import os
 import socket
-import subprocess
 import sys
 import tarfile
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_")
 os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_BASE_URL": f"http://127.0.0.1:{DEAF_PORT}"}
 
+from tests.processes import Forked, start_forkserver  # noqa: E402
 from tests.support import ROOT, SHARED, TINY, InProcess  # noqa: E402
 
 
@@ -80,22 +80,30 @@ def cli(capsys):
     return run
 
 
+@pytest.fixture(scope="session")
+def forkserver():
+    start_forkserver()
+
+
 @pytest.fixture
-def spawn():
+def spawn(forkserver):
     """The `mvba` command as a process. Those still alive when the test ends are killed."""
     started = []
 
-    def start(*arguments, **options):
-        command = [sys.executable, "-m", "mvba", *map(str, arguments)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen(command, start_new_session=True, **pipes, **options))
+    def start(*arguments, env=None):
+        started.append(Forked(arguments, env))
         return started[-1]
 
     yield start
     for process in started:
-        if process.poll() is None:
-            os.killpg(process.pid, 9)
+        process.kill_group()
         process.communicate()
+
+
+@pytest.fixture
+def forked_cells(forkserver, monkeypatch):
+    """A study's cells are processes of their own, but need not import torch."""
+    monkeypatch.setattr("mvba.study.launch.Popen", Forked.as_cell)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The docs' keys and links are real, and their commands run."""
 
 import importlib
+import inspect
 import os
 import re
 import shlex
@@ -17,7 +18,7 @@ from mvba.config.files import SHIPPED
 from mvba.config.model_options import STAGES
 from mvba.config.reading import documented_keys
 from mvba.study.options import StudyConfig
-from tests.support import ROOT, SMALL_PROBE_FLAGS, TINY, TINY_RUN, read
+from tests.support import ROOT, SMALL_PROBE_FLAGS, TINY, TINY_RUN, InProcess, read
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
@@ -92,7 +93,9 @@ def test_the_tutorial_runs_from_a_wheel_outside_the_checkout(tmp_path, server):
         "--config mine.yaml": [*TINY_RUN, "--seeds=1", "--wandb.mode=disabled"],
     }
     Path("site/run.py").write_text(
-        "import sys, mvba.cli as cli\n"
+        "import sys, mvba.cli as cli, mvba.study.launch as launch\n"
+        f"{inspect.getsource(InProcess)}\n"
+        "launch.Popen = InProcess\n"
         "assert '/site/mvba/' in cli.__file__\n"
         f"small = {small}\n"
         "sys.exit(cli.main(sys.argv[1:] + small.get(' '.join(sys.argv[2:4]), [])))"

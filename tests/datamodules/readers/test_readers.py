@@ -4,6 +4,8 @@ import json
 import resource
 import shutil
 import struct
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -122,7 +124,7 @@ def test_a_bad_file_is_named_before_training_starts(write, damage, words, cli):
 
 
 @pytest.mark.slow
-def test_oversized_files_are_refused_under_a_memory_cap(spawn):
+def test_oversized_files_are_refused_under_a_memory_cap():
     def chunk(kind, body):
         return (
             struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
@@ -138,6 +140,6 @@ def test_oversized_files_are_refused_under_a_memory_cap(spawn):
     with Path("data/annotations/instances_val2017.json").open("r+b") as file:
         file.truncate(3 * 2**30)  # sparse
     for root, name in {"big": "huge.png", "data": "instances_val2017.json"}.items():
-        process = spawn("data", "--data.root", root, "--out", "out", preexec_fn=cap)
-        error = process.communicate()[1]
-        assert process.returncode == 1 and name in error and "limit" in error, error
+        command = [sys.executable, "-m", "mvba", "data", "--data.root", root, "--out", "out"]
+        done = subprocess.run(command, preexec_fn=cap, capture_output=True, text=True)
+        assert done.returncode == 1 and name in done.stderr and "limit" in done.stderr, done.stderr

@@ -91,7 +91,7 @@ def test_the_study_against_slots_trains_what_the_config_does():
 
 
 @pytest.mark.slow
-def test_it_works_in_a_study_and_a_probe(cli):
+def test_it_works_in_a_study_and_a_probe(cli, cells_in_process):
     given = "--config=synchrony", *TINY_RUN, "--data.image_size=28", "--model.width=4"
     cli("train", *given, "--seed=0", "--out=run").ok()
     assert "phases" in Path("run/evaluation/report.html").read_text()

@@ -27,7 +27,7 @@ def paper():
 
 
 @pytest.mark.slow
-def test_a_study_in_pieces_stands_beside_the_paper(paper, cli, monkeypatch):
+def test_a_study_in_pieces_stands_beside_the_paper(paper, cli, monkeypatch, forked_cells):
     monkeypatch.setattr(published, "EPOCH", 2)
     study = ["study", "--config=table1", *TINY_RUN, "--study.arms=full", "--seeds=1", "--out=s"]
     cli(*study, "--published=nowhere").refused("--published", "baseline.csv")

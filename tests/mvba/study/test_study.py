@@ -81,7 +81,7 @@ def test_a_killed_study_gives_the_tables_of_an_unbroken_one(cli, spawn, cells_in
 
 @pytest.mark.rendered
 @pytest.mark.slow
-def test_a_diverged_cell_stops_no_other_and_shows(cli):
+def test_a_diverged_cell_stops_no_other_and_shows(cli, forked_cells):
     Path("arms.yaml").write_text(
         "study:\n  seeds: 1\n  arms:\n    '=<b>hot</b>': {optimizer.lr: 1e+30}\n"
         f"    mine: {{model: {{enhancement: '{ROOT}/examples/my_stages.py:Saturating'}}}}\n"

@@ -135,7 +135,7 @@ def test_without_a_key_one_offline_run_spans_resumes(train, cli, offline, monkey
     assert "last.ckpt" in [entry.path for r in found for entry in r.artifact.manifest.contents]
 
 
-def test_a_study_logs_its_cells_in_one_group_and_its_table(cli, offline, monkeypatch):
+def test_a_study_logs_its_cells_in_one_group_and_its_table(cli, offline, monkeypatch, forked_cells):
     arms = ["--study.arms=baseline,full", "--seeds=1", "--jobs=2"]
     monkeypatch.setenv("WANDB_RUN_ID", "shared")
     cli("study", *TINY, *arms, "--out=s").ok()

@@ -61,7 +61,10 @@ def parts(given: argparse.Namespace) -> dict[str, list[str]]:
 
 
 def work_through(commands: dict[str, list[str]], out: Path, minutes: float) -> bool:
-    """Whether all have passed. A part's `seconds` add up over its pieces, until it fails."""
+    """Runs the commands that have not passed yet, and returns whether all have.
+
+    A part's `seconds` add up over its pieces, until it fails.
+    """
     deadline = time.monotonic() + 60 * minutes - _SAVING
     file = out / "results.json"
     results = read_json(file) if file.exists() else {}

@@ -23,7 +23,7 @@ def _changed(path: Path) -> int:
 
 
 def kill_once(command: list[str], run: Path, draws: random.Random) -> bool:
-    """SIGKILL soon after the next checkpoint. Returns whether that cut a write short."""
+    """Kills the run soon after its next checkpoint. Returns whether that cut a write short."""
     last = run / "checkpoints/last.ckpt"
     before = _changed(last)
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)

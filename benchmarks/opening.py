@@ -64,7 +64,10 @@ def seconds_to_open(layout: str, count: int) -> float:
 
 
 def seconds_to_open_manifest(count: int, has_splits: bool) -> float:
-    """Its files are empty, so that decoding any of them would fail."""
+    """Times the opening of a manifest.
+
+    Its files are empty, so that decoding any of them would fail.
+    """
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         for name in ("images", "masks"):

@@ -39,13 +39,13 @@ def once(proof: Path, *command: object) -> Path:
 
 
 def finished(study: Path, arm: str) -> dict[int, Path]:
-    """The arm's run folders that the study's report counts, by seed."""
+    """Returns the arm's run folders that the study's report counts, by seed."""
     seeds = pd.read_csv(study / "seeds.csv").query("arm == @arm")["seed"]
     return {seed: study / "cells" / f"{arm}-seed{seed}" for seed in seeds}
 
 
 def against_full(comparisons: pd.DataFrame) -> pd.DataFrame:
-    """Every metric of the planned contrasts."""
+    """Returns every metric of the planned contrasts."""
     planned = comparisons.query("planned")[["a", "b"]]
     return planned.merge(comparisons.query("unit == 'seed' and metric in @METRICS"))
 
@@ -62,7 +62,7 @@ def alpha_one(runs: Path) -> pd.DataFrame:
 
 
 def median_alphas(runs: Path, studies: list[str]) -> pd.DataFrame:
-    """Of each model that learns α, over the test set's slots in use. A column for each seed."""
+    """Returns each model's median α over the test set's slots in use, with a column for each seed."""
     rows = {}
     for study, arm in itertools.product(studies, ("full", "below_one", "gain")):
         for seed, run in finished(runs / study, arm).items():
@@ -73,7 +73,7 @@ def median_alphas(runs: Path, studies: list[str]) -> pd.DataFrame:
 
 
 def probes(runs: Path) -> pd.DataFrame:
-    """A row for each arm, layer and seed."""
+    """Returns a row for each arm, layer and seed."""
     by_arm = {}
     for arm, last in DECODED.items():
         layers = list(dict.fromkeys(["slot_attention", last]))
@@ -89,7 +89,9 @@ def probes(runs: Path) -> pd.DataFrame:
 
 
 def probe_changes(table: pd.DataFrame) -> pd.DataFrame:
-    """`full`'s decoded slots less the other arms', and less its own before WHERE and WHAT."""
+    """Returns the scores of `full`'s decoded slots less the other arms', and less its own before
+    WHERE and WHAT.
+    """
     rows = []
     for arm, layer in (DECODED | {"full": "slot_attention"}).items():
         before, after = table.loc[arm, layer].align(table.loc["full", "what"], join="inner")

@@ -32,7 +32,7 @@ def seconds(*words: object) -> float:
 
 
 def gauged(gauge: str, settings: Row, recipe: str = "fast", **arguments: int) -> Row:
-    """What that callback of gauges.py finds in a run. The test at its end is cut short."""
+    """Returns what that callback of gauges.py finds in a run. The test at its end is cut short."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "figures.json")
         entry = {"class_path": f"{_GAUGES}:{gauge}", "init_args": {"out": str(out), **arguments}}
@@ -59,7 +59,10 @@ def operations(given: argparse.Namespace) -> list[Row]:
 
 
 def host(given: argparse.Namespace) -> list[Row]:
-    """Once each scene has been drawn or read. On a GPU that is done before the first step."""
+    """Times the host's share of a step, once each scene has been generated or read.
+
+    On a GPU that is done before the first step.
+    """
     settings = {"trainer.max_steps": 4500, "trainer.checkpoint_every": 10**6}
     settings |= {"trainer.cuda_graph": False}
     few_scenes = {"data.train_scenes": 160, "data.val_scenes": 4, "trainer.max_steps": 1500}

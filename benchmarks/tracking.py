@@ -26,7 +26,7 @@ class Cells(nn.Module):
 
 
 def seconds_to_track(slots: int, method: str) -> float:
-    """The least of three tries."""
+    """Returns the shortest time of three tries."""
     frames = torch.rand(FRAMES, 3, SIDE, SIDE)
     model = Cells(slots)
     seconds = []

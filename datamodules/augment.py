@@ -13,7 +13,10 @@ _SMALLEST_CROP = 0.7  # of the side
 
 
 def augmented(batch: Batch, kinds: Collection[str], keys: Sequence[object]) -> Batch:
-    """`keys` has one for each clip. A clip's frames and masks are all changed alike."""
+    """Returns the batch with random crops and flips.
+
+    `keys` has a seed for each clip, whose frames and masks are all changed alike.
+    """
     frames = len(batch.pixels) // len(keys)
     changes = [_Change(kinds, key) for key in keys]
 
@@ -30,7 +33,7 @@ def augmented(batch: Batch, kinds: Collection[str], keys: Sequence[object]) -> B
 
 
 def is_mirrored(key: object) -> bool:
-    """Whether `flip` mirrors the clip that has this key."""
+    """Returns whether `flip` mirrors the clip that has this key."""
     return _Change(["flip"], key).is_flipped
 
 
@@ -43,7 +46,7 @@ class _Change:
         self.left = rng.uniform(0, 1 - self.share)
 
     def __call__(self, pictures: Tensor, mode: str) -> Tensor:
-        """T x C x H x W, where H is W."""
+        """Crops and flips square pictures, T x C x H x W."""
         side = pictures.shape[3]
         top, left, length = (round(side * share) for share in (self.top, self.left, self.share))
         square = pictures[..., top : top + length, left : left + length]

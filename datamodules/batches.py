@@ -17,7 +17,7 @@ _MAX_BYTES_IN_MEMORY = 2**30
 
 
 def as_floats(pixels: Tensor) -> Tensor:
-    """B x H x W x 3, uint8 -> B x 3 x H x W, float in [0, 1]."""
+    """Converts uint8 pixels B x H x W x 3 to floats B x 3 x H x W in [0, 1]."""
     return pixels.permute(0, 3, 1, 2) / 255
 
 
@@ -82,7 +82,10 @@ class CachedSplit:
         self._classes: dict[int, tuple[str, ...]] = {}
 
     def take(self, positions: Iterable[int], device: torch.device | None = None) -> Batch:
-        """With a `device`, all pixels go there once, and the batch is taken from that copy."""
+        """Returns the scenes at these positions.
+
+        With a `device`, all pixels go there once, and the batch is taken from that copy.
+        """
         if not self.fits:
             return collate([NumberedScenes(self.scenes)[position] for position in positions])
         wanted = np.array(list(positions), np.int64)
@@ -99,7 +102,10 @@ class CachedSplit:
         return Batch(torch.from_numpy(wanted), pixels, masks)
 
     def take_draws(self, positions: Sequence[int], keys: Sequence[object]) -> Batch:
-        """The frames of a clip follow each other, and share one of the `keys`."""
+        """Returns scenes under their random transforms.
+
+        The frames of a clip follow each other, and share one of the `keys`.
+        """
         assert self.draw is not None
         frames = len(positions) // len(keys)
         return collate([(x, self.draw(x, keys[i // frames])) for i, x in enumerate(positions)])

@@ -68,7 +68,7 @@ def require_video_masks(data: StoredData, split: Split) -> None:
 
 
 def stored_frames(data: StoredData, split: Split) -> StoredScenes:
-    """One split of stored videos, as scenes.
+    """Returns one split of stored videos, as scenes.
 
     The training split cuts each video into clips of `data.frames` frames, of which the last may
     overlap the one before. The other splits hold each video's first frame with a mask.
@@ -100,7 +100,7 @@ def _first_with_mask(data: StoredData, rows: list[int]) -> int:
 
 
 def _videos(data: StoredData, split: Split) -> dict[str, list[int]]:
-    """The rows of each video's frames, in the order of time."""
+    """Returns the rows of each video's frames, in the order of time."""
     videos = defaultdict(list)
     for row in data.splits[split].rows:
         record = data.records[row]

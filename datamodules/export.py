@@ -19,7 +19,7 @@ def _save(image: Image.Image, path: Path) -> None:
 
 
 def export_scenes(data: SceneDataModule, out: Path) -> None:
-    """SPLIT/images, SPLIT/masks (255 is ignored) and objects.csv."""
+    """Writes SPLIT/images, SPLIT/masks (255 is ignored) and objects.csv."""
     rows = []
     for split in SPLITS:
         scenes = data.scenes(split)
@@ -46,7 +46,7 @@ def _mask_image(mask: np.ndarray) -> Image.Image:
 
 
 def export_pairs(data: SceneDataModule, out: Path) -> None:
-    """images, objects.csv and a CSV of pairs for each variant."""
+    """Writes the images, objects.csv and a CSV of pairs for each variant."""
     options = data.options
     canvas = Canvas(options.image_size, options.colours, options.shapes, options.seed)
     pairs = PairDataModule(canvas=canvas)

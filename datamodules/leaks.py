@@ -125,7 +125,10 @@ class LeakFinder:
         return dict(sorted(reasons.items()))
 
     def _signatures(self, split: Split) -> Signatures:
-        """In the order of its rows. A cache that cannot be read or written only costs time."""
+        """Returns the signatures of a split's images, in the order of its rows.
+
+        A cache that cannot be read or written only costs time.
+        """
         rows = self.data.rows_of(split)
         file = self._cache_file(rows)
         if file:
@@ -149,7 +152,10 @@ class LeakFinder:
         return signatures
 
     def _cache_file(self, rows: list[int]) -> Path | None:
-        """It is named by the path, size and time of each file. A Dataset has no files to go by."""
+        """Returns the cache's file, named by the path, size and time of each image.
+
+        A Dataset has no files to go by.
+        """
         digest = hashlib.sha256(f"{_SIGNATURE_VERSION} {self.data.root.absolute()}".encode())
         for row in rows:
             name = self.data.records[row].image
@@ -162,6 +168,6 @@ class LeakFinder:
 
 
 def threads_for(data: StoredData) -> int:
-    """How many threads decode images. A user's Dataset is read by one."""
+    """Returns how many threads decode images. A user's Dataset is read by one."""
     is_users = any(reader.is_random for reader in data.readers.values())
     return 1 if is_users else min(8, usable_cores())

@@ -92,7 +92,10 @@ def _leave_signals_to_the_parent(_worker: int) -> None:
 
 
 def _end_at_the_parents_signal() -> None:
-    """At exit, Python signals a worker that an error has left behind, and waits for it."""
+    """Ends a loader's worker when its parent signals it.
+
+    At exit, Python signals a worker that an error has left behind, and waits for it.
+    """
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
         pass
     os._exit(0)

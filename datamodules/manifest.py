@@ -65,7 +65,9 @@ class Record(NamedTuple):
 
 
 def file_and_part(path: str) -> tuple[str, str]:
-    """'a.json#1.jpg' is ('a.json', '#1.jpg'), and 'a.h5:/image[3]' is ('a.h5', ':/image[3]')."""
+    """Splits an address: 'a.json#1.jpg' gives ('a.json', '#1.jpg'), and 'a.h5:/image[3]' gives
+    ('a.h5', ':/image[3]').
+    """
     match = _PART_OF_FILE.fullmatch(path) if "#" in path or ":/" in path else None
     if match is None:
         return path, ""
@@ -80,19 +82,19 @@ def with_paths(record: Record, change: Callable[[str], str]) -> Record:
 
 
 def as_prefix(folder: str | Path) -> str:
-    """What the absolute path of each file below a folder starts with."""
+    """Returns what the absolute path of each file below a folder starts with."""
     return Path(os.path.abspath(Path(folder).expanduser())).as_posix().rstrip("/") + "/"
 
 
 def common_folder(records: Sequence[Record]) -> Path:
-    """The deepest folder that holds the images and masks of records with absolute paths."""
+    """Returns the deepest folder that holds the images and masks of records with absolute paths."""
     paths = [path for record in records for path in (record.image, *record.masks) if path != BLANK]
     shared_text = file_and_part(posixpath.commonprefix(paths))[0]
     return Path(shared_text[: shared_text.rfind("/") + 1])
 
 
 def relative_to(folder: str | Path, records: Sequence[Record]) -> list[Record]:
-    """A path that is not below the folder stays whole."""
+    """Makes the records' paths relative. A path that is not below the folder stays absolute."""
     prefix = as_prefix(folder)
     return [with_paths(record, lambda path: path.removeprefix(prefix)) for record in records]
 
@@ -101,7 +103,7 @@ def relative_to(folder: str | Path, records: Sequence[Record]) -> list[Record]:
 
 
 def write_manifest(path: Path, root: Path, records: Sequence[Record]) -> None:
-    """The paths are written whole, so that the file can be saved anywhere."""
+    """Writes the records as CSV, with absolute paths so that the file can be saved anywhere."""
     import pandas as pd  # slow to import
 
     prefix = as_prefix(root)
@@ -127,7 +129,10 @@ def write_manifest(path: Path, root: Path, records: Sequence[Record]) -> None:
 
 
 def _as_cell(path: str) -> str:
-    """A name that a CSV file would not give back as it is becomes a file: URL."""
+    """Returns a path as a manifest stores it.
+
+    A name that a CSV file would not give back as it is becomes a file: URL.
+    """
     is_plain = path.isprintable() and path == path.strip()
     if is_plain and _BETWEEN_MASKS not in path and "\\" not in path:
         return path
@@ -245,7 +250,10 @@ def _unguarded(cell: str) -> str:
 
 
 def _check_headings(rows: _Rows) -> None:
-    """A column of the user's own is skipped, unless it seems to be one of ours by another name."""
+    """Raises if a column seems to be one of ours by another name.
+
+    Any other column of the user's is skipped.
+    """
     table = rows.table
     absent = [name for name, heading in rows.headings.items() if heading is None]
     for heading in table.columns.keys() - set(rows.headings.values()):
@@ -267,7 +275,10 @@ def _check_headings(rows: _Rows) -> None:
 def _check_files(rows: _Rows, records: list[Record]) -> None:
     @cache
     def names_in(folder: str) -> set[str]:
-        """One listing of a folder is far quicker than a question for each file."""
+        """Returns the names of a folder's files.
+
+        One listing is far quicker than a question for each file.
+        """
         try:
             return {entry.name for entry in os.scandir(folder) if entry.is_file()}
         except OSError:
@@ -310,7 +321,10 @@ def _check_repeats(rows: _Rows, records: list[Record]) -> None:
 
 
 def _check_missing_masks(rows: _Rows, records: list[Record]) -> None:
-    """An image that is only trained on needs no mask, and nor does each frame of a video."""
+    """Raises if an image that may be scored lacks its mask.
+
+    An image that is only trained on needs no mask, and nor does each frame of a video.
+    """
     has_masks: dict[str, bool] = defaultdict(bool)
     for record in records:
         has_masks[record.split] |= bool(record.masks)

@@ -241,7 +241,7 @@ class DataOptions:
             require(not getattr(self, name), f"data.{name}: it does not apply to synthetic clips")
 
     def looks(self) -> list[tuple[str, list[str]]]:
-        """Each colour that may be drawn, with its shapes."""
+        """Returns each colour that may be drawn, with its shapes."""
         held = {text.lower() for text in self.held_out}
         allowed = [
             (c, [s for s in self.shapes if (f"{c} {s}".lower() in held) == self.draw_held_out])

@@ -103,7 +103,7 @@ class PairDataModule(LightningDataModule):
         return first
 
     def pairs(self, variant: str, split: str) -> Pairs:
-        """Each image of the `train` or `test` split, with as many same as different partners."""
+        """Pairs each image of the `train` or `test` split with as many same as different partners."""
         require(variant in VARIANTS, f"variants: {variant!r} is not one of {', '.join(VARIANTS)}")
         rng = RandomStream("pairs", self.canvas.seed, variant, split)
         rows = []
@@ -133,7 +133,7 @@ class PairDataModule(LightningDataModule):
     def _rivals(
         self, variant: str, bags: list[Bag], number: int, binding: int
     ) -> list[tuple[int, int]]:
-        """The (bag, binding)s that count as different from this one."""
+        """Returns the (bag, binding)s that count as different from this one."""
         rules: dict[str, Callable[[Looks, Looks], bool]] = {
             "one_changed": self._maker.one_changed,
             "all_different": self._maker.all_different,

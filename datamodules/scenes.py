@@ -138,7 +138,9 @@ class SceneDataModule(LightningDataModule):
         return self._splits[split].scenes
 
     def clips(self, split: Split) -> list[Clip]:
-        """With `data.frames`, the whole clip of each validation or test scene, if it has masks."""
+        """Returns the whole clip of each validation or test scene, if `data.frames` is set and
+        there are masks.
+        """
         if self.options.frames == 1 or (self.stored and not self.stored.has_masks):
             return []
         if self.stored:
@@ -155,7 +157,7 @@ class SceneDataModule(LightningDataModule):
         return self._clips[split]
 
     def first_frames(self, split: Split, positions: Tensor) -> Tensor:
-        """As many frames of these clips as a training clip has, one clip after another.
+        """Returns as many frames of these clips as a training clip has, one clip after another.
 
         They are BT x H x W x 3. A clip that is too short ends in its last frame, repeated.
         """
@@ -174,22 +176,24 @@ class SceneDataModule(LightningDataModule):
         return self._splits[split].take(indices)
 
     def names(self, split: Split) -> list[str]:
-        """Of stored scenes; empty for synthetic ones."""
+        """Returns the names of stored scenes, and none for synthetic ones."""
         scenes = self.scenes(split)
         if not isinstance(scenes, StoredScenes):
             return []
         return [scenes.name(index) for index in range(len(scenes))]
 
     def classes(self, split: Split, positions: Tensor) -> list[tuple[str, ...]]:
-        """The classes of the objects in each of these scenes."""
+        """Returns the classes of the objects in each of these scenes."""
         return [self._splits[split].classes(max(0, position)) for position in positions.tolist()]
 
     def fits(self, split: Split) -> bool:
-        """Whether the split is small enough to be kept in memory."""
+        """Returns whether the split is small enough to be kept in memory."""
         return self._splits[split].fits
 
     def identity(self) -> str:
-        """Text that changes with the options of the scenes, and with the files of stored ones."""
+        """Returns text that changes with the options of the scenes, and with the files of stored
+        ones.
+        """
         options = replace(
             self.options,
             root=None,
@@ -250,7 +254,10 @@ class SceneDataModule(LightningDataModule):
         return [reader.spec for reader in readers if isinstance(reader, OwnDataset)]
 
     def training_images(self) -> Signatures | None:
-        """The signatures by which copies of them are known. Synthetic scenes need none."""
+        """Returns the signatures by which copies of the training images are known.
+
+        Synthetic scenes need none.
+        """
         return self.leak_finder.of_training() if self.leak_finder else None
 
     def leave_out_leaks(
@@ -302,7 +309,7 @@ class SceneDataModule(LightningDataModule):
             print(f"Left out {self.in_words(leaks)}", flush=True)
 
     def find_leaks(self) -> dict[str, str]:
-        """What `leave_out_leaks` would take out, with the reason for each."""
+        """Returns what `leave_out_leaks` would take out, with the reason for each."""
         if not (self.stored and self.leak_finder):
             return {}
         reasons = self.leak_finder.leaks(self.leak_finder.of_training())
@@ -343,7 +350,10 @@ class SceneDataModule(LightningDataModule):
         return epochs
 
     def reached(self, split: Split) -> Sequence[int]:
-        """The positions that the Trainer will read. A short run misses some training scenes."""
+        """Returns the positions that the Trainer will read.
+
+        A short run misses some training scenes.
+        """
         count = len(self.scenes(split))
         steps = self.trainer.max_steps if self.trainer else -1
         if split != "train" or not 0 < steps * self.options.batch_size < count < ENDLESS:
@@ -362,7 +372,7 @@ class SceneDataModule(LightningDataModule):
         return self._scoring_loader("test")
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        """The test split. Lightning shares it among the ranks, with no padding."""
+        """Returns the test split. Lightning shares it among the ranks, with no padding."""
         self._count("test")
         scenes = NumberedScenes(self.scenes("test"))
         return DataLoader(scenes, batch_size=self._scoring_size(), collate_fn=collate)
@@ -370,14 +380,17 @@ class SceneDataModule(LightningDataModule):
     def in_order(
         self, split: Split, rank: int = 0, world_size: int = 1, limit: int | None = None
     ) -> DataLoader[Batch]:
-        """A split, or its first `limit` scenes, on the CPU. Ranks take whole batches in turn."""
+        """Returns a split, or its first `limit` scenes, on the CPU.
+
+        Ranks take whole batches in turn.
+        """
         count = len(range(self._count(split))[:limit])
         return self.loader(split, batches_in_order(count, self._scoring_size())[rank::world_size])
 
     def loader(
         self, split: Split, batches: Iterable[list[int]], workers: int = 0
     ) -> DataLoader[Batch]:
-        """The scenes at these positions, on the CPU."""
+        """Returns the scenes at these positions, on the CPU."""
         self._count(split)
         return scene_loader(
             BatchSet(self._splits[split], self.options.batch_size), batches, workers

@@ -39,7 +39,7 @@ def clip_at(path: Path) -> Clip:
 
 
 def _frame_files(folder: Path) -> list[str]:
-    """The frames in the order of time, without the masks and render passes beside them."""
+    """Returns the frames in the order of time, without the masks and render passes beside them."""
     pictures = [x for x in list_files(folder) if is_image(x) or is_unreadable_picture(x)]
     frames = [name for name in pictures if not (MASK_WORDS | PASS_WORDS) & set(words(name))]
     frames = frames or pictures
@@ -131,7 +131,10 @@ def _require_size(path: Path, frame: Any) -> None:
 
 
 def _as_shown(frame: Any, stream: Any) -> Image.Image:
-    """Its `info` has its `duration` in milliseconds, and the `pixel_aspect`, width over height."""
+    """Converts a frame as a player shows it.
+
+    Its `info` has its `duration` in milliseconds, and the `pixel_aspect`, width over height.
+    """
     pixels = frame.to_ndarray(format="rgb24")
     aspect = float(stream.sample_aspect_ratio or 1)
     matrix = frame.side_data.get("DISPLAYMATRIX")

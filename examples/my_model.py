@@ -24,7 +24,7 @@ class Net(nn.Module):
         self.colour = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 3))
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        """Images are B x 3 x H x W, in [0, 1]."""
+        """Splits images B x 3 x H x W, in [0, 1], into slots."""
         features = self.encoder(2 * images - 1).flatten(2).mT  # B x N x C
         slots = self.first_slots(features)  # B x K x C
         for _ in range(self.rounds):
@@ -48,7 +48,10 @@ class Net(nn.Module):
         return slots
 
     def loss(self, images: Tensor) -> dict[str, Tensor]:
-        """This is optional. Without it, the loss is the squared error of the reconstruction."""
+        """Returns the loss terms.
+
+        Without this method, the loss is the squared error of the reconstruction.
+        """
         out = self(images)
         areas = out["masks"].mean((2, 3))
         return {

@@ -101,7 +101,7 @@ def require_clips(clip_frames: int, batch: ImageBatch, trainer: Trainer) -> None
 def with_padding_marked(
     batch: ImageBatch, trainer: Trainer, batch_idx: int, loader_idx: int
 ) -> ImageBatch:
-    """Under DDP, Lightning pads a user's loader with repeated images. They become fillers."""
+    """Marks as fillers the repeated images with which Lightning pads a user's loader under DDP."""
     if trainer.world_size == 1:
         return batch
     loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders

@@ -20,7 +20,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def nested(settings: Settings) -> dict[str, Any]:
-    """The inverse of `flatten`."""
+    """Turns dotted keys into nested dicts, as the inverse of `flatten`."""
     root: dict[str, Any] = {}
     for key, value in settings.items():
         *sections, name = key.split(".")

@@ -30,7 +30,9 @@ def share_names() -> None:
 
 
 def claim_names() -> None:
-    """For our commands, which must not run a package only because it is in the working folder."""
+    """Imports our packages first, so that a command never runs a package only because it is in the
+    working folder.
+    """
     sys.path.insert(0, str(ROOT))
     try:
         for name in _NAMES:

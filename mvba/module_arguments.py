@@ -82,6 +82,6 @@ def built_from_checkpoint(path: Path, settings: Mapping[str, Any], allow_imports
 
 
 def module_settings(config: Config) -> Settings:
-    """Each resolved value that acts on the module."""
+    """Returns each resolved value that acts on the module."""
     settings = acting_settings(config)
     return {key: value for key, value in settings.items() if key.startswith(_MODULE_KEYS)}

@@ -19,7 +19,9 @@ _ADAMW_DECAY = 0.01  # as in torch
 
 
 def schedule(step: int, max_steps: float, options: OptimizerOptions) -> float:
-    """The learning rate's factor for the update after `step` others: up, and then down to 0."""
+    """Returns the learning rate's factor for the update after `step` others: up, and then down to
+    0.
+    """
     factor = min((step + 1) / max(options.warmup_steps, 1), 1.0)
     if options.schedule == "cosine":
         share_done = (step - options.warmup_steps) / max(max_steps - options.warmup_steps, 1)

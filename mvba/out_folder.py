@@ -100,7 +100,10 @@ class Results:
         return out / f".{self.kind}.json"
 
     def _digests(self, out: Path) -> Digests:
-        """A name that leads out of the folder cannot be one that we wrote."""
+        """Returns the digests of the files that we wrote.
+
+        A name that leads out of the folder cannot be one that we wrote.
+        """
         file = self._digest_file(out)
         digests = read_json(file, limit=2**30) if file.exists() else {}
         return {
@@ -123,7 +126,10 @@ def _digest(path: Path) -> str:
 
 
 def _set_aside(out: Path, names: list[str]) -> None:
-    """Without digests, results cannot be told from a user's files of the same names."""
+    """Moves older results into a folder of their own.
+
+    Without digests, they cannot be told from a user's files of the same names.
+    """
     places = (out / f"earlier-results-{number}" for number in itertools.count(1))
     aside = next(place for place in places if not place.exists())
     for name in names:

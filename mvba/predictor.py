@@ -195,7 +195,7 @@ class Predictor(nn.Module):
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """Eval mode, in float32 and without gradients."""
+        """Switches to eval mode, in float32 and without gradients."""
         device_type = (self.device or torch.device("cpu")).type
         with torch.no_grad(), evaluating(self.model), torch.autocast(device_type, enabled=False):
             yield
@@ -323,7 +323,7 @@ def _require_fitting_slots(out: Decomposition, slot_dim: int) -> None:
 
 
 def _is_unedited(before: Decomposition, decoded: Decomposition) -> Tensor:
-    """For each image, whether decoding it again gave the same masks and values."""
+    """Returns for each image whether decoding it again gave the same masks and values."""
     values = "slot_images" if decoded.features is None else "features"
     mask_gap = (decoded.masks - before.painted_masks).abs()  # type: ignore[operator]
     value_gap = (getattr(decoded, values) - getattr(before, values)).abs()

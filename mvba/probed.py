@@ -52,7 +52,7 @@ class ModelStages(Backbone):
         }
 
     def activations_and_masks(self, inputs: Tensor) -> tuple[dict[str, Activation], Tensor]:
-        """The slots as the decoder gets them, and their masks after any post-processing."""
+        """Returns the slots as the decoder gets them, and their masks after any post-processing."""
         out = self.module.before_and_after(inputs, with_raw=False).refined
         layers = {} if out.slots is None else {"slots": Activation(out.slots, are_slots=True)}
         return layers, out.masks

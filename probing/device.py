@@ -13,7 +13,10 @@ from datamodules.utils.errors import InputError, require
 
 
 def pick_device(wanted: str = "auto", option: str = "device") -> str:
-    """`auto` takes CUDA, else MPS, else the CPU."""
+    """Returns the device to use, or raises if it is missing.
+
+    `auto` takes CUDA, else MPS, else the CPU.
+    """
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     usable = [name for name, is_there in present.items() if is_there] + ["cpu"]
     if wanted not in ("auto", *usable):
@@ -40,7 +43,10 @@ def why_gpu_is_unused() -> str | None:
 
 
 def _require_kernels(option: str) -> None:
-    """Torch calls a GPU available even if it is too old for every kernel of this build."""
+    """Raises if the GPU is too old for every kernel of this build.
+
+    Torch calls it available even so.
+    """
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     architectures = torch.cuda.get_arch_list()  # such as sm_75, for compute capability 7.5
     built_for = [int(re.sub(r"\D", "", name)) for name in architectures]
@@ -83,7 +89,7 @@ def float32_precision(precision: str) -> Iterator[None]:
 
 @contextmanager
 def evaluating(module: torch.nn.Module) -> Iterator[None]:
-    """Eval mode for a while. Each part gets its own mode back."""
+    """Switches to eval mode for a while. Each part gets its own mode back."""
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:

@@ -168,7 +168,7 @@ class PairProbe(Head):
         self.norm = nn.BatchNorm1d(dim, eps=1e-10, momentum=None, affine=False)
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        """B logits, or L x B."""
+        """Returns B logits, or L x B for features of L layers."""
         for backbone in self._frozen:
             with torch.no_grad(), evaluating(backbone):
                 a = backbone(a)
@@ -222,7 +222,10 @@ class PatchProbe(Head):
         return self.bias + 2 * x @ x.mT - squares - squares.mT
 
     def loss(self, logits: Tensor, objects: Tensor) -> Tensor:
-        """`objects` is B x N, with 0 for a token that does not count."""
+        """Returns the cross-entropy over pairs of tokens.
+
+        `objects` is B x N, with 0 for a token that does not count.
+        """
         counts = ((objects[:, :, None] > 0) & (objects[:, None] > 0)).triu(1).float()
         same = (objects[:, :, None] == objects[:, None]).float()
         total = F.binary_cross_entropy_with_logits(logits, same, counts, reduction="sum")

@@ -98,7 +98,7 @@ def _replaced(output: Any, old: Tensor, new: Tensor) -> Any:
 
 
 def find_sites(backbone: Backbone, images: Tensor) -> dict[str, Site]:
-    """For each of a backbone's layers, the first module whose output holds just that layer.
+    """Finds for each of a backbone's layers the first module whose output holds just that layer.
 
     No library says this in one way, so it is found by comparing values. A layer that no single
     module returns has no site.

@@ -36,13 +36,13 @@ def _scores(result: Result) -> Iterator[tuple[str, str, float]]:
 
 
 def logged_values(result: Result, of_backbone: str | None = None) -> dict[str, float]:
-    """Each layer's scores as binding/LAYER/NAME, of all backbones or of one."""
+    """Returns each layer's scores as binding/LAYER/NAME, of all backbones or of one."""
     scores = _scores(result)
     return {PREFIX + name: x for backbone, name, x in scores if of_backbone in (None, backbone)}
 
 
 def curves_by_layer(result: Result) -> dict[str, dict[int, float]]:
-    """Each score along the layers of each model, as binding/MODEL/NAME.
+    """Returns each score along the layers of each model, as binding/MODEL/NAME.
 
     Layers are numbered from 0. A score of a whole model, or of a baseline, has no curve.
     """
@@ -58,7 +58,7 @@ def curves_by_layer(result: Result) -> dict[str, dict[int, float]]:
 
 
 def summary_values(result: Result) -> dict[str, float]:
-    """Every score of every backbone, as binding/MODEL/LAYER/NAME."""
+    """Returns every score of every backbone, as binding/MODEL/LAYER/NAME."""
     return {f"{PREFIX}{backbone}/{name}": value for backbone, name, value in _scores(result)}
 
 
@@ -124,7 +124,7 @@ class BindingMonitor(Callback):
         self._measure(trainer, pl_module)
 
     def _measure(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """On the first rank alone: all have the same weights, and would find the same."""
+        """Probes on rank 0 alone, since all ranks have the same weights and would find the same."""
         step = trainer.global_step
         if step == self._last_step:
             return
@@ -139,7 +139,9 @@ class BindingMonitor(Callback):
         trainer.callback_metrics.update({key: torch.tensor(x) for key, x in values.items()})
 
     def _probed(self, pl_module: LightningModule) -> Result:
-        """A model that draws noise must train as it would without being probed."""
+        """Probes with the random generators isolated, so that a model trains as it would without
+        being probed.
+        """
         with isolate_rng(include_cuda=pl_module.device.type == "cuda"):
             backbone = open_backbone(
                 self.select(pl_module), self.options.layers, to_answer=ask_questions(self._tasks)

@@ -76,7 +76,10 @@ class Outcome(NamedTuple):
 
 
 def outcome(case: Case, seed: int, has_binder: bool = True) -> Outcome:
-    """A model gets the verdict if any of its rows does. The seed draws stimuli and noise."""
+    """Probes the case's two planted models, and returns which of them got the verdict.
+
+    A model gets the verdict if any of its rows does. The seed draws stimuli and noise.
+    """
     with tempfile.TemporaryDirectory() as folder:
         settings = {"tasks": [case.task], "seed": seed, "image_size": 64, "cache": None}
         items = case.write_items and case.write_items(Path(folder), seed)

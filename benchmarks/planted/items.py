@@ -16,7 +16,10 @@ _GAP = 4
 
 
 def write_foils(folder: Path, seed: int, images: int = 64) -> Path:
-    """A true caption begins with the circle, and its foil with the square. An image has two."""
+    """Writes scenes with captions and foils.
+
+    A true caption begins with the circle, and its foil with the square. An image has two.
+    """
     rows = []
     for number in range(images):
         rng = RandomStream("planted foils", seed, number)
@@ -32,7 +35,10 @@ def write_foils(folder: Path, seed: int, images: int = 64) -> Path:
 
 
 def write_dots(folder: Path, seed: int, images: int = 32) -> Path:
-    """Upright bars of two colours. The second dot lies further down its bar, or on the next."""
+    """Writes two-dot trials on upright bars of two colours.
+
+    The second dot lies further down its bar, or on the next.
+    """
     rng = np.random.default_rng(seed)
     rows = []
     for number in range(images):

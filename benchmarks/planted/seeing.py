@@ -25,7 +25,10 @@ class Seen(NamedTuple):
 
 
 def objects_in(image: Tensor) -> list[Seen]:
-    """From left to right. An object is a connected region of one named colour."""
+    """Returns the objects from left to right.
+
+    An object is a connected region of one named colour.
+    """
     return _objects_in((255 * image).round().byte().numpy().tobytes(), image.shape[2])
 
 
@@ -53,7 +56,9 @@ def _shape(pixels: NDArray[np.bool_]) -> int:
 
 
 def chance(seed: int, *inputs: Tensor | str) -> np.random.Generator:
-    """Random numbers that are always the same for the same inputs, as a real model's errors are."""
+    """Returns random numbers that are always the same for the same inputs, as a real model's errors
+    are.
+    """
     contents = [x.encode() if isinstance(x, str) else x.numpy().tobytes() for x in inputs]
     return np.random.default_rng([seed, *map(zlib.crc32, contents)])
 

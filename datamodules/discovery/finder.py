@@ -24,7 +24,7 @@ class Finder:
                 self._by_end["/".join(parts[first:])].append(name)
 
     def find_all(self, given: Sequence[str], listing: str, split: Split | None) -> list[str]:
-        """The files for the names in `listing`, which is a path from the root."""
+        """Returns the files for the names in `listing`, which is a path from the root."""
         wanted = [posixpath.normpath(name.replace("\\", "/")).split("/") for name in given]
         foreign = posixpath.commonprefix([parts[:-1] for parts in wanted] or [[]])  # type: ignore[arg-type]
         dropped = next(

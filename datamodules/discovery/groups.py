@@ -67,12 +67,14 @@ def without_plain_folders(name: str) -> str:
 
 
 def without_copy_ending(name: str) -> str:
-    """'a_flipped.png' -> 'a'."""
+    """Strips the extension and the ending of an augmented copy: 'a_flipped.png' gives 'a'."""
     return _COPY_ENDING.sub("", stem(name))
 
 
 def called_frame(name: str) -> tuple[str, int] | None:
-    """The video and the number, if a name says that it is a frame, as 'bear_frame_3.png' does."""
+    """Returns the video and the number, if a name says that it is a frame, as 'bear_frame_3.png'
+    does.
+    """
     original = without_copy_ending(name)
     match = _ROBOFLOW_FRAME.fullmatch(original) or _FRAME.fullmatch(original)
     match = match or _FRAME.fullmatch(f"./{original}")  # its video is the root
@@ -80,13 +82,18 @@ def called_frame(name: str) -> tuple[str, int] | None:
 
 
 def original_of(name: str) -> str:
-    """The name of the picture or video that a file is a copy or a frame of, or else its own."""
+    """Returns the name of the picture or video that a file is a copy or a frame of, or else its
+    own.
+    """
     frame = called_frame(name)
     return frame[0] if frame else without_copy_ending(name)
 
 
 def videos_by_name(paths: list[str]) -> list[str]:
-    """Frames are called so, or have like numbers in many folders. Classes are not numbered."""
+    """Returns each path's video, or else the path.
+
+    Frames are called so, or have like numbers in many folders, as the images of classes do not.
+    """
     called_frames = [match[1] for match in map(_FRAME.fullmatch, paths) if match]
     if len(called_frames) == len(paths):
         return called_frames

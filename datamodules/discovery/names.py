@@ -30,12 +30,12 @@ ROLE_WORDS = IMAGE_WORDS | CLASS_WORDS | MASK_WORDS | PASS_WORDS | FILLER_WORDS
 
 @lru_cache(maxsize=2**16)
 def words(name: str) -> tuple[str, ...]:
-    """'JPEGImages_val2017' is jpeg, images, val and 2017."""
+    """Splits a name into words: 'JPEGImages_val2017' gives jpeg, images, val and 2017."""
     return tuple(map(str.lower, re.findall(r"\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)))
 
 
 def stem(name: str) -> str:
-    """The path less its extension."""
+    """Returns the path less its extension."""
     return re.sub(r"\.[^./]*$", "", name)
 
 
@@ -45,7 +45,7 @@ def folder_of(name: str) -> str:
 
 
 def named_split(names: Iterable[str]) -> Split | None:
-    """The split that the first such name stands for: 'train', 'val2017', 'instances_test'."""
+    """Returns the split that the first such name stands for: 'train', 'val2017', 'instances_test'."""
     for name in names:
         letters = [word for word in words(name) if not word.isdecimal()]
         for word in letters[-1:] + letters[:1]:
@@ -56,14 +56,14 @@ def named_split(names: Iterable[str]) -> Split | None:
 
 @lru_cache(maxsize=2**16)
 def is_plain(folder: str) -> bool:
-    """Whether its name says no more than split and content, as 'train_images' or 'val2017'."""
+    """Returns whether its name says no more than split and content, as 'train_images' or 'val2017'."""
     parts = words(folder)
     known = [word in ROLE_WORDS or word in SPLIT_WORDS for word in parts]
     return any(known) and all(k or word.isdecimal() for k, word in zip(known, parts, strict=True))
 
 
 def splits_in(paths: Sequence[str]) -> list[Split | None]:
-    """From the outermost folder or file name that names a split.
+    """Returns each path's split, from the outermost folder or file name that names one.
 
     'test_tube' is a class, unless there is a 'train_tube' too; so is a file called 'train_01'.
     """
@@ -101,7 +101,7 @@ def matcher(patterns: Iterable[str]) -> re.Pattern[str]:
 
 
 def brief(names: Iterable[str], most: int = 4) -> str:
-    """The first few, each once."""
+    """Lists the first few names for a message, each once."""
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
     return ", ".join(distinct[:most]) + more

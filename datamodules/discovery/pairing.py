@@ -29,7 +29,10 @@ class Pairing(NamedTuple):
 
 
 def pair_up(source: Source, is_partial: bool = False) -> Pairing:
-    """With `is_partial`, any image may lack a mask, and is then left out."""
+    """Pairs each image with its masks.
+
+    With `is_partial`, any image may lack a mask, and is then left out.
+    """
     files = source.images
     image_folders = _folders_beside_their_masks(files)
     keys = {name: _key(_as_if_beside_image(name, image_folders)) for name in files}
@@ -64,7 +67,7 @@ def pair_up(source: Source, is_partial: bool = False) -> Pairing:
 
 
 def _folders_beside_their_masks(files: list[str]) -> dict[str, str]:
-    """For each folder such as bear_mask/ that lies beside a bear/, that other folder."""
+    """Maps each folder such as bear_mask/ that lies beside a bear/ to that other folder."""
     folders = set(map(folder_of, files))
     stripped = {folder: _MASK_ENDING.sub("", folder) for folder in folders}
     return {x: other for x, other in stripped.items() if other not in (x, "") and other in folders}
@@ -111,7 +114,7 @@ def without_unmasked(
 
 
 def _are_some_frames(images: list[str], masked: set[str]) -> bool:
-    """Whether these are videos with masks every few frames, and not a set that lost some."""
+    """Returns whether these are videos with masks every few frames, and not a set that lost some."""
     by_folder = defaultdict(list)
     for name in images:
         by_folder[folder_of(name)].append(name)
@@ -128,7 +131,10 @@ def _are_some_frames(images: list[str], masked: set[str]) -> bool:
 
 
 def _images_and_masks(source: Source, roles: dict[str, Role]) -> tuple[list[str], list[str]]:
-    """The options come first, and the roles decide the rest."""
+    """Sorts the files into images and masks.
+
+    The options come first, and the names decide the rest.
+    """
     files = source.images
     images = source.chosen("images", files)
     masks = source.chosen("masks", files)
@@ -144,7 +150,7 @@ def _images_and_masks(source: Source, roles: dict[str, Role]) -> tuple[list[str]
 
 
 def role_by_name(path: str) -> Role:
-    """What a file's name says that it is, or else what the nearest folder that tells says."""
+    """Returns what a file's name says that it is, or else what the nearest folder that tells says."""
     *folders, file = (set(words(part)) for part in path.split("/"))
     for part in [file & naming.MASK_WORDS, *reversed(folders)]:
         if part & naming.MASK_WORDS:
@@ -155,7 +161,9 @@ def role_by_name(path: str) -> Role:
 
 
 def _roles(source: Source, keys: Keys) -> dict[str, Role]:
-    """A word such as 'mask' or 'normal' may also name a class of photographs.
+    """Says of each file whether it is an image or a mask.
+
+    A word such as 'mask' or 'normal' may also name a class of photographs.
 
     So it counts only where an image of that name exists, or where it is beyond doubt.
     """

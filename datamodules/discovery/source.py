@@ -31,7 +31,10 @@ class Findings:
     has_named_splits: bool = False  # by the data or the options, and not all held out by chance
 
     def forget_stated_splits(self, stated: Collection[str]) -> None:
-        """A split that a manifest or a Dataset gives is no guess, unless it became the test set."""
+        """Drops the guesses about splits that were stated.
+
+        A split that a manifest or a Dataset gives is no guess, unless it became the test set.
+        """
         for split in stated:
             if split != "val" or "test" in stated:
                 self.guesses.pop(split, None)
@@ -64,7 +67,7 @@ class Source:
         return set(map(stem, self.images))
 
     def chosen(self, option: str, among: Sequence[str]) -> list[str] | None:
-        """Those of the files that an option names, or None if it is not set."""
+        """Returns the files that an option names, or None if it is not set."""
         patterns = getattr(self.options, option)
         if patterns is None:
             return None
@@ -76,7 +79,10 @@ class Source:
         return list(filter(matcher(map(self.relative, patterns)).match, among))
 
     def relative(self, pattern: str) -> str:
-        """The path from the root. It may have been given whole, or from the working folder."""
+        """Returns the path from the root.
+
+        It may have been given whole, or from the working folder.
+        """
         whole = Path(os.path.abspath(Path(pattern).expanduser()))
         root = os.path.abspath(self.root)
         is_from_root = not Path(pattern).is_absolute() and os.path.exists(self.root / pattern)
@@ -112,7 +118,10 @@ class Source:
         )
 
     def leave_out(self, names: Iterable[str], reason: str, is_expected: bool = False) -> None:
-        """The user is warned of what is left out, unless that is expected in this layout."""
+        """Records that these files are left out.
+
+        The user is warned of what is left out, unless that is expected in this layout.
+        """
         for name in names:
             self.found.left_out.setdefault(name, reason)
         if is_expected:

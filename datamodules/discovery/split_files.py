@@ -58,7 +58,7 @@ def find_listings(source: Source) -> dict[Split, list[Listing]]:
 
 
 def find_trainaug(source: Source) -> Listing | None:
-    """The images that VOC's protocol trains on, most of which have no mask."""
+    """Returns the images that VOC's protocol trains on, most of which have no mask."""
     names = [name for name in source.files if name.lower().endswith("/trainaug.txt")]
     return read_list(source, names[0]) if names and source.options.protocol == "voc" else None
 
@@ -81,7 +81,9 @@ def list_lines(path: Path) -> list[str]:
 
 
 def split_of_list(name: str) -> Split | None:
-    """The split that a name such as val.txt, train2017.txt or autosplit_test.txt stands for."""
+    """Returns the split that a name such as val.txt, train2017.txt or autosplit_test.txt stands
+    for.
+    """
     letters = [word for word in words(Path(name).stem) if not word.isdecimal()]
     splits = [word for word in letters if word in SPLIT_WORDS and word != "trainval"]
     is_only_a_list = set(letters) <= {*splits, *_LIST_WORDS}

@@ -49,19 +49,21 @@ class Reader:
         raise NotImplementedError
 
     def records(self) -> list[Record]:
-        """All scenes, each with a split and a video only if the format itself says so."""
+        """Returns all scenes, each with a split and a video only if the format itself says so."""
         raise NotImplementedError
 
     def origin_of(self, record: Record) -> str | None:
-        """The annotation file or HDF5 group that lists a scene, by which a split may be named."""
+        """Returns the annotation file or HDF5 group that lists a scene, by which a split may be
+        named.
+        """
         return None
 
     def place_of(self, record: Record) -> str:
-        """Where a scene comes from, for messages."""
+        """Returns where a scene comes from, for messages."""
         return self.origin_of(record) or f"{folder_of(record.image) or '.'}/"
 
     def group_of(self, record: Record) -> str | None:
-        """What is hashed to hold a scene out, if that does not follow from its path."""
+        """Returns what is hashed to hold a scene out, if that does not follow from its path."""
         return None
 
     # Decoding.
@@ -71,7 +73,7 @@ class Reader:
         return records
 
     def read(self, record: Record) -> Item:
-        """It gets only records that have masks."""
+        """Decodes an image and its masks. It gets only records that have masks."""
         raise NotImplementedError
 
     def image(self, record: Record) -> Image.Image:
@@ -85,13 +87,15 @@ class Reader:
         return record.image
 
     def knows_instances(self, record: Record) -> bool:
-        """Whether the format tells two objects of one class apart."""
+        """Returns whether the format tells two objects of one class apart."""
         return True
 
     # Telling whether the data has changed.
 
     def image_fingerprints(self, records: Sequence[Record]) -> list[object]:
-        """For each record, something cheap that changes with its image: here the file's size."""
+        """Returns something cheap for each record that changes with its image: here the file's
+        size.
+        """
         paths = (self.root / record.image for record in records)
         return [path.stat().st_size if path.is_file() else None for path in paths]
 

@@ -69,7 +69,10 @@ class Cityscapes(Reader):
         ]
 
     def _without_blank_test_masks(self, masks: dict[str, str]) -> dict[str, str]:
-        """The public test masks hold no objects, so the validation split is the one to score."""
+        """Drops the test split if its masks are blank.
+
+        The public test masks hold no objects, so the validation split is the one to score.
+        """
         splits = dict(zip(masks, splits_in(list(masks)), strict=True))
         tests = [mask for name, mask in masks.items() if splits[name] == "test"]
         if any(read_raw_mask(self.root / x).values.max() >= 1000 for x in spread_over(tests)):

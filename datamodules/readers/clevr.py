@@ -12,7 +12,7 @@ from datamodules.sample import Properties
 
 
 def clevr_properties(entry: dict[str, Any]) -> Properties:
-    """Of one object in a scene of CLEVR or CLEVRTex."""
+    """Returns the properties of one object in a scene of CLEVR or CLEVRTex."""
     keys = {"colour": "color", "shape": "shape", "size": "size", "material": "material"}
     return {name: str(entry[key]) for name, key in keys.items() if key in entry}
 

@@ -93,7 +93,10 @@ class ClevrTex(Folder):
         return {key: str(own["shape"]) for key, own in properties.items() if "shape" in own}
 
     def _properties(self, record: Record) -> dict[int, Properties]:
-        """An object's `index`, or else its place from 1, is its value in the mask."""
+        """Returns the properties of a scene's objects.
+
+        An object's `index`, or else its place from 1, is its value in the mask.
+        """
         scene = record.classes
         if not scene:
             return {}

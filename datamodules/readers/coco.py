@@ -77,7 +77,10 @@ class Annotated(Reader):
         self._entries_by_listing: dict[str, dict[str, Entry]] = {}
 
     def entries_of(self, listing: str) -> dict[str, Entry]:
-        """By the name that the file gives each image. The file is parsed once."""
+        """Returns the entries by the name that the file gives each image.
+
+        The file is parsed once.
+        """
         if listing not in self._entries_by_listing:
             path = self.root / listing
             try:
@@ -135,7 +138,7 @@ class Annotated(Reader):
     def with_mask_files(
         self, records: list[Record], listing: str, split: Split | None
     ) -> list[Record]:
-        """For a format whose masks lie in files beside the listing."""
+        """Adds the masks' files to the records, for a format whose masks lie beside the listing."""
         return records
 
     def origin_of(self, record: Record) -> str:
@@ -147,7 +150,10 @@ class Annotated(Reader):
         return records
 
     def entry_of(self, record: Record) -> Entry:
-        """A manifest may leave out the `#name`, if the image's path ends with that name."""
+        """Returns a record's entry in its listing.
+
+        A manifest may leave out the `#name`, if the image's path ends with that name.
+        """
         listing, part = file_and_part(record.mask)
         entries = self.entries_of(listing)
         parts = (self.root / record.image).parts
@@ -177,12 +183,15 @@ class Annotated(Reader):
 
 
 def class_names(content: dict[str, Any]) -> dict[str, str]:
-    """By the id of each category, as text."""
+    """Returns the name of each category by its id, as text."""
     return {str(c["id"]): str(c.get("name", c["id"])) for c in content.get("categories", [])}
 
 
 def coco_entries(path: object, content: dict[str, Any], by_image: Any) -> Iterator[Entry]:
-    """`by_image` maps the ids, as text, to what each image has."""
+    """Yields an entry for each image of a COCO file.
+
+    `by_image` maps the ids, as text, to what each image has.
+    """
     ids = [str(image["id"]) for image in content["images"]]
     require(len(set(ids)) == len(ids), f"{path}: two images share an id")
     if unlisted := by_image.keys() - set(ids):

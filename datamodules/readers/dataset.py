@@ -116,7 +116,9 @@ class OwnDataset(Reader):
         self._sets |= {split: self._build(split, split)[0] for split in ("val", "test")}
 
     def _start_alike(self, first: str, second: str) -> bool:
-        """Whether two splits begin with the same scenes, up to any noise that training adds."""
+        """Returns whether two splits begin with the same scenes, up to any noise that training
+        adds.
+        """
 
         def is_same(index: int) -> bool:
             a, b = (self._item(split, index, seed_of="train") for split in (first, second))
@@ -129,12 +131,14 @@ class OwnDataset(Reader):
         )
 
     def _seed_of(self, split: str) -> tuple[object, ...]:
-        """What sets the random numbers of this split apart from those of the others."""
+        """Returns what sets the random numbers of this split apart from those of the others."""
         seed = self.source.options.seed
         return (seed,) if split == "train" else (seed, split)
 
     def _build(self, split: str, seed_of: str) -> tuple[Any, bytes]:
-        """Also returns the state in which the constructor left the global generators."""
+        """Builds a split's Dataset, and also returns the state in which its constructor left the
+        global generators.
+        """
         with _seeded(*self._seed_of(seed_of)):
             dataset = self.spec.build(
                 "a constructor that takes split='train', 'val' or 'test'; a split may be empty",
@@ -250,13 +254,16 @@ class OwnDataset(Reader):
 
 
 def _split_and_index(record: Record) -> tuple[str, int]:
-    """Both train[3] and train[3, 0] give ("train", 3)."""
+    """Reads a record's split and index: both train[3] and train[3, 0] give ("train", 3)."""
     split, _, numbers = record.image.removesuffix("]").partition("[")
     return split, int(numbers.partition(",")[0])
 
 
 def _as_frames(item: Any) -> _Frames:
-    """A class label in the place of a mask, as torchvision's data sets give it, is left out."""
+    """Converts an item of the Dataset to arrays.
+
+    A class label in the place of a mask, as torchvision's data sets give it, is left out.
+    """
     image, mask = image_and_mask(item)
     is_array = isinstance(image, torch.Tensor | np.ndarray)
     require(is_array, f"its image is a {type(image).__name__}; {_FORM}")

@@ -28,14 +28,14 @@ _FURTHER_ARRAYS = {  # which count only if they have the axes of pictures
 
 
 def _contents(file: h5py.File) -> list[Any]:
-    """Every group and array of a file."""
+    """Returns every group and array of a file."""
     items: list[Any] = []
     file.visititems(lambda _name, item: items.append(item))
     return items
 
 
 def _stated_split(array: Any) -> Split | None:
-    """What the attribute `split` of an array, its group or its file says."""
+    """Returns what the attribute `split` of an array, its group or its file says."""
     for holder in (array, array.parent, array.file):
         value = holder.attrs.get("split")
         text = value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -49,7 +49,7 @@ def _split_in(name: str) -> Split | None:
 
 
 def _without_split(name: str) -> str:
-    """'test_images' -> 'images'."""
+    """Removes the split from a name: 'test_images' gives 'images'."""
     return "_".join(word for word in words(name) if word not in SPLIT_WORDS)
 
 
@@ -70,7 +70,10 @@ class Hdf5(Reader):
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
-        """Beside image files, an HDF5 file is something else, such as their features."""
+        """Returns whether the data is in HDF5 files.
+
+        Beside image files, an HDF5 file is something else, such as their features.
+        """
         previews = [name for name in source.images if "/" not in name][:3]
         return previews == source.images and any(n.lower().endswith(SUFFIXES) for n in source.files)
 
@@ -149,7 +152,9 @@ class Hdf5(Reader):
         return tables
 
     def _arrays_for(self, option: str, arrays: dict[str, Any]) -> dict[Split | None, Any]:
-        """A group's arrays of images or of masks, by the split that their names hold, if any."""
+        """Returns a group's arrays of images or of masks, by the split that their names hold, if
+        any.
+        """
         stated = getattr(self.source.options, option)
         wanted = _ARRAYS[option] if stated is None else [x.lower().split("/")[-1] for x in stated]
         keys = [key for key in wanted if key in arrays]

@@ -24,7 +24,7 @@ Row = tuple[int, ...]  # of an image; or of a video, and its frame
 
 
 def address(text: str) -> tuple[str, str, Row]:
-    """'a.h5:/image[3]' is the file a.h5, the array /image and the row (3,)."""
+    """Parses an address: 'a.h5:/image[3]' is the file a.h5, the array /image and the row (3,)."""
     file, part = file_and_part(text)
     match = re.fullmatch(r":(/.*)\[(\d+(?:, ?\d+)?)\]", part)
     if match is None:
@@ -38,7 +38,9 @@ def _open(path: Path, _changed: int, _process: int) -> h5py.File:
 
 
 def open_file(path: Path) -> h5py.File:
-    """One handle for each process: a handle does not survive the fork of a loader worker."""
+    """Opens a file once in each process, since a handle does not survive the fork of a loader's
+    worker.
+    """
     try:
         return _open(path, path.stat().st_mtime_ns, os.getpid())
     except OSError as error:
@@ -149,7 +151,7 @@ class Hdf5Arrays:
         return to_rgb(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
 
     def _planes(self, row: Row) -> NDArray[Any]:
-        """K x H x W."""
+        """Returns a row's mask as K x H x W."""
         array = self.get(str(self.masks), row).squeeze()
         if array.ndim in (2, 3) and array.dtype.kind in "biuf":
             if array.shape[-2:] == self.size:
@@ -190,7 +192,10 @@ def _is_single_image(array: h5py.Dataset) -> bool:
 
 
 def _are_layers(sample: list[NDArray[Any]]) -> bool:
-    """Three or four planes are colours, unless each pixel is in one alone, or shared out."""
+    """Returns whether a mask's planes are one for each object.
+
+    Three or four planes are colours, unless each pixel is in one alone, or shared out.
+    """
     if len(sample[0]) not in (3, 4):
         return len(sample[0]) > 1
     planes = np.concatenate([x.reshape(len(x), -1) for x in sample], 1).astype(float)

@@ -32,7 +32,7 @@ _TURNS: dict[int, Callable[[NDArray[Any]], NDArray[Any]]] = {  # by EXIF orienta
 
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
-    """The file, not yet decoded. Whatever goes wrong inside is reported under its name."""
+    """Opens an image without decoding it. Whatever goes wrong inside is reported under its name."""
     too_large = InputError(f"{path}: larger than the limit of {MAX_PIXELS:,} pixels")
     try:
         with Image.open(path, formats=_FORMATS) as image:
@@ -54,7 +54,10 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """8-bit RGB. 16 bits are scaled, not clipped; transparent pixels become white."""
+    """Converts to 8-bit RGB.
+
+    16 bits are scaled and not clipped, and transparent pixels become white.
+    """
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image)
         peak = 1 if image.mode == "F" else 65535
@@ -67,7 +70,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def read_image(path: Path) -> Image.Image:
-    """The one way in for a picture: RGB, and upright as a viewer shows it."""
+    """Reads a picture as RGB, and upright as a viewer shows it."""
     with opened(path) as file:
         return _upright(file)
 
@@ -88,7 +91,10 @@ def _frame_count(file: Image.Image) -> int:
 
 
 def _upright(file: Image.Image) -> Image.Image:
-    """The result's `info` says how many `frames` the file has, and whether it `is_lossy`."""
+    """Converts to upright RGB.
+
+    The result's `info` says how many `frames` the file has, and whether it `is_lossy`.
+    """
     frames = _frame_count(file)
     image = to_rgb(ImageOps.exif_transpose(file))
     image.info["frames"] = frames
@@ -99,7 +105,9 @@ def _upright(file: Image.Image) -> Image.Image:
 def read_under_mask(
     path: Path, size: tuple[int, int], source: Source
 ) -> tuple[Image.Image, Callable[[NDArray[Any]], NDArray[Any]]]:
-    """The image upright, and what turns its mask to match. `size` is the mask's width and height.
+    """Returns the image upright, and a function that turns its mask to match.
+
+    `size` is the mask's width and height.
 
     Labelling tools differ on EXIF rotation. The size shows which was meant, if the turn changes it.
     """

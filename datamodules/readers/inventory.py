@@ -49,7 +49,10 @@ def account_for_the_rest(source: Source, images: set[str], masks: set[str]) -> N
 
 
 def _is_lost_picture(name: str, source: Source) -> bool:
-    """A render pass is none, and nor is the raw form of a picture that is read."""
+    """Returns whether a file is a picture that cannot be read.
+
+    A render pass is none, and nor is the raw form of a picture that is read.
+    """
     is_other_form = stem(name) in source.image_stems or PASS_WORDS & set(words(name))
     return is_unreadable_picture(name) and not is_other_form
 

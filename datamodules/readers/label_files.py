@@ -54,7 +54,7 @@ class LabelFiles:
         _refuse_blurred(list(self.predictions.values()))
 
     def as_scored(self, row: int) -> NDArray[np.integer]:
-        """Cropped and sampled as the true mask is."""
+        """Returns a prediction, cropped and sampled as the true mask is."""
         options = self.options
         labels = self.predictions[row].read()
         size = (options.image_size,) * 2
@@ -68,7 +68,7 @@ class LabelFiles:
     def over_image(
         self, row: int, size: tuple[int, int]
     ) -> tuple[NDArray[np.integer], NDArray[np.bool_]]:
-        """The labels at the image's own size, and which of its pixels a model is shown."""
+        """Returns the labels at the image's own size, and which of its pixels a model is shown."""
         labels = self.predictions[row].read()
         left, top, right, bottom = crop_box(*size, self.options.fit, self.options.crop)
         is_seen = np.zeros(size[::-1], bool)
@@ -101,7 +101,10 @@ def _resized(labels: NDArray[np.integer], size: tuple[int, int]) -> NDArray[np.i
 
 
 def _parts_of_name(stored: StoredData, row: int) -> list[str]:
-    """A row of an array or a Dataset is named by its numbers: 3.png, or 3/0.png in a video."""
+    """Splits an image's name at its folders.
+
+    A row of an array or a Dataset is named by its numbers: 3.png, or 3/0.png in a video.
+    """
     image = stored.records[row].image
     if file_and_part(image)[1] or stored.options.root is None:
         array, _, numbers = image.rpartition("[")
@@ -125,7 +128,9 @@ class _Index:
     """Finds the files or folders that may be of an image, without a look at all their namesakes."""
 
     def __init__(self, paths: dict[str, str]) -> None:
-        """`paths` maps each file or folder to the name that it would have as an image."""
+        """Indexes `paths`, which maps each file or folder to the name that it would have as an
+        image.
+        """
         parts = {path: name.lower().split("/") for path, name in paths.items()}
         uses = Counter(folder for own in parts.values() for folder in own[:-1])
         self._entries = defaultdict(list)
@@ -142,7 +147,7 @@ class _Index:
 
 
 def _paired(folder: Path, names: dict[int, list[str]]) -> dict[int, Prediction]:
-    """An image's label map, or its folder of masks, has its name.
+    """Finds each image's label map, or its folder of masks, by the image's name.
 
     It may lie in any of the folders that the image does.
     """
@@ -183,7 +188,9 @@ def _paired(folder: Path, names: dict[int, list[str]]) -> dict[int, Prediction]:
 
 
 def _best_matches(name: list[str], candidates: list[tuple[str, list[str]]]) -> list[str]:
-    """Those that share the most folders with the image, and lie in no folder of another's."""
+    """Returns the files that share the most folders with the image, and lie in no folder of
+    another's.
+    """
     own_folders = set(name[:-1])
     split = named_split(name[-2::-1])
     by_merit = defaultdict(list)

@@ -93,7 +93,7 @@ def _index_by_end(folder: Path) -> dict[str, list[str]]:
 
 
 def _agree(given: str, actual: str) -> bool:
-    """Whether no folder of the given name says that it is of another file."""
+    """Returns whether no folder of the given name says that it is of another file."""
 
     def may_be(stated: str, found: str) -> bool:
         splits = {named_split([stated]), named_split([found])} - {None}
@@ -133,7 +133,7 @@ def _labels(table: Table, concepts: Sequence[str] | None, groups: str | None) ->
 
 
 def read_feature_labels(path: Path, concepts: Sequence[str] | None, groups: str | None) -> Labels:
-    """A row for each row of the features: in order, or as an `index` column numbers them."""
+    """Reads a label for each row of the features: in order, or as an `index` column numbers them."""
     table = read_table(path, [*_USUAL_COLUMNS, *map(column_key, concepts or ())])
     labels = _labels(table, concepts, groups)
     if not table.find("index"):
@@ -164,7 +164,10 @@ def read_feature_labels(path: Path, concepts: Sequence[str] | None, groups: str 
 def read_labelled_images(
     path: Path, folder: Path, concepts: Sequence[str] | None, groups: str | None
 ) -> tuple[list[Path], Labels]:
-    """From a CSV or CLEVR's scenes JSON. Files with equal pixels are one stimulus."""
+    """Reads images and labels from a CSV or CLEVR's scenes JSON.
+
+    Files with equal pixels are one stimulus.
+    """
     notes = []
     if path.suffix.lower() == ".json":
         table, scenes = _clevr_table(path)
@@ -182,7 +185,7 @@ def read_labelled_images(
 
 
 def _first_equal(paths: Sequence[Path]) -> list[Path]:
-    """For each file, the first that has the same pixels."""
+    """Returns for each file the first that has the same pixels."""
     digests = {path: pixel_digest(read_image(path)) for path in dict.fromkeys(paths)}
     first_of: dict[bytes, Path] = {}
     return [first_of.setdefault(digests[path], path) for path in paths]
@@ -207,7 +210,9 @@ def _clevr_table(path: Path) -> tuple[Table, int]:
 def read_labelled_pairs(
     path: Path, folder: Path, seed: int
 ) -> tuple[list[Path], dict[str, Pairs], list[str]]:
-    """The files, balanced `train` and `test` pairs that share no image, and what that cost."""
+    """Returns the files, balanced `train` and `test` pairs that share no image, and a note on the
+    pairs that this cost.
+    """
     table = read_table(path, ["same", "label"])
     sides = [
         _locate(table.columns[table.need(x, f"image_{x}", f"file_{x}", f"image{n}")], folder, path)

@@ -16,7 +16,10 @@ from datamodules.utils.errors import require
 
 
 def layer_ids(layers: NDArray[Any], record: Record) -> NDArray[np.integer]:
-    """K x H x W -> layer + 1. What no layer covers is background; objects lie above it."""
+    """Turns layers K x H x W into ids, each its layer's number + 1.
+
+    What no layer covers is background, and objects lie above it.
+    """
     texts = [*(record.background or ()), *(record.ignore or ())]
     require(
         all(map(str.isdecimal, texts)),
@@ -58,7 +61,8 @@ def with_layer_numbers(
 
 
 def _guess(stacks: Sequence[NDArray[Any]]) -> list[int]:
-    """The first layer is the background, or the last if it is the one that covers the border.
+    """Guesses the background's layer: the first, or the last if that is the one that covers the
+    border.
 
     If the layers leave much of the image uncovered, that part is the background instead.
     """

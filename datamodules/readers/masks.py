@@ -46,14 +46,14 @@ class RawMask:
 
     @classmethod
     def of_pixels(cls, pixels: NDArray[Any]) -> "RawMask":
-        """From H x W x 3. Grey that was saved as RGB is grey."""
+        """Makes a mask from pixels H x W x 3. Grey that was saved as RGB is grey."""
         rgb = pixels.astype(np.int32)
         if not np.ptp(rgb, axis=2).any():
             return cls(rgb[..., 0])
         return cls(rgb[..., 0] << 16 | rgb[..., 1] << 8 | rgb[..., 2], is_colour=True)
 
     def meant_by(self, text: str) -> list[int]:
-        """The values that a number or '#rrggbb' stands for in this mask."""
+        """Returns the values that a number or '#rrggbb' stands for in this mask."""
         if not text.startswith("#"):
             return [int(text) * (0x010101 if self.is_colour and int(text) < 256 else 1)]
         colour = int(text[1:], 16)
@@ -68,7 +68,7 @@ class RawMask:
         return np.isin(self.values, [value for text in texts for value in self.meant_by(text)])
 
     def usual_border(self) -> str | None:
-        """What covers most of the border, as an option would name it."""
+        """Returns what covers most of the border, as an option would name it."""
         values, counts = np.unique(border(self.values), return_counts=True)
         value = int(values[counts.argmax()])
         if 2 * counts.max() <= counts.sum():
@@ -105,7 +105,10 @@ def read_raw_mask(path: Path) -> RawMask:
 
 
 def _is_lossy(path: Path) -> bool:
-    """Pillow does not tell. A WebP's pixels are in a chunk called VP8L, or else 'VP8 '."""
+    """Returns whether a WebP file is lossy, which Pillow does not tell.
+
+    Its pixels are then in a chunk called 'VP8 ', and not VP8L.
+    """
     content = path.read_bytes()
     index = 12
     while index < len(content) and content[index : index + 4] not in (b"VP8L", b"VP8 "):
@@ -115,7 +118,10 @@ def _is_lossy(path: Path) -> bool:
 
 
 def is_blurred(ids: NDArray[np.integer]) -> bool:
-    """Blurring leaves values at the edges, which nowhere fill a square of 2 x 2 pixels."""
+    """Returns whether a mask was resized with interpolation.
+
+    Blurring leaves values at the edges, which nowhere fill a square of 2 x 2 pixels.
+    """
     corner = ids[:-1, :-1]
     is_solid = (corner == ids[1:, :-1]) & (corner == ids[:-1, 1:]) & (corner == ids[1:, 1:])
     thin_values = np.setdiff1d(ids[ids > 0], corner[is_solid])
@@ -123,7 +129,7 @@ def is_blurred(ids: NDArray[np.integer]) -> bool:
 
 
 def _ramp_share(ids: NDArray[np.integer]) -> float:
-    """The share of the steps along rows that lead at once to a third value."""
+    """Returns the share of the steps along rows that lead at once to a third value."""
     a = ids[:, :-2]
     b = ids[:, 1:-1]
     c = ids[:, 2:]
@@ -132,14 +138,17 @@ def _ramp_share(ids: NDArray[np.integer]) -> float:
 
 
 def is_soft(values: NDArray[np.integer]) -> bool:
-    """Whether a map has many values that change by small steps, as probabilities do."""
+    """Returns whether a map has many values that change by small steps, as probabilities do."""
     steps = np.concatenate([np.diff(values, axis=axis).ravel() for axis in (0, 1)])
     steps = np.abs(steps[steps != 0])
     return len(np.unique(values)) > 32 and float(np.mean(steps <= 3)) > 0.9
 
 
 def object_ids(mask: RawMask, record: Record) -> NDArray[np.integer]:
-    """An object's id is its value + 1, since 0 may be an object."""
+    """Converts a mask's values to ids.
+
+    An object's id is its value + 1, since 0 may be an object.
+    """
     ids = np.where(mask.where(record.ignore or ()) | (mask.values < 0), IGNORE, mask.values + 1)
     return np.where(mask.where(record.background or ()), 0, ids)
 
@@ -197,7 +206,9 @@ def _guess_background(source: Source, masks: Sequence[RawMask]) -> list[str]:
 
 
 def guess_void(source: Source, masks: Sequence[RawMask], are_classes: bool) -> list[str]:
-    """The value 255 marks pixels to leave out, as in VOC, if the other values are small ids.
+    """Guesses the ignored values.
+
+    255 marks pixels to leave out, as in VOC, if the other values are small ids.
 
     It counts as an object in a black-and-white mask, and in one whose values are evenly spread,
     such as 0, 85, 170 and 255. Beside ids of 1000 x class + instance, MOTS leaves out 10000.
@@ -226,6 +237,6 @@ def guess_void(source: Source, masks: Sequence[RawMask], are_classes: bool) -> l
 
 
 def _is_evenly_spread(values: set[int]) -> bool:
-    """Whether the greys lie at equal steps, which may start at 0."""
+    """Returns whether the greys lie at equal steps, which may start at 0."""
     steps = np.diff(sorted(values if len(values) > 2 else {0, *values}))
     return len(steps) < 2 or bool(np.ptp(steps) <= 1)

@@ -20,7 +20,7 @@ _LAYER = re.compile(r"(.*\d)_mask_?(\d{1,3})\.\w+", re.IGNORECASE)
 
 
 def _frame(name: str) -> str:
-    """The masks may lie in a tree of their own."""
+    """Returns a key that a frame shares with its mask, which may lie in a tree of its own."""
     *folders, file = name.lower().split("/")
     kept = [folder for folder in folders if folder not in naming.ROLE_WORDS]
     return "/".join([*kept, re.sub(r"_(image|img|rgb)$", "", file)])

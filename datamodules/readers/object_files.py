@@ -43,7 +43,9 @@ def with_objects_in_place(records: list[Record], manifest: Path) -> list[Record]
 
 
 def _by_name(frames: list[tuple[str, ...]]) -> list[tuple[str, ...]] | None:
-    """An object's name is the parts of its path that differ among the files of one frame.
+    """Orders each frame's masks by their objects' names.
+
+    An object's name is the parts of its path that differ among the files of one frame.
 
     Returns None if the paths are of unlike form, or if no name occurs in two frames.
     """

@@ -18,7 +18,7 @@ _ONLY_OBJECT = ""
 
 
 def _key(path: str) -> tuple[str | None, ...]:
-    """The split, the video and the frame."""
+    """Returns the split, the video and the frame."""
     *folders, frame = stem(path).split("/")
     return named_split(folders[:-1]), *folders[-1:], frame
 

@@ -49,7 +49,10 @@ def open_stored(
 
 
 def open_data(root: Path, options: DataOptions, is_draft: bool = False) -> StoredData:
-    """With `is_draft`, a reader that is unsure goes on with its best guess, and says so."""
+    """Opens stored data as a list of records.
+
+    With `is_draft`, a reader that is unsure goes on with its best guess, and says so.
+    """
     require(root.exists(), f"data.root: {root} does not exist")
     if is_manifest(root):
         data = _open_manifest(root, options, is_draft)
@@ -83,7 +86,7 @@ def is_manifest(root: Path) -> bool:
 
 
 def folder_of_data(root: Path) -> Path:
-    """The folder at which the paths of the records start."""
+    """Returns the folder at which the paths of the records start."""
     if is_manifest(root):
         return manifest.common_folder(manifest.read_manifest(root, is_checked=False))
     if root.is_dir() or not root.exists():
@@ -148,7 +151,7 @@ def _open_layout(source: Source) -> StoredData:
 
 
 def _advising(work: Callable[[], list[Record]]) -> list[Record]:
-    """A user whose layout is not understood is told the way out."""
+    """Calls `work`, and tells a user whose layout is not understood the way out."""
     try:
         return work()
     except Doubt:
@@ -167,7 +170,7 @@ def _no_images(source: Source) -> InputError:
 
 
 def unlabelled_records(source: Source) -> list[Record]:
-    """The images of `data.unlabelled`, with absolute paths."""
+    """Returns the images of `data.unlabelled`, with absolute paths."""
     records = []
     for given in source.options.unlabelled or []:
         folder = Path(given).expanduser()
@@ -217,7 +220,10 @@ def _is_stated(records: Sequence[Record], name: str) -> bool:
 
 
 def _with_layout(record: Record, options: DataOptions, path: Path) -> Record:
-    """Without a `layout`, the kind of the mask's file says how it is decoded."""
+    """Gives a record its layout.
+
+    Without a `layout`, the kind of the mask's file says how it is decoded.
+    """
     layout = record.layout if options.layout == "auto" else options.layout
     if layout:
         known = ", ".join(LAYOUTS)
@@ -237,7 +243,7 @@ def _with_layout(record: Record, options: DataOptions, path: Path) -> Record:
 
 
 def _as_clips_need(records: list[Record], options: DataOptions) -> list[Record]:
-    """With `data.frames`, every image file is a frame of some video."""
+    """Gives every image file a video and a frame number, if `data.frames` asks for clips."""
     if options.frames == 1 or any(record.layout == "hdf5" for record in records):
         return records
     return with_frame_numbers(as_videos(records))

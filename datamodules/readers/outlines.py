@@ -39,7 +39,7 @@ class _Layer(NamedTuple):
 
 
 def polygons(segmentation: Any, where: str) -> Any:
-    """As arrays, which take a quarter of the memory of lists of floats."""
+    """Converts polygons to arrays, which take a quarter of the memory of lists of floats."""
     if isinstance(segmentation, dict):
         return segmentation
     try:
@@ -104,7 +104,10 @@ def _decode(outline: Outline, height: int, width: int) -> NDArray[np.bool_]:
 
 
 def _filled(shape: list[NDArray[np.floating]], height: int, width: int) -> NDArray[np.bool_]:
-    """pycocotools trusts its input, so sizes are checked before it allocates or writes."""
+    """Fills polygons.
+
+    pycocotools trusts its input, so sizes are checked before it allocates or writes.
+    """
     if not (parts := [polygon for polygon in shape if len(polygon) >= 3]):
         return np.zeros((height, width), bool)
     if not all(np.abs(polygon).max() <= 4 * max(height, width) for polygon in parts):
@@ -116,7 +119,7 @@ def _filled(shape: list[NDArray[np.floating]], height: int, width: int) -> NDArr
 
 
 def _runs(text: str) -> list[int]:
-    """COCO's compressed run lengths. pycocotools fills a short one with stale memory.
+    """Decodes COCO's compressed run lengths. pycocotools would fill a short one with stale memory.
 
     Each is 5 bits a letter, lowest first; from the fourth on, less the run two before it.
     """

@@ -27,7 +27,10 @@ class Panoptic(Annotated):
         return json_files(source, rb'"(segments_info|isthing)"', "categories|image_info")
 
     def finder(self, images: list[str], listings: list[str]) -> Finder:
-        """The format puts the masks of NAME.json into the folder NAME beside it."""
+        """Returns a finder of the images.
+
+        The format puts the masks of NAME.json into the folder NAME beside it.
+        """
         homes = {stem(listing).rpartition("/")[2] for listing in listings}
         is_mask = {
             n: folder_of(n).rpartition("/")[2] in homes or "panoptic" in folder_of(n).lower()
@@ -52,7 +55,7 @@ class Panoptic(Annotated):
     def with_mask_files(
         self, records: list[Record], listing: str, split: Split | None
     ) -> list[Record]:
-        """A record's masks are its entry in the listing, and then its PNG file."""
+        """Gives each record its masks: its entry in the listing, and then its PNG file."""
         given = [self.entry_of(record).content[0] for record in records]
         files = self._masks.find_all(given, f"{stem(listing)}/masks", split)
         pairs = zip(records, files, strict=True)

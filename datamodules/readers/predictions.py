@@ -43,7 +43,10 @@ def label_map(path: Path) -> Prediction:
 
 
 def mask_folder(paths: Sequence[Path]) -> Prediction:
-    """One black-and-white mask for each object. Where they overlap, the smaller lies on top."""
+    """Reads one black-and-white mask for each object.
+
+    Where they overlap, the smaller lies on top.
+    """
 
     def read() -> Labels:
         masks = []
@@ -101,7 +104,7 @@ def coco_results(
 
 
 def _outlines_by_image(path: Path) -> dict[str, list[Outline]]:
-    """Each image's outlines, from the lowest score to the highest."""
+    """Returns each image's outlines, from the lowest score to the highest."""
     content: Any = read_json_value(path, _MAX_JSON_BYTES)
     by_image = defaultdict(list)
     try:
@@ -122,7 +125,10 @@ def _outlines_by_image(path: Path) -> dict[str, list[Outline]]:
 
 
 def _read_labels(path: Path) -> NDArray[np.integer]:
-    """H x W. Any whole numbers or colours may name the segments. No code in a file is run."""
+    """Reads a label map H x W.
+
+    Any whole numbers or colours may name the segments. No code in a file is run.
+    """
     if path.suffix.lower() != ".npy":
         return read_raw_mask(path).values.astype(np.int64)
     try:

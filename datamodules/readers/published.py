@@ -49,7 +49,9 @@ class Published(Reader):
         ]
 
     def name_of(self, record: Record) -> str:
-        """The folder above the splits is left out, so that either can be given as the root."""
+        """Returns a scene's name without the folder above the splits, so that either can be given
+        as the root.
+        """
         return "/".join(record.image.split("/")[-3:])
 
     def group_of(self, record: Record) -> str:

@@ -30,7 +30,7 @@ class Foil(NamedTuple):
 
 
 def read_foils(path: Path, folder: Path | None) -> list[Foil]:
-    """From SugarCrepe's JSON files or their folder, or from a table of image, caption and foil."""
+    """Reads SugarCrepe's JSON files or their folder, or a table of image, caption and foil."""
     require(path.exists(), f"--items: {path} does not exist")
     files = sorted(path.glob("[!.]*.[jJ][sS][oO][nN]")) if path.is_dir() else [path]
     require(files, f"--items: {path} holds no JSON files")
@@ -88,7 +88,7 @@ class DotTrials(NamedTuple):
 
 
 def read_dots(path: Path, folder: Path | None) -> DotTrials:
-    """From the table of Adeli and others (2023), or one of a user's that has its columns."""
+    """Reads the table of Adeli and others (2023), or one of a user's that has its columns."""
     require(path.is_file(), f"--items: {path} is no file")
     table = _table(path, ("first_dot_xy",))
     found = _found(table.columns[table.need(*_IMAGE_COLUMNS)], folder, path)
@@ -128,7 +128,7 @@ def read_dots(path: Path, folder: Path | None) -> DotTrials:
 
 
 def _numbers(table: Table, column: str, rows: list[int]) -> NDArray[np.floating]:
-    """The first two numbers of cells such as '[316, 251]'."""
+    """Returns the first two numbers of cells such as '[316, 251]'."""
     pairs = []
     for row in rows:
         numbers = _NUMBER.findall(table.columns[column][row])

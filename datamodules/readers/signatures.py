@@ -75,7 +75,7 @@ def joined(parts: Iterable[Signatures | None]) -> Signatures:
 
 
 def is_exact_copy(signatures: Signatures, known: Signatures) -> NDArray[np.bool_]:
-    """Whether each image, or a mirror image of it, equals a known one pixel for pixel."""
+    """Returns whether each image, or a mirror image of it, equals a known one pixel for pixel."""
     digests = np.column_stack([signatures[:, DIGEST], signatures[:, _MIRROR_DIGESTS]])
     return np.asarray(np.isin(digests, known[:, DIGEST]).any(1))
 
@@ -137,7 +137,7 @@ def shows_the_same(image: Image.Image, other: Image.Image, mirror: int = 0) -> b
 
 
 def _contrast(cells: NDArray[np.int16]) -> NDArray[np.int16]:
-    """The range of values around each cell, in the channel where that is widest."""
+    """Returns the range of values around each cell, in the channel where that is widest."""
     around = (3, 3, 1)
     spread = ndimage.maximum_filter(cells, around) - ndimage.minimum_filter(cells, around)
     return np.asarray(spread.max(2, keepdims=True))

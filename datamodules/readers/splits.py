@@ -77,7 +77,10 @@ class Splitter:
         return self._overridden(assignment, listed), places
 
     def _as_the_options_say(self) -> dict[Split, set[int]]:
-        """A pattern yields to those of later splits, so that `train: *` means all the rest."""
+        """Returns the scenes that the options put in each split.
+
+        A pattern yields to those of later splits, so that `train: *` means all the rest.
+        """
         stated: dict[Split, set[int]] = {}
         for split in reversed(SPLITS):
             patterns = getattr(self.source.options, split)
@@ -109,7 +112,10 @@ class Splitter:
         return scenes
 
     def _overridden(self, before: Assignment, named: dict[Split, set[int]]) -> Assignment:
-        """A split that is named holds just those scenes. What it held before is unused."""
+        """Lays the named splits over the earlier ones.
+
+        A split that is named holds just those scenes. What it held before is unused.
+        """
         after = [UNUSED if (split or "train") in named else split for split in before]
         owners: dict[int, Split] = {}
         for split, scenes in named.items():

@@ -51,7 +51,7 @@ class StoredData:
         return self.readers[self.records[row].layout]
 
     def labelled_readers(self) -> list[Reader]:
-        """Those that decode some mask."""
+        """Returns the readers that decode some mask."""
         return [self.readers[name] for name in {x.layout for x in self.records if x.masks}]
 
     def _by_reader(self) -> Iterator[tuple[Reader, list[int], list[Record]]]:
@@ -73,7 +73,7 @@ class StoredData:
         return self.reader_of(row).draw(self.records[row], key)
 
     def name(self, row: int) -> str:
-        """Its path from the root, or from its folder of `data.unlabelled`."""
+        """Returns a scene's path from the root, or from its folder of `data.unlabelled`."""
         record = self.records[row]
         if prefix := self.unlabelled_prefix(record):
             return (self.root.absolute() / record.image).as_posix().removeprefix(prefix)
@@ -107,7 +107,10 @@ class StoredData:
         return [file_fingerprints[row] for row in range(len(self.records))]
 
     def image_checksums(self) -> dict[str, int]:
-        """Of up to 256 image files, as SPLIT/NAME. The fingerprint knows only their sizes."""
+        """Returns the checksums of up to 256 image files, by SPLIT/NAME.
+
+        The fingerprint knows only their sizes.
+        """
         rows = [row for split in SPLITS for row in self.rows_of(split)]
         checksums = {}
         for row in rows[:: len(rows) // _CHECKSUMMED + 1]:
@@ -117,7 +120,7 @@ class StoredData:
         return checksums
 
     def image_times(self, split: Split) -> list[int]:
-        """When each image's file was last written. A Dataset of the user's has no files."""
+        """Returns when each image's file was last written. A Dataset of the user's has no files."""
         if self.options.root is None:
             return []
         files = {file_and_part(self.records[row].image)[0] for row in self.splits[split].rows}
@@ -135,7 +138,7 @@ class StoredData:
         return digests
 
     def file_fingerprints(self) -> list[tuple[str, object]]:
-        """Of each scene, as SPLIT/NAME, and of each mask's file."""
+        """Returns a fingerprint of each scene, by SPLIT/NAME, and of each mask's file."""
         of_scenes = [
             (f"{split}/{self.name(row)}", self.image_fingerprints[row])
             for split in SPLITS
@@ -187,7 +190,7 @@ class StoredScenes:
         return self.draw(index)
 
     def draw(self, index: int, key: object = None) -> Scene:
-        """`key` seeds the random transforms of a user's Dataset."""
+        """Returns a scene. `key` seeds the random transforms of a user's Dataset."""
         try:
             return self.sized(self.data.item(self.rows[index], key), index)
         except InputError as error:
@@ -217,5 +220,5 @@ class StoredScenes:
 
 
 def _of_each(by_id: Mapping[int, T], ids: list[int]) -> tuple[T, ...]:
-    """Empty unless every object has an entry."""
+    """Returns each object's entry, or nothing unless every object has one."""
     return tuple(by_id[object_id] for object_id in ids) if by_id.keys() >= set(ids) else ()

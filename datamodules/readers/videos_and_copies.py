@@ -42,7 +42,10 @@ def with_videos_and_groups(source: Source, records: list[Record]) -> list[Record
 
 
 def as_videos(records: list[Record]) -> list[Record]:
-    """For data that is known to be videos: each record without one gets that of its name."""
+    """Gives each record without a video the one that its name says.
+
+    It is for data that is known to be videos.
+    """
     sequence_of = video_of_each_frame([record.image for record in records if not record.video])
     return [record._replace(video=record.video or sequence_of[record.image]) for record in records]
 
@@ -62,7 +65,7 @@ def with_frame_numbers(records: list[Record]) -> list[Record]:
 
 
 def video_of_each_frame(names: Sequence[str]) -> dict[str, str]:
-    """The video that each file would be a frame of.
+    """Returns the video that each file would be a frame of.
 
     That is its folder, if the folder has a name of its own among others. Otherwise, or if the
     file is called a frame, it is the part of its path before the number.
@@ -83,13 +86,18 @@ def video_of_each_frame(names: Sequence[str]) -> dict[str, str]:
 
 
 def _distinctive_name(sequence_of: str) -> str:
-    """'train/images/bear' and 'test/images/bear' are both 'bear'."""
+    """Strips a video's name of split and role: 'train/images/bear' and 'test/images/bear' are both
+    'bear'.
+    """
     parts = [part for part in sequence_of.split("/") if not is_plain(part)]
     return " ".join(word for part in parts for word in words(part) if word not in SPLIT_WORDS)
 
 
 def _are_videos(source: Source, sequence_of: dict[str, str]) -> bool:
-    """Numbered files in several folders may be videos or classes. Their pictures tell which."""
+    """Returns whether numbered files in several folders are videos, and not classes.
+
+    Their pictures tell which.
+    """
     by_sequence = defaultdict(list)
     for name, own in sequence_of.items():
         by_sequence[own].append(name)

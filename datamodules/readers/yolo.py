@@ -29,7 +29,7 @@ _YAML_SUFFIXES = (".yaml", ".yml")
 
 
 def _key(name: str) -> str:
-    """What an image's path and its label file's have in common."""
+    """Returns what an image's path and its label file's have in common."""
     return re.sub(r"(^|/)(images|labels)/", r"\1", stem(name).lower())
 
 
@@ -128,7 +128,7 @@ class Yolo(Reader):
         return content if is_yolos else {}
 
     def _splits(self, about: dict[str, Any]) -> dict[str, Split | None]:
-        """The split of each image that is kept.
+        """Returns the split of each image that is kept.
 
         Each entry of data.yaml is a folder or a list file, or a list of those.
         """
@@ -166,7 +166,10 @@ class Yolo(Reader):
         return {name: split for name, split in splits.items() if split}
 
     def _scenes_at(self, entry: str, base: str) -> set[int]:
-        """The paths may be another machine's, so their first folders are dropped until one fits."""
+        """Returns the scenes at a path of data.yaml.
+
+        The paths may be another machine's, so their first folders are dropped until one fits.
+        """
         path = posixpath.normpath(posixpath.join(base, entry).replace("\\", "/"))
         parts = self.source.relative(path).split("/")
         homes = dict.fromkeys([folder_of(self._yaml_file), ""])
@@ -189,7 +192,7 @@ class Yolo(Reader):
         )
 
     def _classes_in(self, file: str) -> dict[Any, Any]:
-        """The name of each class by its number, from data.yaml or a list."""
+        """Returns the name of each class by its number, from data.yaml or a list."""
         if file and file not in self._class_names:
             if file.lower().endswith(_YAML_SUFFIXES):
                 names = self._read_yaml(file).get("names") or []

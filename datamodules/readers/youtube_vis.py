@@ -19,7 +19,10 @@ class YoutubeVis(Annotated):
 
     @classmethod
     def listings(cls, source: Source) -> list[str]:
-        """The public files of the validation and test videos hold no annotations."""
+        """Returns the files that have annotations.
+
+        The public files of the validation and test videos hold no annotations.
+        """
         with_videos = json_files(source, rb'"file_names"\s*:\s*\[|"segmentations"\s*:', "(?!)")
         return [name for name in with_videos if _holds(source, name, b'"segmentations"')]
 

@@ -47,8 +47,10 @@ class BagMaker:
         self.varied = [name for name in Look._fields if name in self.features]
 
     def draw(self, count: int, accept: Callable[[Bag], bool] = lambda _: True) -> list[Bag]:
-        """About `count` bags, fewer if no more exist. They come in threes, so that each control
-        variant has pairs: one, one with a feature changed, and one with other objects.
+        """Samples about `count` bags, or fewer if no more exist.
+
+        They come in threes, so that each control variant has pairs: one, one with a feature
+        changed, and one with other objects.
         """
         rng = RandomStream("bags", self.canvas.seed, self.objects)
         bags = dict[object, Bag]()
@@ -72,7 +74,10 @@ class BagMaker:
         return list(bags.values())
 
     def _fresh(self, rng: RandomStream) -> Looks:
-        """Colours never repeat; shapes and textures only once all are used."""
+        """Samples the looks of a scene's objects.
+
+        Colours never repeat; shapes and textures only once all are used.
+        """
         columns = [(rng.shuffled(v) * self.objects)[: self.objects] for v in self.values.values()]
         return tuple(Look(*values) for values in zip(*map(rng.shuffled, columns), strict=True))
 
@@ -98,13 +103,17 @@ class BagMaker:
         return sum(x != y for x, y in zip(*lost, *gained, strict=True)) == 1
 
     def all_different(self, a: Looks, b: Looks) -> bool:
-        """No object in common, and no more colours than the palette forces."""
+        """Returns whether two scenes have no object in common, and no more colours than the palette
+        forces.
+        """
         shared = {look.colour for look in a} & {look.colour for look in b}
         forced = max(0, 2 * self.objects - len(self.canvas.colours))
         return len(shared) <= forced and not set(a) & set(b)
 
     def has_unseen(self, looks: Looks) -> bool:
-        """Kept for testing: half of the colours, with the first shape (or texture)."""
+        """Returns whether a look is kept for testing: half of the colours are, with the first shape
+        (or texture).
+        """
         name = self.varied[1]
         colours = self.canvas.colours[: len(self.canvas.colours) // 2]
         return any(

@@ -34,7 +34,9 @@ class _Motion(NamedTuple):
 def moving_scenes(
     options: DataOptions, split: Split, index: int, frames: Iterable[int] = range(SYNTHETIC_FRAMES)
 ) -> Iterator[Scene]:
-    """A clip is a pure function of the seed, the split and its index. An object keeps its label.
+    """Yields the frames of a synthetic clip.
+
+    A clip is a pure function of the seed, the split and its index. An object keeps its label.
 
     The first object is small and at the back. Midway through, it meets the last, which is large
     and in front, and which usually hides it wholly.

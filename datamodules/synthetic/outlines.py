@@ -32,7 +32,7 @@ def _outline(shape: str, side: int) -> NDArray[np.bool_]:
 def outline_scene(
     rng: RandomStream, colours: list[Colour], shapes: Sequence[str], side: int
 ) -> Scene:
-    """One outline for each colour. Their shapes differ as far as they can.
+    """Draws one outline for each colour. Their shapes differ as far as they can.
 
     No score counts a pixel where two cross.
     """

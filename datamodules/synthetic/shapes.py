@@ -13,7 +13,7 @@ from datamodules.vocabulary import BACKGROUND, SHAPES
 
 @lru_cache(maxsize=4096)
 def stamp(shape: str, size: int) -> NDArray[np.bool_]:
-    """The shape in a box of size + 1 pixels, drawn by Pillow as the published set was."""
+    """Returns the shape in a box of size + 1 pixels, drawn by Pillow as the published set was."""
     canvas = Image.new("1", (size + 1, size + 1))
     draw = ImageDraw.Draw(canvas)
     half = size // 2
@@ -35,7 +35,7 @@ def stamp(shape: str, size: int) -> NDArray[np.bool_]:
 
 
 def paint(mask: NDArray[np.int16], pixels: NDArray[np.bool_], x: int, y: int, label: int) -> None:
-    """Set `label` under `pixels` placed at (x, y), cut off at the image's edge."""
+    """Sets `label` under `pixels` placed at (x, y), cut off at the image's edge."""
     window = mask[y : y + pixels.shape[0], x : x + pixels.shape[1]]
     window[pixels[: window.shape[0], : window.shape[1]]] = label
 

@@ -83,7 +83,9 @@ class Canvas:
         return int(_BOX[objects] * self.side)
 
     def require_describable(self, task: str) -> None:
-        """A task that describes scenes in text needs named colours, and enough to choose among."""
+        """Raises unless the colours have names and there are enough to choose among, as a task with
+        text needs.
+        """
         require({*self.colours} <= {*COLOURS}, f"colours: {task} need colours that have names")
         has_enough = len(self.colours) >= 4 and len(self.shapes) >= 2
         require(has_enough, f"{task} need 4 colours and 2 shapes")
@@ -92,7 +94,10 @@ class Canvas:
 def place(
     rng: RandomStream, look: Look, corner: tuple[int, int], box: int, sizes: tuple[float, float]
 ) -> Placed:
-    """The area is drawn afresh, with no regard to the look. A triangle of the largest just fits."""
+    """Places an object in a box.
+
+    Its area is sampled with no regard to the look, and a triangle of the largest just fits.
+    """
     area = round(rng.uniform(*sizes) * (box - 2) ** 2 / 2)
     return Placed(look, *corner, box, area, (rng.uniform(-0.5, 0.5), rng.uniform(-0.5, 0.5)))
 
@@ -181,7 +186,9 @@ class SyntheticImages:
 def single_objects(
     canvas: Canvas, concepts: Sequence[str], images: int
 ) -> tuple[SyntheticImages, dict[str, list[str]]]:
-    """About `images` one-object images, as many of each combination (at least 12), and labels."""
+    """Returns about `images` one-object images, as many of each combination (at least 12), and
+    their labels.
+    """
     classes: dict[str, Sequence[str]] = {"colour": canvas.colours, "shape": canvas.shapes}
     classes |= {"size": list(SIZES), "position": list(POSITIONS), "texture": TEXTURES}
     for name in concepts:

@@ -22,7 +22,7 @@ _PIECES = {
 
 @lru_cache
 def _brightness(name: str, turns: int, cell: int) -> NDArray[np.floating]:
-    """The piece's pixels, 0 outside it."""
+    """Returns the piece's pixels, 0 outside it."""
     bevel = np.full((cell, cell), 0.85)
     bevel[0] = 1.0
     bevel[:, 0] = 1.0
@@ -33,7 +33,7 @@ def _brightness(name: str, turns: int, cell: int) -> NDArray[np.floating]:
 
 
 def tetromino_scene(rng: RandomStream, colours: list[Colour], side: int) -> Scene | None:
-    """One piece for each colour, or None if they did not fit."""
+    """Draws one piece for each colour, or returns None if they did not fit."""
     mask = np.zeros((side, side), np.int16)
     light = np.zeros((side, side))
     objects = []

@@ -19,7 +19,7 @@ def textured_image(
     objects: tuple[SceneObject, ...],
     palette: list[Colour],
 ) -> NDArray[np.uint8]:
-    """Shaded, patterned objects, a quarter of them in two colours, on a muted wavy gradient."""
+    """Paints shaded, patterned objects, a quarter of them in two colours, on a muted wavy gradient."""
     side = mask.shape[0]
     unit = side / 64
     y = np.arange(side)[:, None] / unit
@@ -46,18 +46,18 @@ def _muted(rng: RandomStream) -> Field:
 
 
 def _ramp(rng: RandomStream, x: Field, y: Field) -> Field:
-    """Distance along a random direction."""
+    """Returns the distance along a random direction."""
     a = rng.uniform(-1, 1)
     return a * x + rng.choice((-1, 1)) * (1 - abs(a)) * y
 
 
 def _wave(phase: Field) -> Field:
-    """A triangle wave of period 1, in [0, 1]."""
+    """Returns a triangle wave of period 1, in [0, 1]."""
     return np.abs(2 * (phase - np.floor(phase)) - 1)
 
 
 def _pattern(rng: RandomStream, u: Field, v: Field) -> Field:
-    """Where the second colour shows: stripes, checks or dots."""
+    """Returns where the second colour shows: stripes, checks or dots."""
     period = rng.uniform(3, 6)
     kind = rng.integer(0, 2)
     if kind == 0:

@@ -30,7 +30,7 @@ def first_line(error: BaseException) -> str:
 
 
 def require_known_version(version: object, newest: int, source: object) -> None:
-    """Refuse stored data whose format this release cannot know."""
+    """Refuses stored data whose format this release cannot know."""
     if not isinstance(version, int):
         raise InputError(f"{source}: not written by mvba (it has no format version)")
     require(

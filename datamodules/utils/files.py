@@ -16,7 +16,10 @@ _ENCODINGS = ["utf-8", "cp1252"]  # in this order, unless the file has a BOM
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a sibling of `path` to write to; it takes the place of `path` only when whole."""
+    """Yields a sibling of `path` to write to.
+
+    It takes the place of `path` only when it is complete.
+    """
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +47,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def read_json(path: Path, limit: int = 64 * 2**20) -> dict[str, Any]:
-    """A JSON object from a file of at most `limit` bytes."""
+    """Reads a JSON object from a file of at most `limit` bytes."""
     content = read_json_value(path, limit)
     require(isinstance(content, dict), f"{path}: cannot read it (it does not hold a JSON object)")
     return dict(content)
@@ -61,7 +64,7 @@ def read_json_value(path: Path, limit: int) -> Any:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """Text as editors and spreadsheets save it: UTF-8, UTF-16 with a BOM, or Windows-1252."""
+    """Reads text as editors and spreadsheets save it: UTF-8, UTF-16 with a BOM, or Windows-1252."""
     try:
         require(
             path.stat().st_size <= limit,

@@ -103,12 +103,12 @@ class ComponentSpec:
 
 
 def is_class_path(text: str) -> bool:
-    """Whether text looks like the name of a class, and not like that of a file or a model."""
+    """Returns whether text looks like the name of a class, and not like that of a file or a model."""
     return bool(_CLASS_PATH.fullmatch(text))
 
 
 def class_name(class_path: str) -> str:
-    """'mine.py:Net' -> 'Net'."""
+    """Returns the name of the class: 'mine.py:Net' gives 'Net'."""
     return re.split(r"[.:]", class_path)[-1]
 
 
@@ -123,7 +123,7 @@ def class_path_of(kind: type) -> str:
 
 
 def file_of(kind: type) -> Path | None:
-    """The file that defines a class. In a notebook there is none."""
+    """Returns the file that defines a class. In a notebook there is none."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return Path(file) if file and Path(file).is_file() else None
 
@@ -145,7 +145,10 @@ def _import(class_path: str, folders: list[Path]) -> object:
 
 
 def _add_to_import_path(*folders: Path) -> None:
-    """They go last, so that nothing in them hides an installed package."""
+    """Appends folders to `sys.path`.
+
+    They go last, so that nothing in them hides an installed package.
+    """
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
 
 

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def stable_hash(*parts: object) -> int:
-    """A 63-bit number that depends on the parts' text alone."""
+    """Returns a 63-bit number that depends on the parts' text alone."""
     text = "/".join(map(str, parts)).encode(errors="surrogatepass")  # a file's name may be no text
     digest = hashlib.blake2b(text, digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1
@@ -25,7 +25,7 @@ class RandomStream:
         return low + (high - low) * self._next()
 
     def integer(self, low: int, high: int) -> int:
-        """Both ends included."""
+        """Samples a whole number, with both ends included."""
         return low + int(self._next() * (high - low + 1))
 
     def choice(self, items: Sequence[T]) -> T:

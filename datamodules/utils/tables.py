@@ -32,7 +32,7 @@ Row = tuple[int, list[str]]  # a line number and its cells
 
 
 def column_key(name: str) -> str:
-    """'Paper MSE ' and 'paper-mse' are both paper_mse."""
+    """Normalises a heading: 'Paper MSE ' and 'paper-mse' are both paper_mse."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
@@ -96,7 +96,10 @@ class Table:
         return values
 
     def numbers(self, column: str) -> list[float]:
-        """NaN where a cell is empty. The decimal mark is worked out for the column as a whole."""
+        """Returns a column as numbers, with NaN for an empty cell.
+
+        The decimal mark is worked out for the whole column.
+        """
         cells = [_plain(cell) for cell in self.columns[column]]
         marked = [cell for cell in cells if "," in cell or "." in cell]
         marks = {max(",.", key=cell.rfind) for cell in marked if not _GROUPED.fullmatch(cell)}
@@ -122,14 +125,16 @@ class Table:
 
 
 def _plain(cell: str) -> str:
-    """ASCII digits, with any minus sign in front."""
+    """Returns a cell in ASCII digits, with any minus sign in front."""
     cell = unicodedata.normalize("NFKC", cell).replace("−", "-").replace("∞", "inf")
     match = re.fullmatch(r"\((\d.*)\)|(\d.*)-", cell)
     return f"-{match[1] or match[2]}" if match else cell
 
 
 def read_table(path: Path, expected: Collection[str] = ()) -> Table:
-    """Separated by , ; tab or |. Titles, notes, units, totals and empty rows are skipped.
+    """Reads a table that is separated by , ; tab or |.
+
+    Titles, notes, units, totals and empty rows are skipped.
 
     The header is the first whole row with one of the columns that are `expected`.
     """
@@ -143,7 +148,7 @@ def read_table(path: Path, expected: Collection[str] = ()) -> Table:
 
 
 def read_sheet(path: Path, expected: Collection[str] = ()) -> Table:
-    """The first sheet of an Excel or OpenDocument file, read as its CSV form would be."""
+    """Reads the first sheet of an Excel or OpenDocument file, as its CSV form would be read."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -189,7 +194,10 @@ def _as_table(path: Path, rows: list[Row], expected: Collection[str]) -> Table:
 
 
 def _rows(text: str) -> list[Row]:
-    """csv.Sniffer gives up at a title or an empty line, so the separator is CleverCSV's."""
+    """Splits text into rows.
+
+    csv.Sniffer gives up at a title or an empty line, so CleverCSV finds the separator.
+    """
     from clevercsv import Detector  # slow to import
 
     stated = re.match(r'"?sep=(.)', text, re.IGNORECASE)
@@ -234,7 +242,10 @@ def _header_and_body(
 
 
 def write_table(path: Path, frame: Any) -> None:
-    """A DataFrame as CSV. Text that a spreadsheet would run as a formula gets a ' in front."""
+    """Writes a DataFrame as CSV.
+
+    Text that a spreadsheet would run as a formula gets a ' in front.
+    """
 
     def inert(value: Any) -> Any:
         risky = isinstance(value, str) and value.startswith(_FORMULA_STARTS)

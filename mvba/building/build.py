@@ -93,7 +93,7 @@ def gives_attention(predictor: Predictor) -> bool:
 
 
 def build_baselines(model: SlotModel, image_size: int) -> dict[str, Any]:
-    """The methods that need no training and that suit `model`, by their names in reports.
+    """Returns the methods that need no training and that suit `model`, by their names in reports.
 
     They get its number of slots. Those on colours see the images at `image_size`, and those on
     patches share the model's backbone.
@@ -115,7 +115,7 @@ def build_baselines(model: SlotModel, image_size: int) -> dict[str, Any]:
 
 
 def _arguments(config: Config, home: str | None) -> dict[str, Any]:
-    """The arguments of the constructor of one of our models."""
+    """Returns the arguments of the constructor of one of our models."""
     options = config.model
     offered = {key: getattr(options, key) for key in COMMON_KEYS if getattr(options, key)}
     offered |= {"image_size": config.data.image_size, "frames": config.data.frames}

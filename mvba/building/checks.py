@@ -53,7 +53,7 @@ def _check_outputs(model: Predictor, images: Tensor) -> None:
 
 
 def _check_binding(model: Predictor, images: Tensor) -> None:
-    """α must stay in its range, and be constant in a fixed variant."""
+    """Raises unless α stays in its range, and is constant in a fixed variant."""
     out = model.decompose(images)
     for stream in model.enhancements:
         fixed = model.alphas.fixed.get(stream)

@@ -164,7 +164,7 @@ class CustomModel(SlotModel):
         return backbone
 
     def _trial_images(self, count: int) -> Tensor:
-        """Smooth colours."""
+        """Returns images of smooth colours."""
         colours = torch.rand(count, 3, 4, 4, generator=torch.Generator().manual_seed(0))
         return resize(colours, (self.image_size, self.image_size)).to(self._device)
 
@@ -203,7 +203,7 @@ class CustomClipModel(CustomModel):
         return out
 
     def forward(self, images: Inputs) -> Decomposition:
-        """To this model, an image is a clip in which nothing moves."""
+        """Decomposes each image as a clip in which nothing moves."""
         frames = max(2, self.clip_frames)
         out = self._split(self.prepare(images)[:, None].expand(-1, frames, -1, -1, -1))
         return map_parts(out, lambda part: part[::frames])
@@ -221,11 +221,11 @@ class CustomClipModel(CustomModel):
         super().check_trainable()
 
     def as_backbone(self, layers: Sequence[str] | None = None) -> None:
-        """Its layers have an axis of time, so only its slots are probed."""
+        """Returns None, so that only its slots are probed. Its layers have an axis of time."""
 
 
 def _overrides(net: nn.Module, name: str) -> bool:
-    """Whether the net has such a method, other than the one that every LightningModule has."""
+    """Returns whether the net has such a method, other than the one that every LightningModule has."""
     method = getattr(type(net), name, None)
     return callable(method) and method is not getattr(LightningModule, name)
 

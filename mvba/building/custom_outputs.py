@@ -121,7 +121,10 @@ def _check_slots(slots: Tensor, masks: Tensor) -> None:
 
 
 def _check_reconstruction(reconstructed: Tensor, images: Tensor) -> None:
-    """An untrained model may give any values. A scale is wrong only if another one fits well."""
+    """Raises if a reconstruction has the wrong shape or scale.
+
+    An untrained model may give any values. A scale is wrong only if another one fits well.
+    """
     if reconstructed.shape != images.shape:
         raise WrongForm(
             f"returns `reconstruction` as {describe(reconstructed)} for {describe(images)}"

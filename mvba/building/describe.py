@@ -109,7 +109,8 @@ def _settings_of_stage(name: str, stage: Any, default: Any) -> Settings:
 
 
 def _arguments_of(net: nn.Module) -> dict[str, Any]:
-    """The constructor's arguments that a module keeps as `hparams`, or as attributes of that name.
+    """Returns the constructor's arguments that a module keeps as `hparams`, or as attributes of
+    that name.
 
     `can_be_built_again` tells whether they are right, and enough.
     """

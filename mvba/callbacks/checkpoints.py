@@ -83,7 +83,10 @@ class Checkpointer(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        """A scene is read between steps, so the state is whole. Other ranks could not be asked."""
+        """Saves a checkpoint if a scene cannot be read.
+
+        That happens between steps, so the state is whole. Other ranks could not be asked.
+        """
         is_training = trainer.state.fn == "fit" and 0 < trainer.global_step < trainer.max_steps
         if isinstance(exception, UnreadableScene) and trainer.world_size == 1 and is_training:
             self._write(["last"], _take_checkpoint(trainer), is_writer=True)

@@ -70,7 +70,10 @@ def _counts_epochs(callback: Callback) -> bool:
 def build_callbacks(
     entries: Iterable[Mapping[str, Any]], home: str | None = None
 ) -> CustomCallbacks:
-    """A bare name is one of Lightning's callbacks, as in LightningCLI."""
+    """Builds the user's callbacks.
+
+    A bare name is one of Lightning's callbacks, as in LightningCLI.
+    """
     specs = []
     for entry in entries:
         name = entry["class_path"]

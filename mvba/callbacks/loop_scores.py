@@ -29,7 +29,10 @@ class LoopScores:
         self._by_loader: dict[int, list[pd.DataFrame]] = defaultdict(list)
 
     def add(self, scores: Mapping[str, Tensor], position: Tensor, loader: int = 0) -> None:
-        """Each score is B long. So is `position`, which orders the table."""
+        """Records a batch's scores.
+
+        Each is B long, and so is `position`, which orders the table.
+        """
         columns = {name: x.detach().cpu().to(torch.float64).numpy() for name, x in scores.items()}
         rows = pd.DataFrame(columns, pd.Index(position.tolist(), name="index"))
         self._by_loader[loader].append(rows[rows.index != FILLER])

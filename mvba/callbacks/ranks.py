@@ -20,7 +20,7 @@ def gather(item: T) -> list[T]:
 
 
 def together(action: Callable[[], object]) -> None:
-    """Run `action` on every rank. If it fails on one, it fails on all, so that none waits."""
+    """Runs `action` on every rank. If it fails on one, it fails on all, so that none waits."""
     failure = None
     try:
         action()

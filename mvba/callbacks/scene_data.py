@@ -53,7 +53,9 @@ class FeatureCaching(Callback):
 
 
 def _warn_of_other_data(config: Config, data: SceneDataModule) -> None:
-    """The data module decides what is trained on, whatever the module's own config says."""
+    """Warns where the module's config differs from the data module, which decides what is trained
+    on.
+    """
     for_module = settings_of(config.data)
     for_data = settings_of(data.options)
     defaults = settings_of(Config().data)

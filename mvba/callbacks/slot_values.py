@@ -31,7 +31,7 @@ class SlotValues(Scoring):
         }
 
     def values(self) -> dict[str, NDArray[np.float32]]:
-        """Those of the last loop, by name."""
+        """Returns the values of the last loop, by name."""
         table = self.loop_scores.table
         by_name = {}
         for name in dict.fromkeys(column.rpartition(" ")[0] for column in table):

@@ -15,7 +15,7 @@ from mvba.runtime.signals import Diverged
 
 
 def is_logged(trainer: Trainer) -> bool:
-    """Whether the step that has just ended gets a row in the logs."""
+    """Returns whether the step that has just ended gets a row in the logs."""
     return gets_row(trainer, trainer.global_step)
 
 

@@ -58,14 +58,14 @@ class ValidationLoss(Callback):
 
 
 def _squared_errors(model: Any, batch: ImageBatch, outputs: Any) -> Tensor:
-    """Each image's error, in the units that the model reconstructs."""
+    """Returns each image's error, in the units that the model reconstructs."""
     estimate = outputs["features"] if model.backbone else model.prepare(outputs["reconstruction"])
     errors: Tensor = (estimate - model.prepare(batch.inputs)).square().mean((1, 2, 3))
     return errors
 
 
 def _training_losses(trainer: Trainer, module: Any, batch: ImageBatch) -> Tensor:
-    """Each scene's loss, which is that of the training-sized batch that it falls in."""
+    """Returns each scene's loss, which is that of the training-sized batch that it falls in."""
     model = module.model
     frames = model.clip_frames
     data = scene_data(trainer)

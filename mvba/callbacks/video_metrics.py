@@ -75,7 +75,7 @@ class VideoMetrics(Scoring):
             self._ways += [Way(way.method, is_raw=True) for way in self._ways]
 
     def methods(self) -> list[str]:
-        """The ways of following objects. The first is the model's own."""
+        """Returns the ways of following objects. The first is the model's own."""
         return methods_of(self._model) if self._model else ["memory"]
 
     def tracked(self, clip: Clip) -> Iterator[tuple[Item, dict[Way, Labels]]]:
@@ -84,7 +84,9 @@ class VideoMetrics(Scoring):
         return tracked_frames(self._model, clip, options, self._ways)
 
     def _model_of(self, module: LightningModule) -> Predictor | None:
-        """What tracks the clips. It is None where the step's own result is scored."""
+        """Returns the predictor that tracks the clips, or None where the step's own result is
+        scored.
+        """
         model = getattr(module, "predictor", None)
         if isinstance(model, Predictor):
             return model
@@ -136,7 +138,7 @@ class VideoMetrics(Scoring):
     on_test_epoch_end = on_validation_epoch_end
 
     def _of_clip(self, clip: Clip) -> dict[Way, dict[str, float]]:
-        """A frame without a mask is tracked through, and not scored."""
+        """Scores one clip. A frame without a mask is tracked through, and not scored."""
         scores: dict[Way, ClipScores] = defaultdict(ClipScores)
         strip = {}
         for number, (item, labels) in enumerate(self.tracked(clip)):

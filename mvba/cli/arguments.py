@@ -73,7 +73,7 @@ def listed(text: str) -> list[str]:
 
 
 def wandb_options(settings: Settings) -> WandbOptions:
-    """The options of a command that logs to W&B only when it is given some `wandb` key."""
+    """Returns the options of a command that logs to W&B only when it is given some `wandb` key."""
     given = {key: value for key, value in settings.items() if key.startswith("wandb.")}
     options: WandbOptions = build(given or {"wandb.mode": "disabled"}).wandb
     return options
@@ -116,7 +116,7 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see {self.prog} --help)")
 
     def format_help(self) -> str:
-        """One screen, with the keys that most people need."""
+        """Returns one screen of help, with the keys that most people need."""
         lines = [super().format_help()]
         keys = self._documented_keys() if self.keys else []
         main_keys = [
@@ -208,7 +208,7 @@ class Parser(argparse.ArgumentParser):
         return arguments, settings
 
     def _named_architecture(self, argv: list[str]) -> str | None:
-        """The model that a command which trains would build."""
+        """Returns the model that a command which trains would build."""
         if self.keys is None or not self._trains:
             return None
         given, settings = self.parse([word for word in argv if word not in ("--help", "-h", "all")])

@@ -27,7 +27,10 @@ from probing.options import ProbeOptions
 def open_models(
     given: Namespace, options: ProbeOptions, to_answer: bool
 ) -> tuple[list[Backbone], dict[str, int]]:
-    """Also returns each one's step, by its name, if they are checkpoints of one run."""
+    """Opens the backbones.
+
+    It also returns each one's step by its name, if they are checkpoints of one run.
+    """
     sources: dict[str, Restored | nn.Module | str] = {}
     for name in given.backbone:
         require(name not in sources, f"backbone {name}: that name is taken")
@@ -77,7 +80,10 @@ def _sources(name: str, seed: int, allow_imports: bool) -> dict[str, Restored | 
 
 
 def _steps_of_one_run(sources: list[tuple[str, object]], is_asked: bool) -> dict[str, int]:
-    """A run that was extended has checkpoints that differ in their `max_steps`."""
+    """Returns each checkpoint's step, if all are of one run.
+
+    They may differ in `max_steps`, if the run was extended.
+    """
     restored = {name: source for name, source in sources if isinstance(source, Restored)}
     if len(restored) < len(sources) or not (is_asked or len(restored) > 1):
         return {}
@@ -88,7 +94,9 @@ def _steps_of_one_run(sources: list[tuple[str, object]], is_asked: bool) -> dict
 
 
 def _before_training(trained: Restored) -> Predictor | None:
-    """The first weights follow from the run's seed, or from the run that it started from."""
+    """Builds the model as it was at step 0, from the run's seed or from the run that it started
+    from.
+    """
     model = build_predictor(trained.config, trained.checkpoint.get("home"))
     source = trained.config.trainer.init_from
     if source and not seed_weights_as_recorded(model, trained.checkpoint):

@@ -57,7 +57,7 @@ ARCHITECTURES = {
 
 
 def table_name(text: str) -> str | None:
-    """The row that some text names, as 'colour k-means' names colour_k_means."""
+    """Returns the row that some text names, as 'colour k-means' names colour_k_means."""
 
     def letters(name: str) -> str:
         return re.sub(r"[\s_-]", "", name.lower()).replace("color", "colour")
@@ -93,7 +93,7 @@ def check_architecture(options: ModelOptions) -> None:
 
 
 def model_name(options: ModelOptions) -> str:
-    """A short name for folders and reports: the variant, or else the architecture.
+    """Returns a short name for folders and reports: the variant, or else the architecture.
 
     A user's class is named with its file, as in mine.Net, since many classes are called Net.
     """
@@ -107,7 +107,7 @@ def model_name(options: ModelOptions) -> str:
 
 
 def custom_classes(options: ModelOptions) -> list[str]:
-    """The classes of the user's that this config names, and that building may import."""
+    """Returns the classes of the user's that this config names, and that building may import."""
     stages = [str(stage.class_path) for stage in options.stages().values() if stage.is_custom]
     return stages if is_ours(options) else [options.architecture.class_path, *stages]
 
@@ -122,7 +122,10 @@ def class_of(name: str) -> Any:
 
 @cache
 def parameters_of(name: str) -> Mapping[str, inspect.Parameter]:
-    """The parameters of one of our models. A class of the user's gets only its `init_args`."""
+    """Returns the parameters of one of our models.
+
+    A class of the user's gets only its `init_args`.
+    """
     return inspect.signature(class_of(name)).parameters if name in ARCHITECTURES else {}
 
 
@@ -132,14 +135,14 @@ def takes(options: ModelOptions, argument: str) -> bool:
 
 
 def argument_names(name: str) -> list[str]:
-    """The arguments that are particular to one of our models."""
+    """Returns the arguments that are particular to one of our models."""
     others = {*SET_BY_THE_SUITE, *COMMON_KEYS, *STAGES}
     return [argument for argument in parameters_of(name) if argument not in others]
 
 
 @cache
 def argument_types() -> dict[str, Any]:
-    """The type of each key `model.NAME` that is particular to some of our models."""
+    """Returns the type of each key `model.NAME` that is particular to some of our models."""
     return {
         f"model.{argument}": parameters_of(name)[argument].annotation
         for name in ARCHITECTURES
@@ -190,7 +193,7 @@ def _completed_arguments(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def our_stage(options: ModelOptions, name: str) -> Any:
-    """The stage of ours that a short name chooses, or else the model's default one.
+    """Returns the stage of ours that a short name chooses, or else the model's default one.
 
     It returns None for a class of the user's, and where the model has no default.
     """

@@ -20,7 +20,7 @@ _FREE_DATA_KEYS = ("data.workers", "data.eval_batch_size", "data.root")
 
 
 def unused_keys(config: Config) -> dict[str, str]:
-    """Each key of the data and the optimiser that makes no difference to this run, and why."""
+    """Returns each key of the data and the optimiser that makes no difference to this run, and why."""
     unused = {f"data.{name}": why for name, why in _unused_in_data(config.data).items()}
     optimizer = config.optimizer
     if optimizer.name in ("adam", "adamw"):
@@ -47,7 +47,9 @@ def refuse_keys_of_our_optimizer(keys: Iterable[str], title: str) -> None:
 
 
 def acting_settings(config: Config) -> Settings:
-    """The settings that are true of this run: no key that its model or its data would ignore."""
+    """Returns the settings that are true of this run: no key that its model or its data would
+    ignore.
+    """
     unused = unused_keys(config)
     return {
         key: value
@@ -93,7 +95,7 @@ def _alters_experiment(key: str) -> bool:
 
 
 def experiment_changes(old: Config, new: Config) -> dict[str, str]:
-    """Each key whose change makes `new` another experiment, with a phrase that says so."""
+    """Returns each key whose change makes `new` another experiment, with a phrase that says so."""
     before = with_arguments(settings_of(old))
     after = with_arguments(settings_of(new))
     ignored = unused_keys(old).keys() & unused_keys(new).keys()
@@ -113,7 +115,9 @@ def experiment_changes(old: Config, new: Config) -> dict[str, str]:
 
 
 def training_changes(old: Config, new: Config) -> dict[str, str]:
-    """The same, but for post-processing, which a finished run can be scored with or without."""
+    """Returns `experiment_changes` without post-processing, which a finished run can be scored with
+    or without.
+    """
     changes = experiment_changes(old, new).items()
     return {key: phrase for key, phrase in changes if not key.startswith("postprocess.")}
 

@@ -103,7 +103,9 @@ def _yield_to_protocols(files: list[ConfigFile]) -> None:
 
 
 def _drop_foreign_arguments(files: list[ConfigFile]) -> None:
-    """A shipped config, such as `video`, may be laid over a model that lacks its arguments."""
+    """Drops the arguments that a model lacks from a shipped config, such as `video`, that is laid
+    over it.
+    """
     architecture = None
     for path, settings, _ in files:
         architecture = settings.get(ARCHITECTURE, architecture)
@@ -115,12 +117,15 @@ def _drop_foreign_arguments(files: list[ConfigFile]) -> None:
 
 
 def read_settings(names: Files, kind: type = Config) -> Settings:
-    """All that these configs set."""
+    """Returns all that these configs set."""
     return merged(*(file.settings for file in read_configs(names, kind)))
 
 
 def _find(name: str, child: Path | None = None) -> Path:
-    """A file, or else a shipped config. A file that `child` extends is looked for beside it."""
+    """Finds a file, or else a shipped config.
+
+    A file that `child` extends is looked for beside it.
+    """
     path = Path(name).expanduser()
     if child is not None:
         path = child.parent / path

@@ -10,7 +10,7 @@ from mvba.dotted import Settings
 
 
 def imported_classes(config: Config) -> list[str]:
-    """Every class that training with this config imports by its name.
+    """Returns every class that training with this config imports by its name.
 
     Lightning's own callbacks count too, since their arguments can name any function.
     """

@@ -187,7 +187,7 @@ def as_dict(options: Any) -> dict[str, Any]:
 
 
 def from_dict(kind: type[T], values: Mapping[str, Any]) -> T:
-    """The inverse of `as_dict`."""
+    """Builds a config from nested values, as the inverse of `as_dict`."""
     hints = get_type_hints(kind)
     arguments: dict[str, Any] = {}
     for key, value in values.items():
@@ -206,7 +206,9 @@ def config_from(stored: Mapping[str, Any]) -> Config:
 
 
 def merged(*layers: Settings) -> Settings:
-    """Later layers win. A class's arguments add up, until a layer names another class.
+    """Merges layers of settings, of which later ones win.
+
+    A class's arguments add up, until a layer names another class.
 
     A root and a Dataset take each other's place.
     """

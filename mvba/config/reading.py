@@ -45,7 +45,7 @@ _TYPE_NAMES: dict[Any, str] = {
 
 @cache
 def key_types(kind: type) -> dict[str, Any]:
-    """The type of each dotted key of a config class, but for those particular to one model."""
+    """Returns the type of each dotted key of a config class, but for those particular to one model."""
     types: dict[str, Any] = {}
     for name, hint in get_type_hints(kind).items():
         if isinstance(hint, type) and is_dataclass(hint):
@@ -65,7 +65,7 @@ def _type_of(key: str, kind: type) -> Any:
 
 @cache
 def _parser(kind: type, with_model_arguments: bool = False) -> ArgumentParser:
-    """The parser that converts every value, whether it comes from an option or from a file."""
+    """Returns the parser that converts every value, whether it comes from an option or from a file."""
     parser = ArgumentParser(exit_on_error=False, add_help=False)
     parser.add_class_arguments(kind)
     for key, hint in argument_types().items() if with_model_arguments else ():
@@ -90,7 +90,7 @@ def documented_keys(kind: type) -> Iterator[DocumentedKey]:
 
 
 def documented_arguments(architecture: str) -> list[DocumentedKey]:
-    """The same for the keys that are particular to one of our models."""
+    """Returns the name, default and help of each key that is particular to one of our models."""
     model = class_of(architecture)
     defaults = inspect.signature(model).parameters
     about = {entry.arg_name: entry.description for entry in parse(model.__doc__).params}
@@ -166,7 +166,7 @@ def require_known(spelled: str, source: str = "", kind: type = Config) -> None:
 
 
 def _split_key(spelled: str, types: Mapping[str, Any]) -> tuple[str, str | None]:
-    """The key as the config spells it, and the constructor's argument that it sets, if any.
+    """Returns the key as the config spells it, and the constructor's argument that it sets, if any.
 
     `model.loss` is short for `model.loss.class_path`. An argument keeps its letter case, and is
     the empty text for a whole mapping of them.
@@ -215,7 +215,7 @@ def _callback_entry(item: Any) -> dict[str, Any]:
 
 
 def _as_plain(value: Any) -> Any:
-    """From Python, a class stands for its name, a path for its text, and a tuple for a list."""
+    """Converts a value from Python: a class to its name, a path to its text, and a tuple to a list."""
     if isinstance(value, type):
         return class_path_of(value)
     if isinstance(value, Path):
@@ -292,7 +292,7 @@ def _type_name(hint: Any) -> str:
 
 
 def build(*layers: Settings, kind: Any = Config) -> Any:
-    """The defaults, overridden by each layer in turn."""
+    """Builds a config from the defaults, overridden by each layer in turn."""
     return from_dict(kind, nested(merged(*layers)))
 
 

@@ -83,7 +83,10 @@ def refuse_unused(
 
 
 def unused_in(config: Config) -> dict[str, str]:
-    """A key of the model is unused if its constructor lacks it, so that `complete` cleared it."""
+    """Returns each unused key with the reason.
+
+    A key of the model is unused if its constructor lacks it, so that `complete` cleared it.
+    """
     reason = f"the model {model_name(config.model)} does not take it"
     cleared = [key for key, value in settings_of(config.model).items() if value in (None, {})]
     keys = [f"model.{key}" for key in cleared]

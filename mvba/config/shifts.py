@@ -46,7 +46,7 @@ SHIFTS: dict[str, Callable[[DataOptions], Changes | str]] = {
 
 
 def shifted(names: Sequence[str], data: DataOptions, option: str) -> dict[str, Changes]:
-    """The `data` keys that each shift sets. `all` stands for those that apply."""
+    """Returns the `data` keys that each shift sets. `all` stands for those that apply."""
     require(
         not names or data.is_synthetic,
         f"{option}: shifts are of synthetic scenes, not of stored ones",

@@ -122,7 +122,9 @@ class BaselineScorer:
         return self._best([best, fitted] if method.follows_pixels else [fitted, best])
 
     def _best(self, candidates: list[Tuned]) -> Tuned:
-        """The one with the highest FG-ARI + mBO. Without true masks to tune on, the first."""
+        """Returns the candidate with the highest FG-ARI + mBO, or the first if there are no true
+        masks to tune on.
+        """
         batches = self._tuning_batches
         if len(candidates) == 1 or batches[0].masks is None:
             return candidates[0]
@@ -186,7 +188,9 @@ class BaselineScorer:
         return scenes_hash(self._tuning_batches)
 
     def _cached(self, key: list[Any], compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Cells of a study that end together wait for the first one's result.
+        """Computes a result once, and keeps it in the cache.
+
+        Cells of a study that end together wait for the first one's result.
 
         A cache that cannot be read or written only costs time.
         """
@@ -207,7 +211,7 @@ class BaselineScorer:
 
 
 def scenes_hash(batches: Iterable[Batch]) -> str:
-    """A hash of the images and masks of these scenes."""
+    """Returns a hash of the images and masks of these scenes."""
     digest = hashlib.sha256()
     for batch in batches:
         for row, image in enumerate(batch.pixels):

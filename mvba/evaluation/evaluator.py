@@ -133,7 +133,9 @@ class Evaluator:
         return out
 
     def score_shifts(self, names: Sequence[str], base: Path) -> None:
-        """`base` holds the evaluation without a shift. It gets shifts.csv, and shifts/NAME.
+        """Scores the model on shifted scenes.
+
+        `base` holds the evaluation without a shift, and gets shifts.csv and shifts/NAME.
 
         More objects get as many more slots, if the model allows that and no number is given.
         """
@@ -201,7 +203,9 @@ class Evaluator:
         return Evaluation(MVBAModule(built), data)
 
     def _changed_model(self, config: Config, slots: int | None) -> tuple[Config, Predictor]:
-        """The config and the model, with the slots, arguments and post-processing asked for."""
+        """Returns the config and the model, with the slots, arguments and post-processing asked
+        for.
+        """
         model = self.opened.model.changed(postprocess=config.postprocess)
         options = config.model
         if slots not in (None, model.slot_count):
@@ -213,7 +217,7 @@ class Evaluator:
         return replace(config, model=options), model
 
     def _tuned(self, method: Baseline, data: SceneDataModule) -> Baseline:
-        """A baseline gets the setting that it has beside a model, in any report."""
+        """Returns a baseline with the setting that it has beside a model, in any report."""
         scorer = BaselineScorer(data, self.device, PostprocessOptions())
         tuned = scorer.tune(method)
         if tuned.setting:
@@ -221,7 +225,9 @@ class Evaluator:
         return tuned.method
 
     def _is_runs_own(self, config: Config, data: SceneDataModule) -> bool:
-        """Whether this scores a run's last checkpoint, unchanged, on that run's own test set."""
+        """Returns whether this scores a run's last checkpoint, unchanged, on that run's own test
+        set.
+        """
         run = self.opened.run
         file = self.opened.file
         if not (run and file and file.resolve() == run.checkpoint("last").resolve()):
@@ -238,7 +244,9 @@ class Evaluator:
         return bool(stored_hash == scenes_hash(data.in_order("test")))
 
     def _edited_code(self) -> dict[str, str]:
-        """The digest of each class of the user's whose file has changed since it was trained."""
+        """Returns the digest of each class of the user's whose file has changed since it was
+        trained.
+        """
         saved = self.opened.checkpoint.get("code", {})
         now = origin_of(self.opened.model).get("code", {})
         edited = {title: code for title, code in now.items() if saved.get(title, code) != code}
@@ -281,7 +289,7 @@ class Evaluator:
 
 @contextmanager
 def _left_as_it_was(model: Predictor) -> Iterator[None]:
-    """The model may hold a module of the caller's, which must come back as it was."""
+    """Restores the model's device and mode afterwards, since it may hold a module of the caller's."""
     device = model.device
     try:
         with evaluating(model.model):

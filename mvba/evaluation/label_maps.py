@@ -101,7 +101,10 @@ class _PredictionModule(MVBAModule):
         self.rows = getattr(scenes, "rows", range(len(scenes)))  # of each position in the split
 
     def configure_callbacks(self) -> list[Callback]:
-        """It has no features to cache, and was trained on no image that is known."""
+        """Returns no callbacks.
+
+        Label maps have no features to cache, and no known training images.
+        """
         return []
 
     def transfer_batch_to_device(

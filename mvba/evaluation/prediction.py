@@ -108,7 +108,9 @@ def _write_results(
 
 
 def _earlier_results(out: Path, images: dict[Path, str]) -> dict[str, str]:
-    """The image behind each name that `out` holds, except for those that are predicted again."""
+    """Returns the image behind each name that `out` holds, except for those that are predicted
+    again.
+    """
     if not (out / "files.csv").exists():
         return {}
     table = pd.read_csv(out / "files.csv", dtype=str, keep_default_na=False)
@@ -153,7 +155,10 @@ def _write_result(
     result: Decomposition,
     arrays: Arrays,
 ) -> None:
-    """`box` is the part of the image that the model saw."""
+    """Writes one image's segments and pictures.
+
+    `box` is the part of the image that the model saw.
+    """
     left, top, right, bottom = box
     size = (right - left, bottom - top)
     segments = segments_in(result, image, box)

@@ -10,7 +10,9 @@ from probing.options import ProbeOptions
 
 
 def property_accuracies(model: Predictor, data: SceneDataModule) -> pd.DataFrame:
-    """For each test image, the share of objects whose class a linear head reads from their slot."""
+    """Returns for each test image the share of objects whose class a linear head reads from their
+    slot.
+    """
     from probing.tasks.base import Subject  # slow to import, and rarely needed
     from probing.tasks.properties import property_rows
 

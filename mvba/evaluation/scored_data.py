@@ -21,7 +21,7 @@ _OF_THE_RECORDS = (*(name for name in OF_FILES if name != "unlabelled"), "val_sc
 
 
 def scored_data(opened: OpenedModel, options: DataOptions) -> KeptData:
-    """A run's own records, unless the options ask for others.
+    """Returns the data to score: a run's own records, unless the options ask for others.
 
     The result also says whether it is the data that the model's run began with.
     """
@@ -46,7 +46,9 @@ def scored_data(opened: OpenedModel, options: DataOptions) -> KeptData:
 
 
 def _require_trusted(opened: OpenedModel, options: DataOptions) -> None:
-    """A checkpoint may come from someone else, so it alone cannot make us import a Dataset."""
+    """Raises if a checkpoint alone would make us import a Dataset, since it may come from someone
+    else.
+    """
     class_path = options.dataset.class_path
     require(
         class_path is None or opened.allows_imports or DATASET in opened.asked,
@@ -56,7 +58,7 @@ def _require_trusted(opened: OpenedModel, options: DataOptions) -> None:
 
 
 def _has_further_images(kept: StoredData) -> bool:
-    """Whether the root holds more than a run's records, and so is another data set."""
+    """Returns whether the root holds more than a run's records, and so is another data set."""
     with suppress(InputError):
         source = source_at(Path(str(kept.options.root)), kept.options, is_draft=True)
         listed = {record.image for record in list_layout(source)[2]}
@@ -96,7 +98,7 @@ def _synthetic_training_images(opened: OpenedModel, scored: StoredData) -> Signa
 
 
 def _training_data(opened: OpenedModel, is_needed: bool) -> list[StoredData]:
-    """The files that the model was trained on, if they can still be read."""
+    """Returns the files that the model was trained on, if they can still be read."""
     trained = opened.config.data
     if trained.root is None:  # a Dataset is never imported for this
         return []

@@ -74,7 +74,10 @@ class Evaluation:
         self.table = table[in_order].rename_axis("index")
 
     def write(self, checkpoint: Checkpoint, source: Path | None, out: Path) -> None:
-        """`checkpoint` is empty for a model that did not come from one of ours."""
+        """Writes the evaluation's files and its report.
+
+        `checkpoint` is empty for a model that did not come from one of ours.
+        """
         model = self.module.predictor
         if "properties" in self.data.options.extra_scores:
             self.table = self.table.join(property_accuracies(model, self.data))
@@ -118,7 +121,7 @@ class Evaluation:
         say(f"Report: {out / 'report.html'}")
 
     def _summaries(self, baselines: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The model's means beside the baselines', with any post-processing and without it."""
+        """Returns the model's means beside the baselines', with any post-processing and without it."""
         linkers = self._video.baselines.items()
         by_linker = {LINKED_BY + name: scores.table.mean() for name, scores in linkers}
         means = pd.DataFrame({"model": self.table.mean()}).rename_axis("metric")
@@ -143,7 +146,9 @@ class Evaluation:
         return table.assign(file=[names[index] for index in table.index])[["file", *table]]
 
     def _per_clip(self) -> pd.DataFrame:
-        """The video scores of each clip, under the model's own way of linking and each other."""
+        """Returns the video scores of each clip, under the model's own way of linking and each
+        other.
+        """
         video = self._video
         names = [clip.name for clip in self.data.clips("test")]
         by_method = {video.method: video.loop_scores, **video.baselines}
@@ -187,7 +192,7 @@ class Evaluation:
         }
 
     def _arrays(self, indices: list[int]) -> dict[str, Any]:
-        """What a report shows of these scenes, and the values of all slots in use."""
+        """Returns what a report shows of these scenes, and the values of all slots in use."""
         module = self.module
         batch = module.transfer_batch_to_device(self.data.batch("test", indices), module.device, 0)
         raw, out = module.before_and_after(batch)
@@ -214,7 +219,7 @@ def _print_scores(summary: pd.DataFrame, raw_summary: pd.DataFrame, steps: list[
 
 
 def _training_of(checkpoint: Checkpoint, source: Path | None) -> dict[str, Any]:
-    """What the model was trained with and on, which the test's own config does not tell."""
+    """Returns what the model was trained with and on, which the test's own config does not tell."""
     config = checkpoint["config"]
     fingerprint = run_record(checkpoint, source).info["data_fingerprint"] if source else None
     return {
@@ -224,7 +229,7 @@ def _training_of(checkpoint: Checkpoint, source: Path | None) -> dict[str, Any]:
 
 
 def _choose_examples(table: pd.DataFrame) -> dict[str, list[int]]:
-    """The first scenes, which all runs share, and the typical and the worst ones."""
+    """Returns the first scenes, which all runs share, and the typical and the worst ones."""
 
     def in_order_of(column: str) -> list[int]:
         if column not in table:

@@ -20,7 +20,7 @@ _MAIN_METRICS = [
 def drop_rows(
     shift: str, slots: int, before: Mapping[str, float], after: Mapping[str, float]
 ) -> list[tuple[object, ...]]:
-    """A row for each metric that both summaries have. A positive drop is a loss."""
+    """Returns a row for each metric that both summaries have. A positive drop is a loss."""
     rows: list[tuple[object, ...]] = []
     for metric in after:
         if None not in (before.get(metric), after[metric]):
@@ -31,6 +31,6 @@ def drop_rows(
 
 
 def main_drops(table: pd.DataFrame) -> pd.DataFrame:
-    """A row for each shift, with the main metrics as columns."""
+    """Returns a row for each shift, with the main metrics as columns."""
     wide = table.pivot_table("drop", ["shift", "slots"], "metric", sort=False)
     return wide.filter(_MAIN_METRICS).rename_axis(columns=None).reset_index()

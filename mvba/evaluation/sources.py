@@ -55,7 +55,10 @@ def open_model(
     weights_key: str | None = None,
     allow_imports: bool = False,
 ) -> OpenedModel:
-    """A class runs only if `source` names it, or if `allow_imports` is set."""
+    """Opens a run, a checkpoint or a class to be scored.
+
+    A class runs only if `source` names it, or if `allow_imports` is set.
+    """
     require(weights or not weights_key, "--weights_key needs --weights")
     opened = _open(source, settings, configs, weights, allow_imports)
     opened.allows_imports = allow_imports or not opened.checkpoint
@@ -93,7 +96,10 @@ def _open(
 
 
 def names_a_class(source: str) -> bool:
-    """A file or folder of that name comes first."""
+    """Returns whether `source` is the name of a class.
+
+    A file or folder of that name comes first.
+    """
     return bool(table_name(source) or is_class_path(source)) and not locate(source).exists()
 
 
@@ -130,7 +136,9 @@ def _from_checkpoint(
 
 
 def _test_settings(settings: Settings, configs: Files) -> Settings:
-    """A trained model keeps its own settings. Only its data and its post-processing can change."""
+    """Returns the settings for scoring a trained model, of which only the data and the
+    post-processing can change.
+    """
     for key in settings:
         is_free = key.startswith(("data.", "postprocess"))
         require(is_free, f"{key} would have no effect: the model brings its own")

@@ -47,7 +47,7 @@ class RunLogger(Logger):
         self.wandb_run = self.wandb_run if sends_test_scores else None
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """They are in config.yaml, and W&B was started with them."""
+        """Does nothing: the settings are in config.yaml, and W&B was started with them."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         step = self.clock()
@@ -76,7 +76,10 @@ class RunLogger(Logger):
             self.wandb_run.log_made(key, make, step or 0)
 
     def log_histogram(self, key: str, values: Any, step: int) -> None:
-        """The bins are ours, since W&B finds none for values that are nearly alike."""
+        """Logs a histogram to W&B.
+
+        The bins are ours, since W&B finds none for values that are nearly alike.
+        """
         if self.wandb_run:
             counts = np.histogram(np.asarray(values, np.float64), 60)
             self.wandb_run.log_made(key, lambda wandb: wandb.Histogram(np_histogram=counts), step)
@@ -86,7 +89,7 @@ class RunLogger(Logger):
             self.wandb_run.log_table(key, dataframe, step or 0)
 
     def write(self) -> None:
-        """Bring metrics.csv up to date."""
+        """Brings metrics.csv up to date."""
         fresh = self.rows[self._written :]
         if self.path is None or not fresh:
             return

@@ -92,7 +92,10 @@ def download(address: Address) -> Download:
 
 
 def final_alias(step: int) -> str:
-    """The alias of the version that a run ended with. A version with an alias is never deleted."""
+    """Returns the alias of the version that a run ended with.
+
+    A version with an alias is never deleted.
+    """
     return f"step-{step}"
 
 

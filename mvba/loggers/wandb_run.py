@@ -37,7 +37,7 @@ def new_run_id() -> str:
 
 
 def wandb_config(config: Config) -> dict[str, Any]:
-    """What W&B lists of a run: the keys that act on it, and the `arm` to group runs by."""
+    """Returns what W&B lists of a run: the keys that act on it, and the `arm` to group runs by."""
     return nested(acting_settings(config)) | {"arm": config.wandb.arm or model_name(config.model)}
 
 
@@ -282,7 +282,7 @@ class WandbRun:
         return not (closing.is_alive() or timed_out.is_set())
 
     def _sync_command(self, *options: str) -> str:
-        """The command that uploads every part of this run, of which each start makes one."""
+        """Returns the command that uploads every part of this run, of which each start makes one."""
         this_part = Path(self._run.settings.sync_dir)
         parts = sorted(this_part.parent.glob(f"offline-run-*-{self.id}"))
         folders = dict.fromkeys(str(part.absolute()) for part in [*parts, this_part])
@@ -290,7 +290,7 @@ class WandbRun:
 
 
 def _settings() -> dict[str, Any]:
-    """Our settings of the client. A WANDB_* variable takes the place of each."""
+    """Returns our settings of the client. A WANDB_* variable takes the place of each."""
     settings = {
         "init_timeout": CONNECT_SECONDS,
         "finish_timeout": _FINISH_SECONDS,

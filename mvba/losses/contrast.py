@@ -15,7 +15,7 @@ def contrast_cost(slots: Tensor, maps: Tensor, frames: int) -> Tensor:
     """
 
     def by_frame(x: Tensor) -> Tensor:
-        """BT x K x ... -> T x B(K - 1) x ..."""
+        """Reshapes BT x K x ... to T x B(K - 1) x ..., without the background's slot."""
         return x[:, 1:].unflatten(0, (-1, frames)).transpose(0, 1).flatten(1, 2)
 
     directions = by_frame(F.normalize(slots, dim=2))

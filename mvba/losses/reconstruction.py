@@ -23,12 +23,12 @@ def sample_pixels(inputs: Tensor, jitter: Tensor, edge_share: float) -> tuple[Te
 
 
 def squared_error(mixture: Tensor, target: Tensor, weights: Tensor) -> Tensor:
-    """The weighted mean over pixels. Both are B x C x P, and the weights are B x P."""
+    """Returns the weighted mean over pixels. Both are B x C x P, and the weights are B x P."""
     return ((mixture - target).square().mean(1) * weights).mean()
 
 
 def segment_cost(masks: Tensor, weights: Tensor) -> Tensor:
-    """Σ_k √area_k, for masks B x K x P.
+    """Returns Σ_k √area_k, for masks B x K x P.
 
     Since √a + √b > √(a + b), one slot on an object is cheaper than two, and spare slots go empty.
     """
@@ -37,5 +37,5 @@ def segment_cost(masks: Tensor, weights: Tensor) -> Tensor:
 
 
 def blur_cost(masks: Tensor, weights: Tensor) -> Tensor:
-    """The mean of 1 - Σ_k mask_k², which is 0 where one slot has the whole pixel."""
+    """Returns the mean of 1 - Σ_k mask_k², which is 0 where one slot has the whole pixel."""
     return ((1 - masks.square().sum(1)) * weights).mean()

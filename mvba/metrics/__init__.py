@@ -25,12 +25,12 @@ HIGHER_IS_BETTER = frozenset(_HIGHER | {RAW + name for name in _HIGHER})
 
 
 def is_of_further_masks(name: str) -> bool:
-    """Whether a name is like `fg_ari_attention`, the score of a model's `masks_attention`."""
+    """Returns whether a name is like `fg_ari_attention`, the score of a model's `masks_attention`."""
     return name.startswith(tuple(f"{key}_" for key in SEGMENTATION_KEYS))
 
 
 def is_share(name: str) -> bool:
-    """Whether a score is at most 1, so that papers give it in points of a hundredth."""
+    """Returns whether a score is at most 1, so that papers give it in points of a hundredth."""
     return name.removeprefix(RAW) in _SHARES or is_of_further_masks(name)
 
 

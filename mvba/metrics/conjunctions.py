@@ -25,7 +25,10 @@ def conjunction_scores(reconstructed: Tensor, images: Tensor, truth: Tensor) -> 
 def _errors(
     reconstructed: NDArray[np.floating], image: NDArray[np.floating], truth: NDArray[np.integer]
 ) -> tuple[float, float]:
-    """Colours are 3 x N, and `truth` is N long."""
+    """Returns the shares of objects in another's colour and in the background's.
+
+    Colours are 3 x N, and `truth` is N long.
+    """
     if truth.min() < 0:
         counted = truth >= 0
         reconstructed = reconstructed[:, counted]

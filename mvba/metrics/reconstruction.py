@@ -13,7 +13,7 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 def reconstruction_scores(reconstructed: Tensor, images: Tensor) -> dict[str, Tensor]:
-    """The usual four scores on [0, 1] pixels, and the paper's four on standardised ones."""
+    """Returns the usual four scores on [0, 1] pixels, and the paper's four on standardised ones."""
     x = reconstructed.to(torch.float64, memory_format=torch.contiguous_format)
     y = images.to(torch.float64, memory_format=torch.contiguous_format)
     mean, std = map(x.new_tensor, PIXEL_UNITS["published"])
@@ -40,13 +40,16 @@ def reconstruction_scores(reconstructed: Tensor, images: Tensor) -> dict[str, Te
 
 
 def slot_mse(slot_images: Tensor, masks: Tensor, images: Tensor) -> Tensor:
-    """Σ_k mask_k (slot_k - image)², averaged over pixels: what slots get wrong before mixing."""
+    """Returns Σ_k mask_k (slot_k - image)², averaged over pixels: what slots get wrong before
+    mixing.
+    """
     error = (slot_images - images[:, None]).square().mean(2)
     return (error * masks).sum(1).double().mean((1, 2))
 
 
 def ssim(x: Tensor, y: Tensor) -> Tensor:
-    """SSIM under every whole 11 x 11 Gaussian window (σ 1.5), as scikit-image computes it.
+    """Returns the mean SSIM under every whole 11 x 11 Gaussian window (σ 1.5), as scikit-image
+    computes it.
 
     torchmetrics also counts windows that reach into padding, which shifts it by up to 0.05.
     """
@@ -62,7 +65,7 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _similarity(a: Tensor, b: Tensor, window_mean: Callable[[Tensor], Tensor]) -> Tensor:
-    """The SSIM of each window."""
+    """Returns the SSIM of each window."""
     mean_a = window_mean(a)
     mean_b = window_mean(b)
     product_of_means = mean_a * mean_b

@@ -71,7 +71,10 @@ def _as_labels(values: Any, name: str) -> NDArray[np.integer]:
 
 
 def segmentation_scores(segments: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    """Both are B x H x W, on the CPU. Each score is B long."""
+    """Scores segments against the truth.
+
+    Both are B x H x W, on the CPU, and each score is B long.
+    """
     pairs = zip(segments.numpy(), truth.numpy(), strict=True)
     rows = torch.tensor([table_scores(contingency(a, b)) for a, b in pairs], dtype=torch.float64)
     return dict(zip(SEGMENTATION_KEYS, rows.T, strict=True))
@@ -90,7 +93,10 @@ def segments_at_size(masks: Tensor, truth: Tensor) -> Tensor:
 def protocol_scores(
     segments: Tensor, truth: Tensor, classes: Sequence[Sequence[str]], keys: Collection[str]
 ) -> dict[str, Tensor]:
-    """Those of `PROTOCOL_KEYS` that are asked for. `classes` has a name for each true object."""
+    """Computes those of `PROTOCOL_KEYS` that are asked for.
+
+    `classes` has a name for each true object.
+    """
     scores: dict[str, list[float]] = {key: [] for key in keys if key in PROTOCOL_KEYS}
     if not scores:
         return {}
@@ -106,14 +112,14 @@ def protocol_scores(
 
 
 def _mbo_over_classes(table: Table, classes: Sequence[str]) -> float:
-    """All objects of a class count as one mask."""
+    """Returns the mBO when all objects of a class count as one mask."""
     names = np.array(classes[: len(table) - 1])
     by_class = [table[1:][names == name].sum(0) for name in np.unique(names)]
     return table_scores(np.stack([table[0], *by_class])).mbo
 
 
 def _miou_with_background(table: Table) -> float:
-    """The background is a mask too, and a spare segment scores 0."""
+    """Returns the mIoU when the background is a mask too, and a spare segment scores 0."""
     table = table[table.any(1)][:, table.any(0)]
     if not table.size:
         return np.nan
@@ -155,7 +161,10 @@ def table_scores(table: Table) -> Scores:
 
 
 def _adjusted_rand(table: Table) -> float:
-    """It works in float64. torchmetrics' version overflows on large images."""
+    """Returns the adjusted Rand index, in float64.
+
+    torchmetrics' version overflows on large images.
+    """
 
     def pairs(counts: Table) -> float:
         return float((counts * (counts - 1)).sum())

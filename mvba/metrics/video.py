@@ -24,7 +24,7 @@ class ClipScores:
         self._kept: list[bool] = []  # for each return of a hidden object
 
     def add(self, segments: NDArray[np.integer], truth: NDArray[np.integer]) -> None:
-        """Both are H x W. In `truth`, 0 is the background and negative pixels are left out."""
+        """Adds a frame, H x W. In `truth`, 0 is the background and negative pixels are left out."""
         ids = np.union1d(truth[truth > 0], [0])
         table = contingency(segments, np.where(truth < 0, -1, np.searchsorted(ids, truth)))
         self._frames.append(table_scores(table))

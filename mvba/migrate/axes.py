@@ -45,14 +45,14 @@ def axes_as_arms(settings: Settings) -> Settings:
 
 
 def _as_typed(settings: Settings, key: str, value: Any) -> Any:
-    """The name of an arm showed 1 as 1.0 if its key took a float."""
+    """Returns a value as an arm's name showed it, where 1 was 1.0 if its key took a float."""
     takes_float = type(settings.get(key)) is float
     takes_float |= key.removeprefix("experimental.") in _FLOAT_ARGUMENTS
     return float(value) if takes_float and isinstance(value, int | str) else value
 
 
 def _name_suffix(settings: Settings, point: Settings) -> str:
-    """What a point on the axes added to the name of an arm."""
+    """Returns what a point on the axes added to the name of an arm."""
     suffix = ""
     for key, value in point.items():
         owner, is_argument, argument = key.partition(".init_args.")

@@ -36,7 +36,7 @@ def upgraded_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def kept_settings(stored: Settings, info: Mapping[str, Any]) -> Settings:
-    """What a run or a study began with, for the keys whose defaults have changed since.
+    """Returns what a run or a study began with, for the keys whose defaults have changed since.
 
     `info` is its run.json or study.json.
     """

@@ -62,7 +62,7 @@ def data_as_it_was(
 
 
 def dataset_as_it_was(options: DataOptions, fingerprint: str, damaged: Any) -> StoredData | None:
-    """A user's Dataset with the seeds of mvba 0.4, if those give the fingerprint."""
+    """Returns a user's Dataset with the seeds of mvba 0.4, if those give the fingerprint."""
     data = open_stored(options, dataset_reader=DatasetWithOneSeed)
     return data if data.fingerprint(damaged) == fingerprint else None
 
@@ -121,7 +121,7 @@ def _splittings(reader: Reader, records: list[Record]) -> Iterator[list[Record]]
 
 
 def _stated_splits(splitter: Splitter) -> list[Assignment]:
-    """What the data says of its splits, from today's reading of it down to none."""
+    """Returns what the data says of its splits, from today's reading of it down to none."""
     names = splitter.names
     today = splitter.as_the_data_says()[0]
     readings: list[Assignment] = [
@@ -135,7 +135,10 @@ def _stated_splits(splitter: Splitter) -> list[Assignment]:
 
 
 def _fingerprints(data: StoredData, damaged: Mapping[str, object] | None) -> list[str]:
-    """0.1 left the masks out of it, and called a row of an HDF5 file by its group."""
+    """Returns the fingerprints that a run may have stored.
+
+    mvba 0.1 left the masks out, and called a row of an HDF5 file by its group.
+    """
     if not {record.layout for record in data.records} <= _LAYOUTS_OF_0_1:
         return [data.fingerprint(damaged)]
 

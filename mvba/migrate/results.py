@@ -56,7 +56,7 @@ def _without_hashes(signatures: Any) -> Any:
 
 
 def _running_means(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Up to mvba 0.2, a callback kept a list of each step's losses."""
+    """Converts the list of each step's losses, which a callback kept up to mvba 0.2, to sums."""
     window = checkpoint.get("callbacks", {}).get("History", {}).get("window", [])
     sums: dict[str, float] = {}
     counts: dict[str, int] = {}
@@ -103,7 +103,9 @@ def upgraded_info(info: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_video_evaluation(file_names: list[str]) -> bool:
-    """`evaluate --video` of mvba 0.3 wrote no meta.json, and no per_image.csv."""
+    """Returns whether these files are of mvba 0.3's `evaluate --video`, which wrote no meta.json
+    and no per_image.csv.
+    """
     return "per_clip.csv" in file_names and not {"meta.json", "per_image.csv"} & {*file_names}
 
 
@@ -114,7 +116,9 @@ def scores_of_clips(per_clip: Any) -> Any:
 
 
 def _sources_of(code: Mapping[str, str]) -> list[dict[str, str]]:
-    """Up to mvba 0.3, a run.json had only a digest of the file of each class of the user's."""
+    """Converts the digests of the user's classes, which were all that run.json had up to mvba 0.3,
+    to a list of files.
+    """
     sources = []
     for title, digest in code.items():
         file = title.partition(": ")[2].rpartition(":")[0]
@@ -124,5 +128,5 @@ def _sources_of(code: Mapping[str, str]) -> list[dict[str, str]]:
 
 
 def is_without_digests(kind: str, out: Path) -> bool:
-    """Whether a folder holds results of this kind from before each file's digest was kept."""
+    """Returns whether a folder holds results of this kind from before each file's digest was kept."""
     return any(all((out / name).exists() for name in names) for names in _FILES_OF_RESULTS[kind])

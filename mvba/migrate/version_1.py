@@ -67,7 +67,10 @@ _POSTPROCESSING = ("retries", "colour_noise", "smoothing", "smoothing_size")
 
 
 def has_recipe(settings: Settings) -> bool:
-    """Whether this is a whole config of an older release. No model takes all these keys now."""
+    """Returns whether this is a whole config of an older release.
+
+    No model takes all these keys now.
+    """
     return {"experimental.encoder", "experimental.build_on_slots", "experimental.cost_ramp"} <= {
         *settings
     }
@@ -92,7 +95,9 @@ def _without_recipe(settings: Settings) -> Settings:
 
 
 def _without_lacking_stages(settings: Settings) -> Settings:
-    """The first release stored a stage of the user's in the variants that lack it too."""
+    """Clears the user's stages in the variants that lack them, where the first release stored them
+    too.
+    """
     for stage in _lacking_stages(settings):
         settings |= {f"model.{stage}.class_path": None, f"model.{stage}.init_args": {}}
     return settings
@@ -121,7 +126,10 @@ def _mvba(settings: Settings, recipe: Settings) -> Settings:
 
 
 def _model_of(settings: Settings, recipe: Settings) -> str:
-    """A recipe that mixes the three becomes `fast` or `photos`, with some stages replaced."""
+    """Returns the architecture of an older recipe.
+
+    A recipe that mixes the three becomes `fast` or `photos`, with some stages replaced.
+    """
     if settings["model.backbone"]:
         return "photos" if recipe["teacher_cost"] or recipe["attention"] == "clustered" else "fast"
 
@@ -132,7 +140,7 @@ def _model_of(settings: Settings, recipe: Settings) -> str:
 
 
 def _stages(name: str, settings: Settings, recipe: Settings) -> dict[str, tuple[Any, Settings]]:
-    """Each stage's short name and arguments, as far as they differ from the model's own."""
+    """Returns each stage's short name and arguments, as far as they differ from the model's own."""
 
     def arguments_of(layer: str) -> Settings:
         from_model = _ARGUMENTS_OF[name].split()
@@ -168,7 +176,10 @@ def _stages(name: str, settings: Settings, recipe: Settings) -> dict[str, tuple[
 
 
 def _other_model(settings: Settings) -> Settings:
-    """Older releases stored MVBA's keys for every model, and post-processed none of the others."""
+    """Upgrades the config of a model that is not MVBA.
+
+    Older releases stored MVBA's keys for it, and never post-processed it.
+    """
     name = settings[_ARCHITECTURE]
     changes: Settings = {"model.variant": None}
     if name in _PUBLISHED_MODELS:
@@ -196,7 +207,10 @@ def _lacking_stages(settings: Settings) -> list[str]:
 
 
 def _study(settings: Settings) -> Settings:
-    """A study keeps the names of its arms, and its post-processing if all arms had the same."""
+    """Upgrades a study's config.
+
+    A study keeps the names of its arms, and its post-processing if all arms had the same.
+    """
     shared = _without_recipe(settings)
     design = repr([settings["study.arms"], settings["study.axes"]]).lower()
     words = ("config", "architecture", "attention", "backbone", *_POSTPROCESSING)
@@ -211,7 +225,7 @@ def _study(settings: Settings) -> Settings:
 
 
 def _arm(settings: Settings, overrides: Any) -> Any:
-    """An arm's changes to the recipe become its changes to the model."""
+    """Turns an arm's changes to the recipe into its changes to the model."""
     if not isinstance(overrides, Mapping):
         return overrides
 

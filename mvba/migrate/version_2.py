@@ -71,7 +71,7 @@ def _is_as_released(shared: Settings, layer: Settings) -> bool:
 
 
 def _design(settings: Settings) -> Settings:
-    """The arms and axes of a study, whose cells keep their names."""
+    """Returns the arms and axes of a study, whose cells keep their names."""
     design = {key: value for key, value in settings.items() if key.startswith("study.")}
     architecture = settings[_ARCHITECTURE]
     if design["study.arms"] == list(VARIANTS) and not _is_ours(architecture):

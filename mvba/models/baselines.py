@@ -29,7 +29,10 @@ class Baseline(SlotModel):
         raise NotImplementedError
 
     def candidates(self, sample: Tensor | None) -> dict[str, Self]:
-        """This method under each setting, by a phrase for the report. The default comes first."""
+        """Returns this method under each setting, by a phrase for the report.
+
+        The default comes first.
+        """
         return {"": self}
 
     def changed(self, **settings: Any) -> Self:
@@ -134,7 +137,10 @@ class PatchClustering(Baseline):
         return candidates
 
     def embed(self, images: Tensor) -> Features:
-        """All these baselines ask for the same, so that the backbone runs once for them."""
+        """Returns the backbone's features.
+
+        All these baselines ask for the same, so that the backbone runs once for them.
+        """
         assert self.backbone is not None
         if not self.backbone.has_attention:
             return super().embed(images)
@@ -166,7 +172,7 @@ class FeatureLinkage(PatchClustering):
     place_weight = clustering.PLACE_WEIGHT
 
     def candidates(self, sample: Tensor | None) -> dict[str, Self]:
-        """On a fine grid, it is also offered the lower weight of place that `photos_fine` has."""
+        """Adds, on a fine grid, the settings with the lower weight of place that `photos_fine` has."""
         candidates = super().candidates(sample)
         if self.grid_size >= 32:
             for phrase, method in list(candidates.items()):

@@ -189,7 +189,7 @@ class Fast(SlotModel):
         return Grouping(features, slots.flatten(0, 1), maps.flatten(0, 1))
 
     def correct(self, grouping: Grouping) -> Decomposition:
-        """WHERE corrects Slot Attention's maps, and WHAT its slots."""
+        """Lets WHERE correct Slot Attention's maps, and WHAT its slots."""
         features, slots, maps = grouping
         power_laws = self.alphas.power_laws(slots, self.enhancements)
         if self.where is not None:
@@ -278,7 +278,7 @@ class Fast(SlotModel):
     def with_further_terms(
         self, losses: dict[str, Tensor], inputs: Inputs, out: Decomposition, pixels: Tensor | None
     ) -> dict[str, Tensor]:
-        """A subclass adds its own terms here."""
+        """Returns the loss terms, to which a subclass adds its own."""
         return losses
 
     def activations(self, images: Tensor) -> dict[str, Tensor]:
@@ -317,7 +317,7 @@ class Fast(SlotModel):
 
 
 def _with_rows(out: Decomposition, rows: Tensor, new: Decomposition) -> Decomposition:
-    """A copy of `out` in which these images are replaced by those of `new`."""
+    """Returns a copy of `out` in which these images are replaced by those of `new`."""
 
     def put(old_part: Tensor, new_part: Tensor) -> Tensor:
         return old_part.index_copy(0, rows, new_part)

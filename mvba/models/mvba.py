@@ -124,7 +124,9 @@ class SlotAttention(nn.Module):
         return self.mean + noise * 0.1
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w."""
+        """Groups features B x C x h x w into slots B x K x D, and also returns the attention B x K
+        x h x w.
+        """
         noise = self.fixed_noise.expand(len(features), -1, -1)
         if self.training:
             noise = torch.randn(noise.shape, device=noise.device)
@@ -143,7 +145,7 @@ class SlotAttention(nn.Module):
         return slots, attention.mean(1).unflatten(2, features.shape[2:])
 
     def _by_head(self, x: Tensor) -> Tensor:
-        """B x N x D -> B x heads x N x d."""
+        """Reshapes B x N x D to B x heads x N x d."""
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2).contiguous()
 
 

@@ -18,7 +18,7 @@ class PlainSlotAttention(SlotAttention):
         dropout: float = 0.0,
         heads: int = 1,
     ) -> None:
-        """It takes the arguments of the paper's attention, except `as_released`."""
+        """Takes the arguments of the paper's attention, except `as_released`."""
         super().__init__(
             feature_dim, slot_dim, slots, iterations, dropout, heads, weighted_mean=True
         )

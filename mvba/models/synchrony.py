@@ -113,7 +113,7 @@ class ComplexAutoEncoder(SlotModel):
         nn.init.zeros_(self.brightness.bias)  # type: ignore[arg-type]
 
     def layers(self, pixels: Tensor) -> dict[str, Complex]:
-        """Every pixel starts with the phase 0."""
+        """Returns the output of each layer. Every pixel starts with the phase 0."""
         pixels = pixels.contiguous(memory_format=torch.channels_last)
         with full_precision(pixels):
             encoded = self.encoder(Complex(pixels, torch.zeros_like(pixels), pixels))
@@ -149,13 +149,19 @@ class ComplexAutoEncoder(SlotModel):
         )
 
     def activations(self, images: Tensor) -> dict[str, Tensor]:
-        """A unit gives two numbers, its real and its imaginary part."""
+        """Returns each layer for probing.
+
+        A unit gives two numbers, its real and its imaginary part.
+        """
         layers = self.layers(self.prepare(images))
         return {name: torch.cat([z.real, z.imaginary], 1) for name, z in layers.items()}
 
 
 def _as_colours(arrows: Complex) -> Tensor:
-    """The phase is the hue, and a faint magnitude is dark. B x 1 x H x W -> B x 3 x H x W."""
+    """Paints B x 1 x H x W as B x 3 x H x W.
+
+    The phase is the hue, and a faint magnitude is dark.
+    """
     of_channels = torch.arange(3, device=arrows.real.device)[:, None, None] * 2 * math.pi / 3
     along_channel = arrows.real * of_channels.cos() + arrows.imaginary * of_channels.sin()
     return (arrows.magnitude + along_channel) / 2

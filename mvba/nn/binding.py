@@ -37,7 +37,7 @@ class Alpha(nn.Module):
         nn.init.constant_(self.mlp[-1].get_parameter("bias"), first_logit)
 
     def forward(self, slots: Tensor) -> Tensor:
-        """Slots B x K x D -> α, B x K."""
+        """Predicts α, B x K, from slots B x K x D."""
         return self.alpha_min + (LARGEST_ALPHA - self.alpha_min) * self.mlp(slots)[..., 0].sigmoid()
 
 
@@ -109,7 +109,7 @@ class Enhancer:
     alpha_is_one: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
-        """f(x, α) divided by its mean magnitude for each slot. `x` is B x K x anything."""
+        """Returns f(x, α) divided by its mean magnitude for each slot. `x` is B x K x anything."""
         with full_precision(x):
             x = x.float()
             if not (self.alpha_is_one and type(self.function) is PowerLaw):
@@ -118,7 +118,7 @@ class Enhancer:
             return x / (_for_each_slot(size, x) + _EPS)
 
     def pool(self, features: Tensor, gain: Tensor, weights: Tensor) -> Tensor:
-        """Σ_n weights · self(gain · features), for features B x N x C and B x K x N others.
+        """Returns Σ_n weights · self(gain · features), for features B x N x C and B x K x N others.
 
         For the power law and a positive gain, |g f|^α = g^α |f|^α, which saves most of the work.
         """
@@ -186,7 +186,7 @@ class Where(nn.Module):
             draw_xavier(self)
 
     def forward(self, features: Tensor, slots: Tensor, maps: Tensor, enhance: Enhancer) -> Tensor:
-        """Features B x C x h x w, slots B x K x D, maps B x K x h x w -> new maps."""
+        """Computes new maps from features B x C x h x w, slots B x K x D and maps B x K x h x w."""
         with full_precision(features):
             query = self.query(slots) * 32**-0.5
             logits = _query_times_keys(query, self.key, tokens(features))  # B x K x N
@@ -255,7 +255,7 @@ class What(nn.Module):
             draw_xavier(self)
 
     def forward(self, features: Tensor, slots: Tensor, maps: Tensor, enhance: Enhancer) -> Tensor:
-        """Features B x C x h x w, slots B x K x D, maps B x K x h x w -> new slots."""
+        """Computes new slots from features B x C x h x w, slots B x K x D and maps B x K x h x w."""
         transformed = self.transform(tokens(features))  # B x N x C
         maps = maps.flatten(2)  # B x K x N
         with full_precision(features):

@@ -23,7 +23,9 @@ _FEW_IMAGES = 8
 def ward(
     points: NDArray[np.floating], width: int, counts: Collection[int], power: float = 1.0
 ) -> list[list[int]]:
-    """Ward clustering that merges only neighbours. Returns labels for each count, largest first.
+    """Clusters by Ward's method, merging only neighbours.
+
+    Returns labels for each count, largest first.
 
     The cheapest merge goes first. It costs (ab / (a + b))^power |mean_a - mean_b|², for clusters
     of sizes a and b. A power of 1 is Ward's rule, and a lower one lets large regions stay whole.
@@ -63,7 +65,7 @@ def ward(
 
 
 def _grid_neighbours(height: int, width: int) -> dict[int, set[int]]:
-    """The cells above, below, left and right of each cell."""
+    """Returns the cells above, below, left and right of each cell."""
     neighbours = {}
     for row, column in np.ndindex(height, width):
         around = [(row - 1, column), (row + 1, column), (row, column - 1), (row, column + 1)]
@@ -202,12 +204,12 @@ def best_k_means(points: Tensor, count: int, tries: int = 10) -> Tensor:
 
 
 def _to_nearest(points: Tensor, centres: Tensor) -> Tensor:
-    """Each point's squared distance from its nearest centre, B x N."""
+    """Returns each point's squared distance from its nearest centre, B x N."""
     return (points[:, :, None] - centres[:, None]).square().sum(3).amin(2)
 
 
 def _lloyds_rounds(points: Tensor, centres: Tensor) -> Tensor:
-    """In each round, every centre moves to the mean of its points."""
+    """Moves every centre to the mean of its points, round after round."""
     for _ in range(_K_MEANS_ROUNDS):
         members = F.one_hot(nearest_centre(points, centres), centres.shape[1]).to(points)
         sizes = members.sum(1)[..., None]

@@ -51,7 +51,7 @@ class FrozenBackbone:
         return f"FrozenBackbone({self.name!r}, {self.image_size})"
 
     def __call__(self, images: Tensor) -> Tensor:
-        """B x 3 x H x W -> B x C x h x w."""
+        """Embeds images B x 3 x H x W as features B x C x h x w."""
         images = resize(images, (self.image_size, self.image_size))
         self.backbone.module.to(images.device)
         *_, last_layer = self.backbone.run(images).values()
@@ -87,7 +87,9 @@ class _AttentionRecorder(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def spans(self, patches: int) -> bool:
-        """Whether it saw one image's attention among all its patches, and not within windows."""
+        """Returns whether it saw one image's attention among all its patches, and not within
+        windows.
+        """
         if self.query.ndim != 4 or len(self.query) != 1:
             return False
         return 0 <= self.query.shape[2] - patches <= _MOST_PREFIX_TOKENS

@@ -98,7 +98,7 @@ def constant(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
 @constant
 def coordinates(height: int, width: int, device: torch.device) -> Tensor:
-    """The (y, x) of each cell's centre, row by row, in an image that spans [-1, 1]: N x 2."""
+    """Returns the (y, x) of each cell's centre, row by row, in an image that spans [-1, 1]: N x 2."""
     y = (torch.arange(height, device=device) + 0.5) * (2 / height) - 1
     x = (torch.arange(width, device=device) + 0.5) * (2 / width) - 1
     return torch.stack(torch.meshgrid(y, x, indexing="ij"), -1).flatten(0, 1)
@@ -106,12 +106,12 @@ def coordinates(height: int, width: int, device: torch.device) -> Tensor:
 
 @constant
 def object_slots(count: int, device: torch.device) -> Tensor:
-    """K x 1. It is 0 for the first slot, which takes the background, and 1 for the others."""
+    """Returns K x 1: 0 for the first slot, which takes the background, and 1 for the others."""
     return (torch.arange(count, device=device) > 0).float()[:, None]
 
 
 def tokens(features: Tensor) -> Tensor:
-    """B x C x h x w -> B x N x C."""
+    """Reshapes B x C x h x w to B x N x C."""
     return features.flatten(2).mT
 
 
@@ -122,7 +122,10 @@ def mean_under(maps: Tensor, features: Tensor) -> Tensor:
 
 
 def slots_used(masks: Tensor) -> Tensor:
-    """The mean number of slots that have more than half of some pixel. Masks are B x K x ...."""
+    """Returns the mean number of slots that have more than half of some pixel.
+
+    Masks are B x K x ....
+    """
     return (masks.detach().flatten(2).amax(2) > 0.5).sum() / len(masks)
 
 

@@ -57,7 +57,9 @@ class LocalSlotAttention(nn.Module):
         self.rivalry = Rivalry(slot_dim) if rivalry else None
 
     def first_places(self, features: Tensor, previous: Grouping | None = None) -> Tensor:
-        """The cell at which each slot starts, B x K, or CARRIED if it held something before."""
+        """Returns the cell at which each slot starts, B x K, or CARRIED if it held something
+        before.
+        """
         grid = coordinates(features.shape[2], features.shape[3], features.device)
         if previous is not None:
             return places_after(previous, features.detach(), grid)
@@ -68,7 +70,9 @@ class LocalSlotAttention(nn.Module):
     def forward(
         self, features: Tensor, previous: Grouping | None = None, places: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Features B x C x h x w -> slots B x K x D, and attention B x K x h x w."""
+        """Groups features B x C x h x w into slots B x K x D, and also returns the attention B x K
+        x h x w.
+        """
         _, channels, height, width = features.shape
         inputs = tokens(features)  # B x N x C
         is_object = object_slots(self.slot_count, features.device)
@@ -110,19 +114,23 @@ class LocalSlotAttention(nn.Module):
 
 @constant
 def _distance_basis(height: int, width: int, device: torch.device) -> Tensor:
-    """3 x N: y, x and y² + x². Since |x - c|² = |x|² - 2 x·c + |c|², a distance is a product."""
+    """Returns y, x and y² + x² as 3 x N.
+
+    Since |x - c|² = |x|² - 2 x·c + |c|², a distance is then a product.
+    """
     grid = coordinates(height, width, device)
     return torch.cat([grid, grid.square().sum(1, keepdim=True)], 1).T
 
 
 @constant
 def _ramps(height: int, width: int, device: torch.device) -> Tensor:
-    """3 x N: 1, y and x."""
+    """Returns 1, y and x as 3 x N."""
     return F.pad(coordinates(height, width, device), (1, 0), value=1).T
 
 
 def _mean_and_slopes(inputs: Tensor, moments: MapMoments, ramps: Tensor) -> tuple[Tensor, Tensor]:
-    """Each slot's mean feature, B x K x C, and how its features rise with y and x, B x K x 2C.
+    """Returns each slot's mean feature, B x K x C, and how its features rise with y and x, B x K x
+    2C.
 
     The mean says which edges an object has. The slopes say on which side, and so give its shape.
     """
@@ -145,7 +153,10 @@ def distinct_places(features: Tensor, grid: Tensor, count: int) -> Tensor:
 
 @torch.no_grad()
 def places_after(previous: Grouping, features: Tensor, grid: Tensor) -> Tensor:
-    """Slots that held something are CARRIED. The others start at the cells least explained."""
+    """Returns where each slot starts in the next frame.
+
+    Slots that held something are CARRIED. The others start at the cells least explained.
+    """
     is_free = previous.maps.mean((2, 3)) < _CARRIED_AREA  # B x K
     looks = F.normalize(mean_under(previous.maps, previous.features), dim=2)
     centres = map_moments(previous.maps).centre
@@ -176,7 +187,7 @@ class _Cells:
         self.unexplained = self.novelty
 
     def look_at(self, place: Tensor) -> Tensor:
-        """B x 1 x C."""
+        """Returns the direction of the features at one cell of each image, B x 1 x C."""
         channels = self.directions.shape[2]
         return self.directions.gather(1, place[:, None, None].expand(-1, 1, channels))
 
@@ -229,17 +240,17 @@ class Rivalry(nn.Module):
 
 @constant
 def _lower_triangle(count: int, device: torch.device) -> Tensor:
-    """K x K. It is 1 where the column's slot comes before the row's."""
+    """Returns K x K, with 1 where the column's slot comes before the row's."""
     return torch.ones(count, count, device=device).tril(-1)
 
 
 @constant
 def _off_diagonal(count: int, device: torch.device) -> Tensor:
-    """K x K x 1. It is 0 where a slot meets itself."""
+    """Returns K x K x 1, with 0 where a slot meets itself."""
     return (1 - torch.eye(count, device=device))[..., None]
 
 
 @constant
 def _relation_gains(device: torch.device) -> Tensor:
-    """These bring the five relations to a like range."""
+    """Returns the factors that bring the five relations to a like range."""
     return torch.tensor([3.0, 2, 2, 1, 1], device=device)

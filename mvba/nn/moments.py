@@ -21,7 +21,7 @@ class MapMoments(NamedTuple):
 
 
 def map_moments(maps: Tensor) -> MapMoments:
-    """The moments of maps B x K x h x w."""
+    """Returns the moments of maps B x K x h x w."""
     powers = _coordinate_powers(maps.shape[2], maps.shape[3], maps.device).to(maps.dtype)
     maps = maps.flatten(2)
     mass = maps.sum(2, keepdim=True) + _EPS
@@ -34,6 +34,6 @@ def map_moments(maps: Tensor) -> MapMoments:
 
 @constant
 def _coordinate_powers(height: int, width: int, device: torch.device) -> Tensor:
-    """N x 4: y, x, y² and x²."""
+    """Returns y, x, y² and x² as N x 4."""
     grid = coordinates(height, width, device)
     return torch.cat([grid, grid.square()], 1)

@@ -60,7 +60,9 @@ def _gradients(
 
 
 def _in_pieces(function: Callable[..., tuple[Tensor, ...]], *batch: Tensor) -> tuple[Tensor, ...]:
-    """On a CPU it takes a few images at a time, so that their powers stay in the cache."""
+    """Calls `function`, on a CPU with a few images at a time so that their powers stay in the
+    cache.
+    """
     features, alpha = batch[:2]
     floats_per_image = features[0].numel() * alpha.shape[1]
     images_at_once = max(1, _CPU_CACHE_FLOATS // floats_per_image)

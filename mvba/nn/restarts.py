@@ -46,7 +46,7 @@ def better_places(
     target = inputs.flatten(2)[:, :, pixels]
 
     def judge(mixture: Tensor, shares: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss of each image, and the error of each pixel."""
+        """Returns the loss of each image, and the error of each pixel."""
         errors = (mixture - wanted).square().mean(1)
         slots_in_use = (shares[:, 1:].mean(2) / VISIBLE_AREA).clamp(max=1).sum(1)
         return errors.mean(1) + _SLOT_COST * slots_in_use, errors

@@ -11,7 +11,7 @@ from mvba.models.decomposition import Decomposition
 def segments_in(
     result: Decomposition, image: Image.Image, box: tuple[int, int, int, int]
 ) -> NDArray[np.integer]:
-    """The labels of an image of which the model saw `box`. The rest is IGNORE."""
+    """Returns the labels of an image of which the model saw `box`. The rest is IGNORE."""
     left, top, right, bottom = box
     segments = np.full((image.height, image.width), IGNORE)
     segments[top:bottom, left:right] = _segments_at(result, (right - left, bottom - top))
@@ -19,7 +19,10 @@ def segments_in(
 
 
 def _segments_at(result: Decomposition, size: tuple[int, int]) -> NDArray[np.integer]:
-    """The first image's labels at this width and height. Masks are enlarged one at a time."""
+    """Returns the first image's labels at this width and height.
+
+    Masks are enlarged one at a time.
+    """
     if result.labels is not None:
         labels = Image.fromarray(result.labels[0].int().numpy())
         return np.asarray(labels.resize(size, Image.Resampling.NEAREST))

@@ -56,13 +56,16 @@ class Frame:
             self.colours[slot] = segment.colour
 
     def iou(self, pixels: NDArray[np.integer]) -> Floats:
-        """Of these pixels with each segment. Those that lie outside the frame are left out."""
+        """Returns the IoU of these pixels with each segment.
+
+        Those that lie outside the frame are left out.
+        """
         is_inside = ((pixels >= 0) & (pixels < np.array(self.labels.shape)[:, None])).all(0)
         shared = np.bincount(self.labels[*pixels[:, is_inside]], minlength=len(self.areas))
         return np.divide(shared, np.maximum(1, self.areas + is_inside.sum() - shared))
 
     def colour_likeness(self, colour: Floats) -> Floats:
-        """Of this colour and each segment's, from 0 to 1."""
+        """Returns how alike this colour and each segment's are, from 0 to 1."""
         return np.exp(-np.square(self.colours - colour).sum(1) / (2 * _COLOUR_SCALE**2))
 
 
@@ -93,7 +96,7 @@ class Linker:
         return list(map(int, order))
 
     def scores(self, track: int, frame: Frame) -> Floats | float:
-        """How well each segment of the frame continues the track."""
+        """Returns how well each segment of the frame continues the track."""
         raise NotImplementedError
 
     def update(self, track: int, segment: Segment | None) -> None:

@@ -61,7 +61,10 @@ class PostprocessOptions:
 
 
 def named(name: str, before: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that `--postprocess NAME` sets. A step that is on already keeps its strength."""
+    """Returns the keys that `--postprocess NAME` sets.
+
+    A step that is on already keeps its strength.
+    """
     settings: dict[str, Any] = {"postprocess.colour_noise": 0.0, "postprocess.smoothing": 0}
     if name == "none":
         return settings | {"postprocess.restarts": 0, "postprocess.relink": False}

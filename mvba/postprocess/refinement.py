@@ -55,7 +55,10 @@ def colour_posterior(masks: Tensor, colours: Tensor, images: Tensor, noise: floa
 
 
 def smooth_along_edges(masks: Tensor, images: Tensor, rounds: int, size: int = 56) -> Tensor:
-    """In each round, a pixel takes the mean of the masks nearby, weighted by likeness of colour."""
+    """Smooths masks along colour edges.
+
+    In each round, a pixel takes the mean of the masks nearby, weighted by likeness of colour.
+    """
     full_size = images.shape[2:]
     if images.is_mps:  # its pooling needs whole factors
         images = images.cpu()
@@ -74,7 +77,7 @@ def smooth_along_edges(masks: Tensor, images: Tensor, rounds: int, size: int = 5
 
 
 def _shifted(x: Tensor, outside: float) -> list[Tensor]:
-    """A view of `x` for each of the offsets."""
+    """Returns a view of `x` for each of the offsets."""
     height, width = x.shape[2:]
     padded = F.pad(x, [_REACH] * 4, value=outside)
     corners = [(_REACH + y, _REACH + x) for y, x in _OFFSETS]

@@ -37,7 +37,10 @@ class Way(NamedTuple):
 
 
 def methods_of(model: Any) -> list[str]:
-    """The model's own method comes first, and the others are baselines."""
+    """Returns the ways of following objects.
+
+    The model's own method comes first, and the others are baselines.
+    """
     return (
         [CARRIED, *LINKERS] if model.carries_slots or has(model, "forward_clip") else list(LINKERS)
     )
@@ -56,7 +59,10 @@ class Tracked:
         self.linkers = {way: self._linker_for(way) for way in ways}
 
     def _linker_for(self, way: Way) -> Linker | None:
-        """A carried slot whose object is hidden starts anew. Relinking keeps its track free."""
+        """Returns the linker of a way of tracking, if it needs one.
+
+        A carried slot whose object is hidden starts anew. Relinking keeps its track free.
+        """
         if way.method != CARRIED:
             return LINKERS[way.method]()
         is_relinked = self.model.postprocess.relink and not way.is_raw
@@ -119,7 +125,10 @@ def linked(found: list[Decomposition], frames: Tensor, linker: Linker) -> list[D
 def tracked_frames(
     model: Any, clip: Clip, framing: DataOptions, ways: list[Way]
 ) -> Iterator[tuple[Item, dict[Way, Labels]]]:
-    """Each frame, with its labels under each way at its own size. Unseen parts are IGNORE."""
+    """Yields each frame, with its labels under each way at its own size.
+
+    Unseen parts are IGNORE.
+    """
     tracked_model = Tracked(model, ways)
     remaining = clip.frames()
     frames_at_once = None if has(model, "forward_clip") else _FRAMES_AT_ONCE

@@ -10,7 +10,9 @@ _LEAST_MILLISECONDS = 20  # browsers slow down a shorter frame
 
 
 def write_gif(path: Path, frames: Iterable[Image.Image]) -> None:
-    """Every frame takes the size of the first, and lasts the `duration` in its `info`.
+    """Writes an animated GIF.
+
+    Every frame takes the size of the first, and lasts the `duration` in its `info`.
 
     A GIF counts hundredths of a second, so what is lost to rounding goes to the next frame.
     """

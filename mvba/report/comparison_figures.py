@@ -33,12 +33,15 @@ _DASHES = ("-", "--", ":", "-.")
 
 
 def line_style(number: int) -> dict[str, Any]:
-    """There are ten colours, so further arms get dashes too."""
+    """Returns an arm's colour and dashes.
+
+    There are ten colours, so further arms differ by dashes.
+    """
     return {"color": f"C{number}", "linestyle": _DASHES[number // 10 % len(_DASHES)]}
 
 
 def wrapped(name: str, width: int) -> str:
-    """An arm's name, in lines that fit."""
+    """Returns an arm's name, in lines that fit."""
     parts = name.replace(",", ",\n").splitlines() if len(name) > width else [name]
     return literal("\n".join(line for part in parts for line in textwrap.wrap(part, width)))
 
@@ -63,7 +66,9 @@ def curve_keys(histories: Histories) -> list[str]:
 
 
 def draw_intervals(axis: Axes, rows: pd.DataFrame, margin: float, colours: Sequence[str]) -> None:
-    """Row i's improvement and interval at height i, over the band that is too small to matter."""
+    """Draws row i's improvement and interval at height i, over the band that is too small to
+    matter.
+    """
     axis.axvspan(-margin, margin, color="0.92")
     axis.axvline(0, color="0.3", linewidth=1)
     for y, (row, colour) in enumerate(zip(rows.itertuples(), colours, strict=True)):
@@ -72,7 +77,7 @@ def draw_intervals(axis: Axes, rows: pd.DataFrame, margin: float, colours: Seque
 
 
 def forest(rows: pd.DataFrame, gains: Sequence[Sequence[float]], margin: float) -> Figure:
-    """Each contrast's improvement with its interval, over the dots of single seeds."""
+    """Draws each contrast's improvement with its interval, over the dots of single seeds."""
     labels = [wrapped(f"{row.b} against {row.a}", 28) for row in rows.itertuples()]
     row_height = 0.3 + 0.2 * max(len(label.splitlines()) for label in labels)
     figure, (axis,) = panels(1, size=(6, 1.3 + row_height * len(rows)))
@@ -86,7 +91,7 @@ def forest(rows: pd.DataFrame, gains: Sequence[Sequence[float]], margin: float) 
 
 
 def one_scene(examples: Examples) -> Figure:
-    """The paper's figure 1b: the first test scene under each arm's first seed, with masks."""
+    """Draws the paper's figure 1b: the first test scene under each arm's first seed, with masks."""
     columns: list[tuple[str, Image | None, Image | None]] = []
     for arm, (arrays, *_) in examples.items():
         shown = overview(arrays, 0)
@@ -110,7 +115,7 @@ def one_scene(examples: Examples) -> Figure:
 
 
 def learning_curves(histories: Histories) -> Figure | None:
-    """A thin line for each seed."""
+    """Draws the learning curves, with a thin line for each seed."""
     keys = curve_keys(histories)
     if not keys:
         return None
@@ -128,7 +133,7 @@ def learning_curves(histories: Histories) -> Figure | None:
 
 
 def slot_values(examples: Examples) -> Figure | None:
-    """How each value that differs among slots is spread, over the test set and all seeds."""
+    """Draws how each value that differs among slots is spread, over the test set and all seeds."""
     by_name: dict[str, dict[str, Any]] = defaultdict(dict)
     for arm, own in examples.items():
         for key in (key for key in own[0] if key.startswith(ALL_VALUES)):
@@ -151,7 +156,9 @@ def slot_values(examples: Examples) -> Figure | None:
 
 
 def beside_published(published: pd.DataFrame, ours: pd.DataFrame) -> Figure:
-    """A panel for each variant: the published loss by epoch, and a line for each of our seeds."""
+    """Draws a panel for each variant: the published loss by epoch, and a line for each of our
+    seeds.
+    """
     figure, axes = panels(published.shape[1], columns=4, size=(2.8, 2.3))
     for axis, (arm, theirs) in zip(axes, published.items(), strict=True):
         axis.plot(theirs, ":", color="0.2", label="published")

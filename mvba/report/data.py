@@ -27,7 +27,7 @@ _FILE_COLUMNS = ["file", "role", "detail"]
 
 
 def save_data_report(out: Path, data: SceneDataModule, sample: pd.DataFrame | None) -> None:
-    """`sample` is what `inspect` measured in stored scenes."""
+    """Writes the report on a data set. `sample` is what `inspect` measured in stored scenes."""
     splits = {split: _survey(data, split) for split in SPLITS if len(data.scenes(split))}
     rows = []
     for split, survey in splits.items():

@@ -36,7 +36,9 @@ _MEDIAN = "_median"  # ends the key of a value that the model gives for each slo
 def against_baselines(
     summary: pd.DataFrame, raw_summary: pd.DataFrame | None = None
 ) -> list[tuple[str, bool]]:
-    """For each main score, a sentence on the model and the best baseline, and whether it loses."""
+    """Returns for each main score a sentence on the model and the best baseline, and whether the
+    model loses.
+    """
     verdicts: list[tuple[str, bool]] = []
     for metric, row in summary.filter(_MAIN_SCORES, axis=0).iterrows():
         if row.drop("model").isna().all():
@@ -54,7 +56,9 @@ def against_baselines(
 
 
 def _colour_suffices(row: pd.Series) -> bool:
-    """Whether the best baseline groups pixels by colour alone, and finds nearly every object."""
+    """Returns whether the best baseline groups pixels by colour alone, and finds nearly every
+    object.
+    """
     baselines = row.drop("model").dropna()
     is_by_colour = baselines.idxmax().startswith("colour")
     return row.name not in LOWER_IS_BETTER and is_by_colour and baselines.max() >= 0.9

@@ -17,7 +17,7 @@ from mvba.report.pictures import png
 
 
 def figure_bytes(figure: Figure, kind: str) -> bytes:
-    """Without a date or random ids, so that the same tables give the same file."""
+    """Renders a figure without a date or random ids, so that the same tables give the same file."""
     buffer = io.BytesIO()
     undated = {"CreationDate" if kind == "pdf" else "Date": None}
     with matplotlib.rc_context({"svg.hashsalt": "mvba", "pdf.fonttype": 42}):
@@ -33,7 +33,7 @@ def _data_uri(item: Figure | Image.Image) -> str:
 
 
 def cell(value: Any) -> str:
-    """A value as a table shows it."""
+    """Returns a value as a table shows it."""
     if value is None or value is pd.NA or (isinstance(value, float) and math.isnan(value)):
         return ""
     if str(value) in ("True", "False") and not isinstance(value, str):

@@ -25,7 +25,7 @@ _small = matplotlib.rc_context({"font.size": 7, "axes.titlesize": 7, "legend.fon
 
 @_small
 def curves_with_bands(histories: Histories) -> Figure | None:
-    """Each arm's mean over its seeds, in a band of one standard deviation."""
+    """Draws each arm's mean over its seeds, in a band of one standard deviation."""
     keys = curve_keys(histories)
     if not keys:
         return None
@@ -56,7 +56,7 @@ def curves_with_bands(histories: Histories) -> Figure | None:
 
 @_small
 def scene_grid(examples: Examples) -> Figure:
-    """The first test scenes: a row for the input, and for each arm's first seed."""
+    """Draws the first test scenes: a row for the input, and for each arm's first seed."""
     rows: list[tuple[str, list[tuple[Any, Any]]]] = []
     for arm, (arrays, *_) in examples.items():
         shown = [overview(arrays, row) for row in np.flatnonzero(arrays["index"] < 3).tolist()]

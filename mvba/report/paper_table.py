@@ -12,7 +12,8 @@ from mvba.report.score_names import heading
 
 
 def decimals(spreads: pd.Series, means: pd.Series) -> int:
-    """How many decimals a column needs for its typical spread to show two significant digits.
+    """Returns how many decimals a column needs for its typical spread to show two significant
+    digits.
 
     Without a spread, its largest mean shows three.
     """
@@ -52,7 +53,7 @@ class PaperTable:
         return [f"{heading(m)} {arrow}" for m, arrow in zip(self.means, arrows, strict=True)]
 
     def latex(self) -> str:
-        """It needs the booktabs package."""
+        """Returns the table as LaTeX, which needs the booktabs package."""
         signs = str.maketrans({"±": r"$\pm$", "−": "$-$", "–": "--"})
         rows = [[x.translate(signs) for x in row] for row in self._rows(r"\textbf{@}", r"$^*$")]
         table = pd.DataFrame(

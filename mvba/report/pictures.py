@@ -26,7 +26,10 @@ _SEGMENT_PALETTE = _IN_TURN[: 3 * 255] + _WHITE
 
 
 def label_image(labels: NDArray[np.integer]) -> Image.Image:
-    """A palette image whose pixel values are the labels. Ignored pixels are 255, and white."""
+    """Returns a palette image whose pixel values are the labels.
+
+    Ignored pixels are 255, and white.
+    """
     values = np.where(labels > 0, (labels.astype(int) - 1) % 254 + 1, labels)
     image = Image.fromarray(values.astype(np.uint8))
     image.putpalette(_PALETTE)
@@ -34,7 +37,10 @@ def label_image(labels: NDArray[np.integer]) -> Image.Image:
 
 
 def segment_image(segments: NDArray[np.integer]) -> Image.Image:
-    """The same for found segments. Segment 0 may be a close-up's subject, so it is not dark."""
+    """Returns a palette image of found segments.
+
+    Segment 0 may be a close-up's subject, so it is not dark.
+    """
     image = label_image(segments)
     image.putpalette(_SEGMENT_PALETTE)
     return image
@@ -51,7 +57,7 @@ def overlay(image: Image.Image, labels: NDArray[np.integer]) -> Image.Image:
 
 
 def picture(array: NDArray[np.uint8]) -> Image.Image:
-    """3 x H x W or H x W."""
+    """Converts an array, 3 x H x W or H x W, to an image."""
     return Image.fromarray(array.transpose(1, 2, 0) if array.ndim == 3 else array)
 
 
@@ -63,7 +69,7 @@ def png(image: Image.Image) -> bytes:
 
 
 def overview(arrays: Arrays, row: int) -> dict[str, Image.Image]:
-    """A scene's input, reconstruction, true masks, segments and the model's own pictures."""
+    """Returns a scene's input, reconstruction, true masks, segments and the model's own pictures."""
     drawers: dict[str, Any] = {"image": picture, "reconstruction": picture}
     drawers |= {"truth": label_image, "segments": segment_image}
     pictures = {name: draw(arrays[name][row]) for name, draw in drawers.items() if name in arrays}
@@ -91,7 +97,7 @@ def like_truth(segments: NDArray[np.integer], truth: NDArray[np.integer]) -> NDA
 
 
 def overlays(arrays: Arrays, row: int) -> dict[str, Any]:
-    """The found and the true masks, at the image's size, as `wandb.Image` takes them."""
+    """Returns the found and the true masks, at the image's size, as `wandb.Image` takes them."""
     layers = {}
     height, width = arrays["image"].shape[2:]
     for name, key, word in (("found", "segments", "slot"), ("truth", "truth", "object")):
@@ -105,7 +111,7 @@ def overlays(arrays: Arrays, row: int) -> dict[str, Any]:
 
 
 def slot_pictures(arrays: Arrays, row: int) -> list[Image.Image]:
-    """What each slot decodes, or else what it covers of the image, seen through its mask."""
+    """Returns what each slot decodes, or else what it covers of the image, seen through its mask."""
     masks = arrays["masks"][row][:_MOST_SLOTS_SHOWN, None] / 255
     colours = arrays["image"][row]
     if "slot_images" in arrays:

@@ -33,14 +33,17 @@ _SHARED_MEMORY = Path("/dev/shm")
 
 
 def has_fast_bf16(device: str) -> bool:
-    """Emulated bf16 is several times slower than fp32."""
+    """Returns whether the hardware computes in bf16 itself.
+
+    Emulated bf16 is several times slower than fp32.
+    """
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def trainer_arguments(options: TrainerOptions, may_skip_weights: bool = False) -> dict[str, Any]:
-    """Lightning's arguments for the hardware that `options` ask for.
+    """Returns lightning's arguments for the hardware that `options` ask for.
 
     DDP must be told if a step may give some weights no gradient, as a user's class may.
     """
@@ -72,7 +75,7 @@ class NoProfiler(PassThroughProfiler):
 
 
 def loader_workers(options: TrainerOptions, data: DataOptions) -> int:
-    """How many loader processes each GPU gets. A study sets a cell's share as `threads`.
+    """Returns how many loader processes each GPU gets. A study sets a cell's share as `threads`.
 
     Workers hand their batches over in shared memory, of which Docker gives only 64 MB.
     """

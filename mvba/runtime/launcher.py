@@ -13,7 +13,10 @@ class Launch(NamedTuple):
 
 
 def launch() -> Launch:
-    """Only the innermost launcher counts: torchrun ranks nodes by name, whatever SLURM's order."""
+    """Returns what started this process, and whether it is rank 0.
+
+    Only the innermost launcher counts: torchrun ranks nodes by name, whatever SLURM's order.
+    """
     get = os.environ.get
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return Launch("torchrun", not int(get("RANK", 0)), int(get("WORLD_SIZE", 1)))

@@ -30,7 +30,10 @@ def stop_now(number: int) -> None:
 
 
 def _signals() -> list[int]:
-    """Only the main thread can handle any. `wandb.agent` calls a function from another."""
+    """Returns the signals to handle.
+
+    Only the main thread can handle any. `wandb.agent` calls a function from another.
+    """
     return STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
 
 

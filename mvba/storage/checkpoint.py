@@ -118,7 +118,7 @@ def locate(source: str | Path) -> Path:
 
 
 def checkpoint_file(source: str | Path) -> Path:
-    """The file itself, a run folder's last checkpoint, or a shipped model's."""
+    """Returns the file itself, a run folder's last checkpoint, or a shipped model's."""
     path = locate(source)
     require(path.exists(), f"{path}: no such run folder or checkpoint")
     if path.is_file():
@@ -149,7 +149,7 @@ def stored_config(checkpoint: Checkpoint, source: object, allow_imports: bool) -
 
 
 def origin_of(model: Predictor) -> Checkpoint:
-    """What a model is made from besides its config and weights, as a checkpoint keeps it."""
+    """Returns what a model is made from besides its config and weights, as a checkpoint keeps it."""
     origin: Checkpoint = {}
     if model.backbone:
         origin["backbone_digest"] = model.backbone.digest
@@ -174,12 +174,12 @@ def check_origin(now: Checkpoint, checkpoint: Checkpoint, quiet: bool = False) -
 
 
 def logged_rows(checkpoint: Checkpoint) -> list[dict[str, float]]:
-    """The rows of metrics.csv up to this checkpoint. One of a user's Trainer has none."""
+    """Returns the rows of metrics.csv up to this checkpoint. One of a user's Trainer has none."""
     return list(checkpoint.get("callbacks", {}).get("History", {}).get("rows", []))
 
 
 def packed_record(record: RunRecord) -> Checkpoint:
-    """What a checkpoint keeps of its run folder, so that it can resume without it."""
+    """Returns what a checkpoint keeps of its run folder, so that it can resume without it."""
     if record.manifest is None:
         return {"run": record.info}
     compressed = bytearray(zlib.compress(record.manifest))
@@ -187,7 +187,7 @@ def packed_record(record: RunRecord) -> Checkpoint:
 
 
 def run_record(checkpoint: Checkpoint, file: Path) -> RunRecord:
-    """The run.json and the manifest of the run that saved a checkpoint.
+    """Returns the run.json and the manifest of the run that saved a checkpoint.
 
     They come from the run folder around the file, which is more up to date, or else from the file.
     """
@@ -213,7 +213,7 @@ def weights_digest(checkpoint: Checkpoint) -> str:
 
 
 def is_saved_at(file: Path, step: int, later: Checkpoint) -> bool:
-    """Whether `file` is a whole checkpoint of this step, on the way to the `later` one."""
+    """Returns whether `file` is a whole checkpoint of this step, on the way to the `later` one."""
     try:
         checkpoint = read_checkpoint(file)
     except InputError:
@@ -229,7 +229,7 @@ def model_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
 
 
 def records_of(model: Predictor, config: Config) -> Checkpoint:
-    """What a checkpoint keeps of a model besides its weights."""
+    """Returns what a checkpoint keeps of a model besides its weights."""
     records = {"format_version": CHECKPOINT_VERSION, "config": as_dict(config)}
     if model.training_images is not None:
         records["training_images"] = torch.from_numpy(model.training_images)
@@ -321,7 +321,7 @@ def _require_same_shapes(
 
 
 def _final_artifact(checkpoint: Checkpoint) -> Address | None:
-    """Where W&B has this checkpoint, if a run that uploads its checkpoints ended with it."""
+    """Returns where W&B has this checkpoint, if a run that uploads its checkpoints ended with it."""
     run = checkpoint.get("run", {})
     home = run.get("wandb_home", {})
     step = checkpoint["global_step"]
@@ -334,7 +334,7 @@ def _final_artifact(checkpoint: Checkpoint) -> Address | None:
 
 
 def loop_progress(step: int, accumulate: int) -> Checkpoint:
-    """The `loops` entry that Lightning writes at the end of this step's last batch.
+    """Returns the `loops` entry that Lightning writes at the end of this step's last batch.
 
     A run folder's checkpoints hold only the step. Lightning's own entry counts batches, which would
     tie a checkpoint to one value of `accumulate`.

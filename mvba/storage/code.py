@@ -10,7 +10,7 @@ from datamodules.utils.plugins import ComponentSpec, file_digest, file_of
 
 
 def describe_sources(specs: Sequence[ComponentSpec], home: Path) -> list[dict[str, str]]:
-    """What run.json keeps of each file of the user's that these classes may depend on."""
+    """Returns what run.json keeps of each file of the user's that these classes may depend on."""
     files = {spec.title: file_of(spec.kind) for spec in specs} | imported_files(specs)
     return [
         {

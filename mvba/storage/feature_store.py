@@ -42,12 +42,15 @@ class FeatureLookup:
     _kept: dict[Path, Features] = field(default_factory=dict)
 
     def __call__(self, scenes: SceneBatch) -> WithFeatures:
-        """If an image is not in the cache, the model is left to compute the whole batch."""
+        """Adds the cached features to a batch.
+
+        If an image is not in the cache, the model is left to compute the whole batch.
+        """
         rows = [self._read(self.cache.path(pixels)) for pixels in scenes.pixels]
         return WithFeatures(scenes, _stacked(rows) if all(rows) else None)
 
     def by_position(self, positions: Positions) -> WithFeatures | None:
-        """A training batch for which no image is decoded. Its images have no pixels."""
+        """Returns a training batch for which no image is decoded. Its images have no pixels."""
         frames = len(positions) // len(positions.keys)
         rows = []
         for number, position in enumerate(positions):
@@ -100,7 +103,7 @@ class FeatureStore:
         return FeatureLookup(self._cache, bytes_for_each_worker, training_files)
 
     def features_for(self, pixels: Tensor) -> Features:
-        """The inputs of 8-bit images B x H x W x 3, on the CPU."""
+        """Returns the inputs of 8-bit images B x H x W x 3, on the CPU."""
         return in_float32(_stacked(self._read_or_embed(pixels)))
 
     def fill(
@@ -144,7 +147,9 @@ class FeatureStore:
         }
 
     def files_of(self, split: Split, world_size: int) -> dict[int, list[str]]:
-        """Each scene's files in the cache, as far as `fill` has run where this rank can see it."""
+        """Returns each scene's files in the cache, as far as `fill` has run where this rank can see
+        it.
+        """
         shares = map(_read_index, self._indices(split, world_size))
         return {position: names for share in shares for position, names in share.items()}
 
@@ -152,7 +157,10 @@ class FeatureStore:
         return split == "train" and "flip" in self.data.options.augment
 
     def _indices(self, split: Split, world_size: int) -> list[Path]:
-        """One for each rank. They have other names once an image's file has been written to."""
+        """Returns each rank's index file.
+
+        They have other names once an image's file has been written to.
+        """
         times = self.data.stored.image_times(split) if self.data.stored else []
         has_mirror_images = self._has_mirror_images(split)
         key = stable_hash(self.data.identity(), times, split, has_mirror_images, world_size)

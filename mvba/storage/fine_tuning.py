@@ -40,5 +40,5 @@ def inherited_settings(layers: Sequence[Settings]) -> Settings:
 
 
 def model_settings(config: Config) -> Settings:
-    """The keys that a fine-tuned run inherits."""
+    """Returns the keys that a fine-tuned run inherits."""
     return {key: value for key, value in settings_of(config).items() if key.startswith(_INHERITED)}

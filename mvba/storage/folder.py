@@ -117,7 +117,7 @@ class RunFolder:
 
     @classmethod
     def around(cls, checkpoint: Path) -> "RunFolder | None":
-        """The run in whose `checkpoints` folder this file lies, if there is one."""
+        """Returns the run in whose `checkpoints` folder this file lies, if there is one."""
         folder = Path(os.path.normpath(checkpoint / os.pardir / os.pardir))
         return cls(folder) if cls(folder).exists() else None
 
@@ -134,7 +134,7 @@ class RunFolder:
         return self.path / "evaluation"
 
     def evaluation_on(self, split: str) -> Path:
-        """The folder of the last checkpoint's scores on the test or the validation split."""
+        """Returns the folder of the last checkpoint's scores on the test or the validation split."""
         return self.evaluation if split == "test" else self.path / f"evaluation-{split}"
 
     def checkpoint(self, name: str) -> Path:
@@ -144,7 +144,10 @@ class RunFolder:
         return (self.path / "run.json").is_file() and (self.path / "config.yaml").is_file()
 
     def require_unused(self) -> None:
-        """A run.json of ours, and its manifest, may be left of a start that was killed."""
+        """Raises if a new run would overwrite files.
+
+        A run.json of ours, and its manifest, may be left of a start that was killed.
+        """
         names = ["config.yaml", "metrics.csv", "checkpoints", "evaluation"]
         if not self._is_begun():
             names += ["run.json", "manifest.csv"]
@@ -177,7 +180,7 @@ class RunFolder:
         return settings_of(self.config())
 
     def kept_settings(self) -> Settings:
-        """What this run began with, where a default has changed since."""
+        """Returns what this run began with, where a default has changed since."""
         return kept_settings(self.settings(), self.info())
 
     def write(self, config: Config, info: dict[str, Any]) -> None:
@@ -189,7 +192,7 @@ class RunFolder:
         write_json(self.path / "run.json", self.info() | facts)
 
     def logged_rows(self) -> list[dict[str, float]]:
-        """The rows of metrics.csv, without their empty cells."""
+        """Returns the rows of metrics.csv, without their empty cells."""
         if not self.metrics.exists():
             return []
         text = self.metrics.read_text(encoding="utf-8")
@@ -235,21 +238,25 @@ class RunFolder:
             shutil.rmtree(draft.path, ignore_errors=True)
 
     def original(self) -> Path | None:
-        """The folder that this is a copy of, if that still is the same W&B run."""
+        """Returns the folder that this is a copy of, if that still is the same W&B run."""
         info = self.info()
         other = RunFolder(Path(info.get("folder", self.path)))
         is_other = other.exists() and not other.path.samefile(self.path)
         return other.path if is_other and other.info()["wandb_id"] == info["wandb_id"] else None
 
     def finished(self, split: str | None = None) -> bool:
-        """Whether the last step has been scored on this split, or on the one that the run names."""
+        """Returns whether the last step has been scored on this split, or on the one that the run
+        names.
+        """
         if not self.exists():
             return False
         trainer = self.config().trainer
         return self._scored_length(split or trainer.evaluate_on) == trainer.max_steps
 
     def _scored_length(self, split: str) -> int | None:
-        """The `trainer.max_steps` of the run when it ended with the evaluation on this split."""
+        """Returns the `trainer.max_steps` of the run when it ended with the evaluation on this
+        split.
+        """
         folder = self.evaluation_on(split)
         if not (folder / "meta.json").is_file():
             return None
@@ -293,18 +300,18 @@ def write_config(path: Path, config: Config) -> None:
 
 
 def run_name(config: Config) -> str:
-    """The name of a run's folder, unless one is given."""
+    """Returns the name of a run's folder, unless one is given."""
     return f"{model_name(config.model)}-seed{config.seed}"
 
 
 def unused_path(path: Path) -> Path:
-    """The path itself, or else the first of PATH-2, PATH-3 and so on that does not exist."""
+    """Returns the path itself, or else the first of PATH-2, PATH-3 and so on that does not exist."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return next(place for place in itertools.chain([path], numbered) if not place.exists())
 
 
 def runs_below(folder: Path) -> list[RunFolder]:
-    """Every run folder at or below this one, in the order of their paths."""
+    """Returns every run folder at or below this one, in the order of their paths."""
     runs = []
     for place, children, _ in os.walk(folder):
         run = RunFolder(Path(place))

@@ -135,7 +135,7 @@ def _moved(records: list[Record], old: str, new: str) -> list[Record]:
 
 
 def _with_findings(stored: StoredData | None, info: dict[str, Any]) -> StoredData | None:
-    """The guesses by which the records were made are still shown."""
+    """Restores the guesses by which the records were made, so that they are still shown."""
     if stored:
         stored.found.guesses |= info.get("data", {}).get("guesses", {})
     return stored

@@ -11,7 +11,7 @@ _CONTRASTS = (("full_fixed", "full"), ("feature", "full"), ("spatial", "full"))
 
 
 def usual_contrasts(arms: list[str]) -> list[tuple[str, str]]:
-    """Those of the paper's claims that these arms can test."""
+    """Returns those of the paper's claims that these arms can test."""
     return [pair for pair in _CONTRASTS if {*pair} <= {*arms}]
 
 
@@ -22,7 +22,7 @@ def in_paper_order(names: list[str]) -> list[str]:
 
 
 def paper_group(a: str, b: str) -> str:
-    """The four groups of the paper's Tables 2 to 5."""
+    """Returns the four groups of the paper's Tables 2 to 5."""
     if not {a, b} <= {*VARIANTS}:
         return "other"
     if b not in _LEARN_ALPHA:

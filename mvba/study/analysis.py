@@ -99,7 +99,10 @@ def analyse(
 
 
 def _with_points(comparisons: pd.DataFrame) -> pd.DataFrame:
-    """A point is a hundredth of a score that is at most 1. Other scores have none."""
+    """Adds the gains in points.
+
+    A point is a hundredth of a score that is at most 1, and other scores have none.
+    """
     gains = comparisons.reindex(columns=list(_POINTS.values())).astype(float)
     has_points = comparisons["metric"].map(is_share).astype(bool)
     points = {name: (100 * gains[gain]).where(has_points) for name, gain in _POINTS.items()}
@@ -113,7 +116,10 @@ def _finite(table: pd.DataFrame) -> pd.DataFrame:
 def _seed_rows(
     seeds: pd.DataFrame, metric: str, pairs: list[tuple[str, str]], plan: Plan, primary: bool
 ) -> list[Row]:
-    """Holm's family is the planned contrasts, run or not; or else this metric's other pairs."""
+    """Tests each pair of arms over seeds.
+
+    Holm's family is the planned contrasts, run or not; or else this metric's other pairs.
+    """
     table = seeds.dropna(subset="seed").pivot(index="seed", columns="arm", values=metric)
     usable = [p for p in pairs if {*p} <= {*table} and len(table[list(p)].dropna()) > 1]
     planned = [pair for pair in plan.contrasts if primary and pair in usable]
@@ -151,7 +157,9 @@ def _flag_limits(rows: list[Row], arms: dict[str, list[RunScores]], plan: Plan) 
 def _image_rows(
     arms: dict[str, list[RunScores]], metric: str, pairs: list[tuple[str, str]], plan: Plan
 ) -> list[Row]:
-    """One checkpoint against one: those of the lowest seed that both arms have, if any."""
+    """Tests one checkpoint against one over images: those of the lowest seed that both arms have,
+    if any.
+    """
     rows = []
     order = list(arms)
     for a, b in (sorted(pair, key=order.index) for pair in pairs):
@@ -167,7 +175,10 @@ def _image_rows(
 
 
 def _summary(arms: dict[str, list[RunScores]], seeds: pd.DataFrame) -> pd.DataFrame:
-    """The spread is over seeds (ddof 1) where an arm has several, else over images (ddof 0)."""
+    """Returns each arm's means.
+
+    The spread is over seeds (ddof 1) where an arm has several, else over images (ddof 0).
+    """
     rows = []
     for arm, runs in arms.items():
         several = len(runs) > 1

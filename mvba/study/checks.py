@@ -58,7 +58,7 @@ def check_search(config: StudyConfig, cells: Sequence[Cell]) -> None:
 def check_arms(
     config: StudyConfig, cells: Sequence[Cell], plan: Plan, begun: Collection[str]
 ) -> None:
-    """An arm's own option must act in that arm, and two arms that are contrasted must differ.
+    """Raises unless an arm's own options act in that arm, and two arms that are contrasted differ.
 
     Cells that have `begun` must go on, so a contrast of theirs gets only a note.
     """

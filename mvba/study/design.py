@@ -48,7 +48,7 @@ class Cell:
 
 
 def arm_overrides(config: StudyConfig, with_files: bool = True) -> dict[str, Settings]:
-    """What each arm sets. An arm that is named after a variant is that variant.
+    """Returns what each arm sets. An arm that is named after a variant is that variant.
 
     `config: NAME` in an arm brings in a config file. Without `with_files`, only the classes that
     it names count, since those are still the arm's own choice.
@@ -85,7 +85,7 @@ def _refuse_own_postprocessing(settings: Settings, where: str) -> None:
 
 
 def _combinations(grid: Mapping[str, Any], option: str) -> list[dict[str, Any]]:
-    """Each combination of the values of `study.axes` or `study.search`."""
+    """Returns each combination of the values of `study.axes` or `study.search`."""
     for key, values in grid.items():
         require(isinstance(values, list) and values, f"{option}: {key} needs a list of values")
         require(key != "seed", f"{option}: use study.seeds for seeds")
@@ -95,7 +95,7 @@ def _combinations(grid: Mapping[str, Any], option: str) -> list[dict[str, Any]]:
 
 
 def _suffix(point: Mapping[str, Any]) -> str:
-    """What a point on the axes, or a candidate of the search, adds to an arm's name."""
+    """Returns what a point on the axes, or a candidate of the search, adds to an arm's name."""
     suffix = ""
     for spelled, given in point.items():
         ((key, value),) = checked({spelled: given}).items()

@@ -13,7 +13,9 @@ from mvba.study.scores import RunScores
 
 
 def baselines_of(scores: RunScores) -> pd.DataFrame:
-    """What each baseline scores on the evaluation's test set, with a column for each metric."""
+    """Returns what each baseline scores on the evaluation's test set, with a column for each
+    metric.
+    """
 
     def read(name: str) -> pd.DataFrame:
         if scores.folder is None or not (scores.folder / name).is_file():
@@ -36,7 +38,7 @@ def baselines_of(scores: RunScores) -> pd.DataFrame:
 def best_baselines(
     runs: Sequence[RunScores], metric: str, lower_is_better: Collection[str]
 ) -> pd.DataFrame:
-    """Every baseline that any arm had beside it.
+    """Returns every baseline that any arm had beside it.
 
     Arms may differ in their slots and backbone, and so may their baselines. Of those that share a
     name, the best is kept.
@@ -54,7 +56,10 @@ def best_baselines(
 
 
 def history_of(scores: RunScores) -> pd.DataFrame:
-    """The logged rows, by step. Validation scores that had other post-processing are left out."""
+    """Returns the logged rows, by step.
+
+    Validation scores that had other post-processing are left out.
+    """
     assert scores.folder is not None
     history = pd.read_csv(scores.folder / "history.csv", index_col="step")
     trained = scores.meta["trained"]["config"]
@@ -73,7 +78,7 @@ def history_of(scores: RunScores) -> pd.DataFrame:
 
 
 def examples_of(scores: RunScores) -> dict[str, Any]:
-    """The arrays of the pictures."""
+    """Returns the arrays of the pictures."""
     assert scores.folder is not None
     with np.load(scores.folder / "examples.npz") as file:
         arrays = dict(file)

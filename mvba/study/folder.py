@@ -40,7 +40,10 @@ class StudyFolder:
         return RunFolder(self.path / "cells" / cell.name)
 
     def log(self, cell: Cell, kind: str = "log") -> Path:
-        """`log` is its output and `yaml` its config. `failed` or `diverged` says why it ended."""
+        """Returns a file of a cell: `log` is its output and `yaml` its config.
+
+        `failed` or `diverged` says why it ended.
+        """
         return self.path / "logs" / f"{cell.name}.{kind}"
 
     def info(self) -> dict[str, Any]:
@@ -61,11 +64,14 @@ class StudyFolder:
         return config
 
     def kept_settings(self) -> Settings:
-        """What this study began with, where a default has changed since."""
+        """Returns what this study began with, where a default has changed since."""
         return kept_settings(settings_of(self.config()), self.info()) if self.exists() else {}
 
     def number(self, cells: list[Cell]) -> list[str]:
-        """A cell keeps its number for ever; new ones follow. Returns all names, by number."""
+        """Numbers the cells, and returns all names by number.
+
+        A cell keeps its number for ever, and new ones follow.
+        """
         names = list(dict.fromkeys([*self.info()["cells"], *(cell.name for cell in cells)]))
         numbers = {name: number for number, name in enumerate(names)}
         for cell in cells:
@@ -73,7 +79,7 @@ class StudyFolder:
         return names
 
     def write(self, config: StudyConfig, cells: list[Cell], plan: Plan) -> None:
-        """Call it with the folder locked."""
+        """Saves the study's config and plan. Call it with the folder locked."""
         info = self.info()
         analysis = [plan.metric, [list(pair) for pair in plan.contrasts], plan.margin]
         if info["analysis"] not in (None, analysis):

@@ -86,7 +86,7 @@ def run_cells(
 
 
 def side_by_side(configs: list[Config], memories: list[int]) -> int:
-    """How many cells to run at once on GPUs with these many bytes.
+    """Returns how many cells to run at once on GPUs with these many bytes.
 
     A small cell leaves its GPU idle while it starts and writes its report, so up to four share one.
     What a larger cell needs is unknown.
@@ -101,7 +101,7 @@ def side_by_side(configs: list[Config], memories: list[int]) -> int:
 
 
 def is_small(config: Config) -> bool:
-    """Whether a cell is known to fit in `GPU_BYTES_PER_CELL`."""
+    """Returns whether a cell is known to fit in `GPU_BYTES_PER_CELL`."""
     model = config.model
     if model.backbone or custom_classes(model) or not model.slots or config.trainer.devices > 1:
         return False
@@ -109,7 +109,7 @@ def is_small(config: Config) -> bool:
 
 
 def _gpus() -> dict[str, int]:
-    """Each one's name in CUDA_VISIBLE_DEVICES, and its memory."""
+    """Returns each GPU's memory, by its name in CUDA_VISIBLE_DEVICES."""
     import torch  # slow to import
 
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")

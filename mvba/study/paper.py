@@ -80,7 +80,7 @@ def paper_table(analysis: Analysis) -> PaperTable:
 
 
 def _with_raw_rows(table: pd.DataFrame, metrics: list[str]) -> pd.DataFrame:
-    """Below each row, adds one with its raw scores."""
+    """Adds below each row one with its raw scores."""
     rows: dict[str, pd.Series] = {}
     for name, scores in table.iterrows():
         refined = scores.reindex(metrics)

@@ -26,7 +26,7 @@ class SharedPostprocessing:
 
 
 def steps_of(scores: RunScores) -> list[str]:
-    """The post-processing that an evaluation had."""
+    """Returns the post-processing that an evaluation had."""
     if not scores.meta:
         return []
     options = config_from(scores.meta["config"]).postprocess
@@ -38,7 +38,9 @@ def _follows_objects(scores: RunScores) -> bool:
 
 
 def with_same_postprocessing(inputs: Sequence[RunScores], name: str | None) -> SharedPostprocessing:
-    """`name` is what `--postprocess` says. Under none, raw scores take the refined ones' place.
+    """Gives all inputs the same post-processing, or raises.
+
+    `name` is what `--postprocess` says. Under none, raw scores take the refined ones' place.
 
     Evaluations that were refined alike, and that hold no raw scores, can be compared as they are.
     """
@@ -86,7 +88,10 @@ def as_scored(inputs: Sequence[RunScores]) -> SharedPostprocessing:
 
 
 def _unlike_pair(runs: Sequence[RunScores]) -> tuple[RunScores, RunScores] | None:
-    """A model that does not follow objects is always linked, so relinking counts for the others."""
+    """Returns two runs that differ in post-processing, if any do.
+
+    A model that does not follow objects is always linked, so relinking counts for the others.
+    """
 
     def on_images(scores: RunScores) -> list[str]:
         return [step for step in steps_of(scores) if step != RELINKING]
@@ -100,7 +105,7 @@ def _unlike_pair(runs: Sequence[RunScores]) -> tuple[RunScores, RunScores] | Non
 
 
 def _raw_columns(table: pd.DataFrame, prefix: str = "") -> dict[str, str]:
-    """Each column of raw scores, and the column that has them refined."""
+    """Returns each column of raw scores, and the column that has them refined."""
     start = prefix + RAW
     return {name: prefix + name.removeprefix(start) for name in table if name.startswith(start)}
 

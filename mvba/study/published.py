@@ -36,7 +36,7 @@ class Beside(NamedTuple):
 
 
 def read_published(folder: Path) -> PaperResults:
-    """From published_scores/VARIANT.csv and published_training_loss.csv."""
+    """Reads published_scores/VARIANT.csv and published_training_loss.csv."""
     files = {name: folder / "published_scores" / f"{name}.csv" for name in VARIANTS}
     losses = folder / "published_training_loss.csv"
     for file in [*files.values(), losses]:
@@ -49,7 +49,10 @@ def read_published(folder: Path) -> PaperResults:
 
 
 def loss_by_epoch(run: Path) -> pd.Series:
-    """The mean over each whole epoch. A row of metrics.csv is the mean since the row before."""
+    """Returns the mean loss of each whole epoch.
+
+    A row of metrics.csv is the mean since the row before.
+    """
     rows = pd.read_csv(run / "metrics.csv").dropna(subset="train/loss")
     steps = rows["step"].diff().fillna(rows["step"])
     epoch = ((rows["step"] - 1) // EPOCH + 1).rename("epoch")

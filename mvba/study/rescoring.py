@@ -31,7 +31,8 @@ def evaluations_on_same_images(runs: Sequence[tuple[RunFolder, Config]]) -> list
 
 
 def evaluation_for(run: RunFolder, config: Config, left_out: Collection[str] = ()) -> Path:
-    """The folder of an evaluation of this run's last step, with the post-processing of `config`.
+    """Returns the folder of an evaluation of this run's last step, with the post-processing of
+    `config`.
 
     It leaves out just the test images named `left_out`, and those that the run trained on.
     """
@@ -58,7 +59,7 @@ def _left_out(evaluation: Path) -> set[str]:
 
 
 def _scored(evaluation: Path) -> set[str]:
-    """The names of its test images, or of its videos."""
+    """Returns the names of its test images, or of its videos."""
     return set(pd.read_csv(evaluation / "per_image.csv", dtype=str).get("file", ()))
 
 

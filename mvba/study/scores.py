@@ -59,7 +59,10 @@ def with_runs_below(paths: Sequence[Path]) -> list[Path]:
 
 
 def read_inputs(paths: Sequence[Path], metrics: Collection[str]) -> list[RunScores]:
-    """Pairs rows by the images that they name, unless some input has only an `index`."""
+    """Reads the scores of each input.
+
+    Rows pair by the images that they name, unless some input has only an `index`.
+    """
     inputs = [scores for path in paths for scores in _read(path, metrics)]
     by_image = [scores for scores in inputs if scores.key]
     # Evaluations of one test set have the same index, and maybe other paths.
@@ -183,7 +186,7 @@ def _key_column(table: Table, prefers_index: bool) -> str | None:
 
 
 def _index(table: Table, key: str) -> pd.Index:
-    """Whole numbers, or else the names of files."""
+    """Returns a column as whole numbers, or else as the names of files."""
     try:
         return pd.Index(table.whole_numbers(key), name="index")
     except InputError:

@@ -7,7 +7,7 @@ from scipy import stats
 
 
 def by_arm(runs: Sequence[tuple[str, pd.DataFrame]]) -> pd.DataFrame:
-    """Means over seeds, with the drop's 95% t interval."""
+    """Returns each arm's means over seeds, with the drop's 95% t interval."""
     table = pd.concat([own.assign(arm=arm) for arm, own in runs])
     groups = table.groupby(["arm", "shift", "metric"], sort=False)
     means = groups[["base", "shifted", "drop"]].mean().assign(seeds=groups.size())

@@ -60,7 +60,7 @@ def _paired(a: Values, b: Values, lower_is_better: bool, ddof: int) -> tuple[Row
 
 
 def _gain(gains: Values) -> Row:
-    """The mean gain in the metric's own units, with its t interval."""
+    """Returns the mean gain in the metric's own units, with its t interval."""
     n = len(gains)
     mean = float(gains.mean()) + 0.0 if n else 0.0
     half = (
@@ -78,7 +78,10 @@ def _gain_percent(gain: Values, a: Values, axis: int) -> Values:
 
 
 def by_image(a: Values, b: Values, lower_is_better: bool) -> Row:
-    """The paper's analysis. Cohen's d has ddof 0, and the interval is a seeded bootstrap's."""
+    """Compares two models over images, as the paper does.
+
+    Cohen's d has ddof 0, and the interval is a seeded bootstrap's.
+    """
     row, a, gain = _paired(a, b, lower_is_better, ddof=0)
     low = -math.inf
     high = math.inf
@@ -103,7 +106,7 @@ def by_image(a: Values, b: Values, lower_is_better: bool) -> Row:
 
 
 def by_seed(a: Values, b: Values, lower_is_better: bool, margin: float, family: int) -> Row:
-    """A paired t interval, and what these seeds can show in a family of that many tests.
+    """Returns a paired t interval, and what these seeds can show in a family of that many tests.
 
     Percentages are of |mean(a)|. Detectable effect and equivalence use the level 5% / family,
     the strictest of Holm's steps.
@@ -129,7 +132,9 @@ def by_seed(a: Values, b: Values, lower_is_better: bool, margin: float, family: 
 
 
 def power(effect: float, n: int, level: float) -> float:
-    """Of a two-sided paired t-test, to find an effect of that many standard deviations."""
+    """Returns the power of a two-sided paired t-test to find an effect of that many standard
+    deviations.
+    """
     critical = stats.t.isf(level / 2, n - 1)
     shift = effect * math.sqrt(n)
     return 1.0 if shift > 4 * critical + 10 else float(stats.nct.sf(critical, n - 1, shift))
@@ -137,20 +142,20 @@ def power(effect: float, n: int, level: float) -> float:
 
 @lru_cache
 def detectable_effect(n: int, level: float) -> float:
-    """The smallest effect that n pairs find 80% of the time, in standard deviations."""
+    """Returns the smallest effect that n pairs find 80% of the time, in standard deviations."""
     highest = 2 * stats.t.isf(level / 2, n - 1) + 2
     return float(optimize.brentq(lambda e: power(e, n, level) - POWER, 0, highest / math.sqrt(n)))
 
 
 def seeds_needed(effect: float, level: float) -> float:
-    """The fewest pairs that find this effect 80% of the time; infinite beyond 100,000."""
+    """Returns the fewest pairs that find this effect 80% of the time; infinite beyond 100,000."""
     counts = range(2, _MOST_SEEDS + 1)
     index = bisect.bisect_left(counts, True, key=lambda n: power(effect, n, level) >= POWER)
     return counts[index] if index < len(counts) else math.inf
 
 
 def verdict(row: Row) -> str:
-    """Of b against a, from a `by_seed` row with its `p_holm`."""
+    """Returns the verdict on b against a, from a `by_seed` row with its `p_holm`."""
     if row["p_holm"] <= ALPHA:
         side = "better" if row["improvement_percent"] > 0 else "worse"
         return f"{side}, but within the margin" if row["equivalent"] else side

@@ -84,7 +84,10 @@ class GraphedModule(MVBAModule):
         super().teardown(stage)
 
     def _trials(self, batch: ImageBatch) -> list[Tensors]:
-        """Each has other scenes, noise, step and rates. A frozen one would show."""
+        """Returns the arguments of trial steps.
+
+        Each has other scenes, noise, step and learning rates, so that a frozen one would show.
+        """
         options = self.config.optimizer
         trials = []
         for turns, (step, rate_share) in enumerate(_TRIALS):

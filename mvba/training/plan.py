@@ -50,7 +50,10 @@ def has_work(folder: RunFolder, config: Config, may_extend: bool) -> bool:
 
 
 def _require_same_data(folder: RunFolder, stored: DataOptions, asked: DataOptions) -> None:
-    """A finished run stays finished when its data has been removed, but not when it is other."""
+    """Raises if a run's data has changed.
+
+    A finished run stays finished when its data has been removed, but not when it is other.
+    """
     is_removed = asked.root == stored.root and asked.root and not Path(asked.root).exists()
     if not (asked.is_synthetic or is_removed):
         from mvba.storage.run_data import require_kept_data  # slow to import
@@ -59,7 +62,7 @@ def _require_same_data(folder: RunFolder, stored: DataOptions, asked: DataOption
 
 
 def provenance() -> dict[str, object]:
-    """The versions of the software that runs now."""
+    """Returns the versions of the software that runs now."""
     versions = {"python": platform.python_version()}
     for name in ("mvba", "torch", "lightning", "numpy", "pillow", "wandb"):
         try:

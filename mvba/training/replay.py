@@ -69,7 +69,10 @@ class Snapshot:
         self.buffers = {part: dict(part._buffers) for part in model.modules()}
 
     def _groups(self) -> dict[str, list[Tensor]]:
-        """Each learning rate's weights are compared apart, or large steps would hide others."""
+        """Groups the tensors that a step changes.
+
+        Each learning rate's weights are compared apart, or large steps would hide others.
+        """
         groups = {"buffers": list(self.model.buffers())}
         for number, group in enumerate(self.optimizer.param_groups, 1):
             groups[f"weights of group {number}"] = group["params"]
@@ -80,7 +83,7 @@ class Snapshot:
 
     @torch.no_grad()
     def changes(self) -> Tensors:
-        """How each group of tensors has changed since the snapshot."""
+        """Returns how each group of tensors has changed since the snapshot."""
         return {
             name: torch.cat([(x.float() - self.values.get(x, 0)).flatten() for x in group])
             for name, group in self._groups().items()
@@ -142,7 +145,7 @@ class _Expectation(NamedTuple):
 
 
 def _outcome(step: Step, arguments: Tensors, seed: int, before: Snapshot) -> Tensors:
-    """The losses of one step, and the changes that it made."""
+    """Takes one step, and returns its losses and the changes that it made."""
     before.restore()
     torch.manual_seed(seed)
     results = step(arguments) | before.changes()

@@ -50,7 +50,8 @@ def requested(
 
 
 def folder_of_wandb_id() -> RunFolder | None:
-    """The folder of the run that WANDB_RUN_ID names, as a sweep's agent sets it for each trial.
+    """Returns the folder of the run that WANDB_RUN_ID names, as a sweep's agent sets it for each
+    trial.
 
     A trial that is queued again has the same id, and so finds its checkpoint.
     """
@@ -69,7 +70,10 @@ def _resumed(source: Resume, given: Settings, files: Files, allow_imports: bool)
 def _begun(
     given: Settings, files: Files, out: Path | None, allow_imports: bool, scratch: Path
 ) -> Request:
-    """The command names a whole experiment. It goes on if it was given before."""
+    """Returns the request of a command that names a whole experiment.
+
+    It goes on if it was given before.
+    """
     folder = RunFolder(out) if out else folder_of_wandb_id()
     if folder and folder.exists():
         kept = folder.kept_settings()
@@ -91,7 +95,7 @@ def _begun(
 
 
 def _address_of_trial() -> Address | None:
-    """Where a sweep's trial has its checkpoint, if it began on another machine."""
+    """Returns where a sweep's trial has its checkpoint, if it began on another machine."""
     names = ("WANDB_ENTITY", "WANDB_PROJECT", "WANDB_RUN_ID")
     if not all(os.environ.get(name) for name in (*names, "WANDB_SWEEP_ID")):
         return None

@@ -55,7 +55,10 @@ def open_resume(source: str | Path, out: Path | None, fork: bool, scratch: Path)
 
 
 def from_wandb(address: Address, out: Path | None, fork: bool, scratch: Path) -> Resume:
-    """The latest checkpoint goes on in the same W&B run. Any other version is a fork."""
+    """Resumes from a W&B artifact.
+
+    The latest checkpoint goes on in the same W&B run. Any other version is a fork.
+    """
     source = _unpacked(download(address).folder / "last.ckpt", scratch, str(address))
     is_latest = address.version == "latest"
     if fork or not is_latest:
@@ -93,7 +96,9 @@ def _from_folder(run: RunFolder, out: Path | None, fork: bool) -> Resume:
 def _fork_at(
     source: RunFolder, out: Path | None, foreign_name: str | None, is_fixed: bool
 ) -> Resume:
-    """The same command again goes on in `out`, as a job that was queued again needs.
+    """Starts a new run from a checkpoint.
+
+    The same command again goes on in `out`, as a job that was queued again needs.
 
     A source that `is_fixed` always has the same step, so a fork of another step is another run.
     """
@@ -146,7 +151,7 @@ def _unpacked(file: Path, scratch: Path, name: str) -> RunFolder:
 
 
 def _best_step(rows: list[dict[str, Any]]) -> int | None:
-    """The step of the lowest validation loss. Of two equal ones, the later is kept."""
+    """Returns the step of the lowest validation loss. Of two equal ones, the later is kept."""
     validated = [row for row in reversed(rows) if "val/loss" in row]
     return int(min(validated, key=lambda row: row["val/loss"])["step"]) if validated else None
 

@@ -288,7 +288,10 @@ class TrainingRun:
             warn(f"training without a GPU: {reason}")
 
     def _keep_manifest(self, folder: RunFolder, stored: StoredData, info: dict[str, Any]) -> None:
-        """A run of an older release gets one too, unless a file of that name is in the way."""
+        """Saves the manifest in the run's folder.
+
+        A run of an older release gets one too, unless a file of that name is in the way.
+        """
         is_in_the_way = folder.exists() and folder.manifest.exists()
         if self.config.data.root is None or "manifest" in info or is_in_the_way:
             return

@@ -46,7 +46,10 @@ class WandbSync:
             self._uploader = self.wandb_run.uploader(files, self.config.trainer.checkpoint_minutes)
 
     def _send_missing(self, rows: list[Mapping[str, float]], sent: int) -> None:
-        """`sent` is the last step that W&B is known to have whole. A server is asked instead."""
+        """Sends W&B the rows after `sent`, the last step that it is known to have whole.
+
+        Online, the server is asked for that step.
+        """
         if self.wandb_run.is_online:
             on_server = self.wandb_run.last_step_on_server()
             if on_server != sent:  # a kill may have come between two values of that step
@@ -97,7 +100,10 @@ class WandbSync:
 
 
 def best_values(rows: Rows) -> dict[str, Any]:
-    """best/val/NAME, over the whole run. W&B's own summaries start afresh at an offline resume."""
+    """Returns best/val/NAME over the whole run.
+
+    W&B's own summaries start afresh at an offline resume.
+    """
     best: dict[str, float] = {}
     for key, value in (item for row in rows for item in row.items()):
         stage, _, name = key.partition("/")

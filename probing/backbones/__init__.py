@@ -24,7 +24,9 @@ def open_backbone(
     weights_key: str | None = None,
     to_answer: bool = False,
 ) -> Backbone:
-    """A module is never changed: `weights` go into a copy of it.
+    """Wraps a name, a folder or a module as a backbone.
+
+    A module is never changed: `weights` go into a copy of it.
 
     With `to_answer`, a vision-language model is opened whole, and not for its vision tower.
     """
@@ -51,7 +53,10 @@ def open_backbone(
 def _open(
     source: str | Path, layers: Sequence[str] | None, weights: Weights | None, to_answer: bool
 ) -> Backbone:
-    """timm and transformers are imported only for a model of theirs: each takes seconds."""
+    """Loads a model with its library.
+
+    timm and transformers are imported only for a model of theirs: each takes seconds.
+    """
     require(isinstance(source, str | Path), "the backbone must be a name, a folder or an nn.Module")
     name = str(source)
     path = Path(source).expanduser()

@@ -23,7 +23,7 @@ class Answerer(Backbone):
         return self.module.score(images, prompts, answers)  # type: ignore[operator]
 
     def layer_paths(self, wanted: Sequence[str] | None) -> dict[str, str]:
-        """The name of each layer's module."""
+        """Returns the name of each layer's module."""
         known = self.submodules()
         for layer in wanted or []:
             require(
@@ -33,11 +33,11 @@ class Answerer(Backbone):
         return {layer: layer for layer in wanted or top_layers(self.module)}
 
     def text_start(self) -> int | None:
-        """Where the text after the image began in the last prompt, if the model can tell."""
+        """Returns where the text after the image began in the last prompt, if the model can tell."""
         return None
 
     def caption_likelihoods(self, images: Tensor, prompts: list[str], captions: list[str]) -> Any:
-        """The log-likelihood for each word, so that a longer caption is not less likely."""
+        """Returns the log-likelihood for each word, so that a longer caption is not less likely."""
         totals = torch.as_tensor(self.log_likelihoods(images, prompts, captions)).cpu()
         return totals / torch.tensor([max(1, len(caption.split())) for caption in captions])
 
@@ -50,7 +50,7 @@ class Answerer(Backbone):
     def _checked(
         self, method: Callable[..., Any], images: Tensor, prompts: list[str], answers: list[str]
     ) -> Tensor:
-        """B x answers, on the CPU."""
+        """Calls a scoring method, and returns its checked result as B x answers, on the CPU."""
         try:
             with torch.no_grad(), exact_float32(), evaluating(self.module):
                 scores = method(images.to(self.device), prompts, answers)

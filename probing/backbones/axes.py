@@ -24,7 +24,9 @@ class Axes(NamedTuple):
 def find_axes(
     outputs: Mapping[str, Tensor], run: Outputs, inputs: Tensor, model: str, stated: int | None
 ) -> dict[str, Axes]:
-    """For each output of a square batch. `run` makes them, and `stated` is the library's word.
+    """Finds the axis of channels in each output of a square batch.
+
+    `run` makes the outputs, and `stated` is what their library says.
 
     The places' axes are the two that are equal. Where that does not tell, they are those that grow
     with a wider image. Tokens that do not grow, such as slots, come before their channels.
@@ -75,5 +77,5 @@ def _is_unclear(output: Tensor) -> bool:
 
 
 def as_tokens(output: Tensor, channels: int) -> Tensor:
-    """B x N x C."""
+    """Reshapes an output to B x N x C."""
     return output.movedim(channels, -1).reshape(len(output), -1, output.shape[channels])

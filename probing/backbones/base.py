@@ -36,12 +36,12 @@ class DualEncoder(NamedTuple):
 
 
 def stacked(pictures: Sequence[Image.Image], side: int) -> Tensor:
-    """Stretched to a square, as B x 3 x H x W in [0, 1]."""
+    """Stretches pictures to a square, and stacks them as B x 3 x H x W in [0, 1]."""
     return as_floats(torch.from_numpy(np.stack([fit_image(x, side) for x in pictures])))
 
 
 def from_map(features: Tensor) -> Activation:
-    """B x C x h x w."""
+    """Makes an activation from a feature map B x C x h x w."""
     return Activation(features.flatten(2).mT)
 
 
@@ -65,11 +65,12 @@ class Backbone:
         self.module = module
 
     def activations(self, inputs: Tensor) -> dict[str, Activation]:
-        """Normalised images B x 3 x H x W -> every layer, in order of depth."""
+        """Returns every layer in order of depth, for normalised images B x 3 x H x W."""
         raise NotImplementedError
 
     def activations_and_masks(self, inputs: Tensor) -> tuple[dict[str, Activation], Tensor | None]:
-        """The masks are those of the last layer of slots, B x K x h x w; or labels, B x h x w.
+        """Returns the layers, and the masks of the last layer of slots as B x K x h x w, or as
+        labels B x h x w.
 
         Both must come from one pass, since a second may put the objects into other slots.
         """
@@ -93,15 +94,18 @@ class Backbone:
         self.notes = list(dict.fromkeys([*self.notes, text]))
 
     def to_the_end(self) -> "Backbone":
-        """The same model, read up to its last layer, whichever layers were asked for."""
+        """Returns the same model, read up to its last layer, whichever layers were asked for."""
         return self
 
     def masks(self, images: Tensor) -> Tensor | None:
-        """The model's segments, if it has any: B x K x h x w, or labels B x h x w."""
+        """Returns the model's segments, if it has any: B x K x h x w, or labels B x h x w."""
         return None
 
     def dual_encoder(self, task: str, side: int) -> DualEncoder:
-        """A module of the user's has `encode_image` and `encode_text`, and gets this `side`."""
+        """Returns the model's image and text towers.
+
+        A module of the user's has `encode_image` and `encode_text`, and gets this `side`.
+        """
         module: Any = self.module
         require(
             hasattr(module, "encode_image") and hasattr(module, "encode_text"),
@@ -124,7 +128,7 @@ class Backbone:
         return DualEncoder(module, image, text, side)
 
     def settings(self) -> object:
-        """Whatever changes the features, besides weights, code and the attributes above."""
+        """Returns whatever changes the features, besides weights, code and the attributes above."""
         return None
 
     @property
@@ -132,11 +136,14 @@ class Backbone:
         return next(self.module.parameters(), torch.empty(0)).device
 
     def run(self, images: Tensor) -> dict[str, Activation]:
-        """`activations` of float images in [0, 1]."""
+        """Returns the `activations` of float images in [0, 1]."""
         return self._call(self._with_named_submodules, images)
 
     def _with_named_submodules(self, inputs: Tensor) -> dict[str, Activation]:
-        """Where layers and submodules are named together, they stay in the user's order."""
+        """Returns the activations, with those of any named submodules.
+
+        Where layers and submodules are named together, they stay in the user's order.
+        """
         known = self.submodules() if self.named_submodules else {}
         parts = {name: known[name] for name in self.named_submodules if name in known}
         if not parts:
@@ -160,7 +167,7 @@ class Backbone:
         return layers
 
     def slots_and_masks(self, images: Tensor) -> tuple[str, Tensor, Tensor | None]:
-        """The name of the last layer of slots, its slots, and their masks if there are any."""
+        """Returns the name of the last layer of slots, its slots, and their masks if there are any."""
         activations, masks = self._call(self.activations_and_masks, images)
         layers = {name: x.patches for name, x in activations.items() if x.are_slots}
         require(
@@ -172,7 +179,7 @@ class Backbone:
         return name, slots, masks
 
     def embed(self, images: Tensor, readout: str) -> dict[str, Tensor]:
-        """A float32 vector for each image and layer, on the CPU."""
+        """Returns a float32 vector for each image and layer, on the CPU."""
         layers = self.run(images)
         have_cls = [layer.cls is not None for layer in layers.values()]
         require(
@@ -226,7 +233,7 @@ class Backbone:
         return sorted(self.order) != list(self.order)
 
     def untrained(self, seed: int) -> "Backbone":
-        """The same architecture with random weights."""
+        """Returns the same architecture with random weights."""
         twin = copy.copy(self)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)

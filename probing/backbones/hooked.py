@@ -117,7 +117,8 @@ class Hooked(Backbone):
         return Activation(tokens, are_slots=are_slots)
 
     def _are_slots(self, name: str, count: int, axes: Axes) -> bool:
-        """Slots are a few tokens whose number does not grow with the image.
+        """Returns whether an output is slots: a few tokens whose number does not grow with the
+        image.
 
         Where the model takes one size alone, a layer's name tells, or a count that no grid has.
         """
@@ -170,13 +171,16 @@ def _may_have_extra_tokens(outputs: Mapping[str, Tensor], axes: Mapping[str, Axe
 
 
 def _part(returned: object, name: str) -> Tensor | None:
-    """One entry of a dict or a Decomposition."""
+    """Returns one entry of a dict or a Decomposition."""
     part = returned.get(name) if isinstance(returned, Mapping) else getattr(returned, name, None)
     return part if isinstance(part, Tensor) else None
 
 
 def top_layers(module: nn.Module) -> list[str]:
-    """Direct children; for a list of modules, which is never called, its members."""
+    """Returns a module's direct children.
+
+    A list of modules is never called, so its members stand for it.
+    """
     names = []
     for name, child in module.named_children():
         is_list = isinstance(child, nn.ModuleList | nn.ModuleDict)

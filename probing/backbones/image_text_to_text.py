@@ -62,7 +62,7 @@ class ImageTextToText(Answerer):
         return self.module.config.to_json_string(), about_processor, transformers.__version__
 
     def layer_paths(self, wanted: Sequence[str] | None) -> dict[str, str]:
-        """The blocks of the language model."""
+        """Returns the blocks of the language model."""
         count = self.module.config.get_text_config().num_hidden_layers
         lists = [x for x in self.module.get_decoder().modules() if isinstance(x, nn.ModuleList)]
         blocks = next((blocks for blocks in lists if len(blocks) == count), None)
@@ -92,7 +92,7 @@ class ImageTextToText(Answerer):
     def caption_likelihoods(
         self, images: Tensor, prompts: list[str], captions: list[str]
     ) -> Tensor:
-        """The mean over each caption's tokens."""
+        """Returns the mean over each caption's tokens."""
         rows = []
         for image, prompt in zip(images, prompts, strict=True):
             of_tokens = self._after(image, prompt)
@@ -125,7 +125,10 @@ class ImageTextToText(Answerer):
         return of_tokens
 
     def _processed(self, image: Tensor, text: str) -> Any:
-        """Some processors, such as PaliGemma's, end the prompt with a line break themselves."""
+        """Runs the model's processor on a prompt.
+
+        Some processors, such as PaliGemma's, end the prompt with a line break themselves.
+        """
         pixels = (255 * image).round().byte().permute(1, 2, 0).cpu().numpy()
         tokenizer = self.processor.tokenizer
         has_start = tokenizer.bos_token and text.startswith(tokenizer.bos_token)
@@ -150,7 +153,7 @@ class ImageTextToText(Answerer):
         return str(self.processor.apply_chat_template(messages, add_generation_prompt=True))
 
     def _tokens(self, text: str, answer: str) -> Tokens:
-        """The answer's tokens as they would follow `text`."""
+        """Returns the answer's tokens as they would follow `text`."""
         encode = self.processor.tokenizer.encode
         space = "" if text[-1].isspace() else " "
         before = encode(text, add_special_tokens=False)
@@ -161,7 +164,9 @@ class ImageTextToText(Answerer):
 
     @contextmanager
     def _remembering(self, image: Tensor) -> Iterator[None]:
-        """The vision tower is most of the work, so it runs once for all questions on a picture."""
+        """Lets the vision tower, which is most of the work, run once for all questions on a
+        picture.
+        """
         owner = self.module.base_model
         if not hasattr(owner, "get_image_features"):
             yield

@@ -17,7 +17,10 @@ class Activation(NamedTuple):
 
 
 def read(layer: Activation, readout: str) -> Tensor:
-    """A layer that has no [CLS] gives its mean for `cls`."""
+    """Pools a layer's tokens into one vector.
+
+    A layer that has no [CLS] gives its mean for `cls`.
+    """
     if readout == "set":
         return set_readout(layer.patches.float())
     if readout == "slots":
@@ -28,7 +31,7 @@ def read(layer: Activation, readout: str) -> Tensor:
 
 
 def set_readout(slots: Tensor) -> Tensor:
-    """The mean and the covariance of each image's slots, B x K x D.
+    """Returns the mean and the covariance of each image's slots, B x K x D.
 
     Neither depends on the order of the slots. The mean is a bag of features, and the covariance
     says which features lie together in one slot.

@@ -48,14 +48,17 @@ def _stages(model: Any) -> list[str]:
 
 
 def _gives_maps(model: Any) -> bool:
-    """Whether it was made with `features_only`, and so returns its stages' maps."""
+    """Returns whether it was made with `features_only`, and so returns its stages' maps."""
     return hasattr(getattr(model, "feature_info", None), "out_indices") and not hasattr(
         model, "forward_head"
     )
 
 
 def adapt_timm(name: str, model: Any, layers: Sequence[str] | None) -> Backbone:
-    """Layers other than its own stages are read by hooks, with the same inputs and readout."""
+    """Wraps a timm model as a backbone.
+
+    Layers other than its own stages are read by hooks, with the same inputs and readout.
+    """
     named = set(layers or [])
     is_inner = not named <= set(_stages(model)) and named <= dict(model.named_modules()).keys()
     backbone: Backbone = Timm(name, model)

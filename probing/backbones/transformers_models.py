@@ -56,7 +56,7 @@ def open_transformers(
         )
 
     def read(keys: Any) -> list[str]:
-        """Those of the vision tower's layers."""
+        """Returns the keys that belong to the vision tower's layers."""
         return [
             key
             for key in keys
@@ -95,7 +95,7 @@ def adapt_transformers(name: str, model: Any, address: str, to_answer: bool) -> 
 
 
 def _fetch(kind: Any, address: str, **settings: Any) -> Any:
-    """What was downloaded before is used without asking the network."""
+    """Calls `from_pretrained`, and uses what was downloaded before without asking the network."""
     try:
         return kind.from_pretrained(
             address, local_files_only=True, trust_remote_code=False, **settings
@@ -105,7 +105,10 @@ def _fetch(kind: Any, address: str, **settings: Any) -> Any:
 
 
 def _saved_tokenizer(address: str) -> Any:
-    """AutoTokenizer would rebuild a user's own tokenizer by the rules of the model's family."""
+    """Loads a tokenizer as it was saved.
+
+    AutoTokenizer would build a user's own anew, by the rules of the model's family.
+    """
     settings = Path(address, "tokenizer_config.json")
     generic = transformers.PreTrainedTokenizerFast
     is_generic = settings.is_file() and read_json(settings).get("tokenizer_class") in (
@@ -120,7 +123,8 @@ def _arguments(module: nn.Module) -> list[str]:
 
 
 def _input_units(name: str, processor: Any) -> tuple[Any, Any, list[int]]:
-    """Mean, spread and channel order, read off what the processor makes of plain colours.
+    """Returns the mean, spread and channel order, read off what the processor makes of plain
+    colours.
 
     Its attributes do not tell: EfficientNet's divides twice, and MobileViT's flips to BGR.
     """
@@ -212,7 +216,10 @@ class Transformers(Backbone):
         return sum(weight.numel() // weight.shape[-1] for weight in tokens)
 
     def _pixel_arguments(self, inputs: Tensor) -> dict[str, Tensor]:
-        """A tower for any proportions, as SigLIP 2's NaFlex, takes a row of patches."""
+        """Returns the images as the model takes them.
+
+        A tower for any proportions, as SigLIP 2's NaFlex, takes a row of patches.
+        """
         if "pixel_values_videos" in self._takes:  # the image is held still for one tubelet
             frames = self.module.config.tubelet_size
             return {"pixel_values_videos": inputs[:, None].expand(-1, frames, -1, -1, -1)}

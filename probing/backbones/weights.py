@@ -111,7 +111,10 @@ def _is_same(a: State, b: State, keys: set[str]) -> bool:
 
 
 def refuse_misfits(source: object, **problems: Collection[object]) -> None:
-    """Each argument lists the keys that have one kind of problem, such as `missing`."""
+    """Raises if weights do not fit a model.
+
+    Each argument lists the keys that have one kind of problem, such as `missing`.
+    """
     phrases = [
         f"{len(keys)} {kind}, such as {min(map(str, keys))}"
         for kind, keys in problems.items()
@@ -132,7 +135,9 @@ def require_fit(source: object, wanted: Mapping[str, Any], given: Mapping[str, A
 
 
 def is_head(key: str) -> bool:
-    """Of what a model was trained with, and no probe reads."""
+    """Returns whether a key belongs to a head that the model was trained with, and that no probe
+    reads.
+    """
     return bool(_HEAD.match(key))
 
 

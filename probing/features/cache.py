@@ -42,7 +42,7 @@ def write_chunk(path: Path, features: Features) -> None:
 
 
 def read_chunk(path: Path) -> Features | None:
-    """None if the file is missing or damaged."""
+    """Reads cached features, or returns None if the file is missing or damaged."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = json.loads(file.metadata()["mvba"])

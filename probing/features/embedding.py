@@ -19,7 +19,7 @@ Embedder = Callable[[Tensor], Features]
 
 
 def store_for(backbone: Backbone, kind: str, cache: Path) -> FeatureCache:
-    """`kind` is a readout, or whatever else is kept of each image."""
+    """Returns a backbone's cache. `kind` is a readout, or whatever else is kept of each image."""
     return FeatureCache(cache, f"{backbone.identity()} {kind}")
 
 
@@ -30,7 +30,7 @@ def require_finite(features: Features, model: str) -> None:
 
 
 def chunks(images: Images) -> Iterator[tuple[range, Tensor]]:
-    """Their numbers, and their pixels B x H x W x 3."""
+    """Yields the images in chunks: their numbers, and their pixels B x H x W x 3."""
     size = max(1, _CHUNK_PIXELS // images[0][..., 0].size)
     for first in range(0, len(images), size):
         rows = range(len(images))[first : first + size]
@@ -40,7 +40,10 @@ def chunks(images: Images) -> Iterator[tuple[range, Tensor]]:
 def embedder(
     backbone: Backbone, readout: str, layers: Sequence[str] | None, cache: Path | None
 ) -> Embedder:
-    """All layers are cached, whichever are asked for."""
+    """Returns a function from pixels to each layer's vectors.
+
+    All layers are cached, whichever are asked for.
+    """
     store = store_for(backbone, readout, cache) if cache else None
 
     def embed(pixels: Tensor) -> Features:

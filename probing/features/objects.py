@@ -40,7 +40,7 @@ def read_slots(
     store: Callable[[Tensor, Callable[[], Features]], Features],
     progress: Callable[[int], None],
 ) -> SlotScenes:
-    """Of the first `count` scenes, which must have masks."""
+    """Reads the slots and objects of the first `count` scenes, which must have masks."""
     slots = []
     objects: list[list[dict[str, Any]]] = []
     overlaps = []
@@ -88,7 +88,10 @@ def _labels(mask: NDArray[np.integer]) -> list[int]:
 
 
 def _visible_objects(scene: Scene) -> list[dict[str, Any]]:
-    """What the data states of each object. Its mask gives its place, and its size if need be."""
+    """Returns what the data states of each object.
+
+    Its mask gives its place, and its size if need be.
+    """
     mask = np.asarray(scene.mask)
     objects = []
     for label in _labels(mask):
@@ -107,7 +110,10 @@ def _stated(scene: Scene, index: int) -> Mapping[str, Any]:
 
 
 def _centre_and_size(mask: NDArray[np.bool_]) -> tuple[float, float, float]:
-    """In shares of the image's side. The size is the root of the area."""
+    """Returns a mask's centre and size, in shares of the image's side.
+
+    The size is the root of the area.
+    """
     rows, columns = np.nonzero(mask)
     if not len(rows):
         return 0.5, 0.5, 0.0
@@ -116,7 +122,7 @@ def _centre_and_size(mask: NDArray[np.bool_]) -> tuple[float, float, float]:
 
 
 def _overlaps(truth: NDArray[np.integer], masks: NDArray[np.bool_]) -> Tensor:
-    """The IoU of each object with each of the masks, K x H x W."""
+    """Returns the IoU of each object with each of the masks, K x H x W."""
     if masks.shape[1:] != truth.shape:
         nearest = (np.arange(len(truth)) + 0.5) * masks.shape[1] // len(truth)
         masks = masks[:, nearest.astype(int)][:, :, nearest.astype(int)]

@@ -53,6 +53,9 @@ def _tokens(backbone: Backbone, pixels: Tensor) -> Features:
 
 
 def _halved(values: Tensor) -> Tensor:
-    """In half precision. What is too large for it is cut, and what was not finite stays so."""
+    """Converts to half precision.
+
+    What is too large for it is cut, and what was not finite stays so.
+    """
     largest = torch.finfo(torch.half).max
     return values.clamp(-largest, largest).where(values.isfinite(), values).half()

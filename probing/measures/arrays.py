@@ -22,7 +22,7 @@ MAX_CLASSES = 4096
 
 
 def as_matrix(values: Any, name: str) -> tuple[Tensor, float]:
-    """A finite float64 matrix on the CPU, and the relative precision that it came with."""
+    """Returns a finite float64 matrix on the CPU, and the relative precision that it came with."""
     if not isinstance(values, Tensor):
         array = np.asarray(values)
         require(array.dtype.kind in "biuf", f"{name}: holds {array.dtype}, not numbers")
@@ -38,7 +38,9 @@ def as_matrix(values: Any, name: str) -> tuple[Tensor, float]:
 
 
 def row_digests(layers: Mapping[str, Any], source: str = "") -> list[bytes]:
-    """Is equal for the rows that are equal in all layers, as one image's would be."""
+    """Returns a digest of each row, which is equal for rows that are equal in all layers, as one
+    image's would be.
+    """
     digests: dict[int, bytes] = defaultdict(bytes)
     for name, values in layers.items():
         for number, row in enumerate(as_matrix(values, f"{source} {name}".strip())[0].numpy()):
@@ -122,7 +124,9 @@ def _stimuli(joint: NDArray[np.integer], repeats: Repeats) -> tuple[NDArray[np.i
 
 
 def _names_stimuli(values: NDArray[np.integer], joint: NDArray[np.integer]) -> bool:
-    """Whether each value lies within one class, and the column says more than the classes do."""
+    """Returns whether each value lies within one class, and the column says more than the classes
+    do.
+    """
     table = pd.DataFrame({"value": values, "joint": joint}).drop_duplicates()
     return bool(table["value"].is_unique and table["joint"].value_counts().min() > 1)
 

@@ -20,7 +20,10 @@ _RESAMPLES = 400
 
 
 def standardised(x: Tensor, train: Tensor) -> Tensor:
-    """By the rows `train` alone. A dimension that is nearly constant there is not blown up."""
+    """Standardises by the rows `train` alone.
+
+    A dimension that is nearly constant there is not blown up.
+    """
     spread, mean = torch.std_mean(x[train], 0)
     least = 0.1 * spread[spread > 0].median() if spread.any() else 1.0
     return (x - mean) / spread.clamp(min=least)
@@ -31,7 +34,9 @@ def standardised(x: Tensor, train: Tensor) -> Tensor:
 def pair_scores(
     features: Mapping[str, Tensor], train: Pairs, test: Pairs, rank: int, steps: int, seed: int
 ) -> dict[str, dict[str, Any]]:
-    """For each layer's N x d features: auc with its interval, accuracy and `units`."""
+    """Trains a pair probe on each layer's N x d features, and returns its AUC with interval,
+    accuracy and `units`.
+    """
     a, b, same = (torch.tensor(column) for column in train[:3])
     seen = torch.cat([a, b]).unique()
     by_width = defaultdict(list)
@@ -57,12 +62,15 @@ def pair_scores(
 
 
 def _features_of(x: Tensor, images: Tensor) -> Tensor:
-    """Features N x L x d -> those of some images, L x B x d."""
+    """Takes some images from features N x L x d, as L x B x d."""
     return x.index_select(0, images).transpose(0, 1)
 
 
 def _score(logits: NDArray[Any], test: Pairs, seed: int) -> dict[str, Any]:
-    """The interval resamples groups of pairs: pairs share images, so they are not independent."""
+    """Returns the AUC and accuracy of the test pairs.
+
+    The interval resamples groups of pairs: pairs share images, so they are not independent.
+    """
     group = np.unique(test.group, return_inverse=True)[1]
     level = np.unique(logits, return_inverse=True)[1]
     count = group.max() + 1

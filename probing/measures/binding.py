@@ -148,7 +148,7 @@ def _rms(x: Tensor) -> float:
 
 
 def _samples(x: Tensor) -> tuple[Tensor, Tensor]:
-    """n x C x d -> N x d, and each row's combination."""
+    """Flattens n x C x d to N x d, and also returns each row's combination."""
     return x.flatten(0, 1), torch.arange(x.shape[1]).repeat(len(x))
 
 
@@ -164,7 +164,7 @@ def _geometry(
 
 
 def accuracy_gap(first: Tensor, second: Tensor) -> tuple[float, float, float]:
-    """The difference of two probes' accuracies on the same images, and its 95% interval.
+    """Returns the difference of two probes' accuracies on the same images, and its 95% interval.
 
     Agresti and Min's interval, which does not shrink to nothing when the probes agree.
     """
@@ -205,7 +205,7 @@ def _mlp_hits(train: Tensor, test: Tensor, seed: int) -> Tensor:
 def _add_null_band(
     out: Measurement, train: Tensor, codes: Tensor, l2: float, count: int, seed: int
 ) -> None:
-    """The range of scores on features that are additive by construction, and as noisy."""
+    """Adds the range of scores on features that are additive by construction, and as noisy."""
     fit, residuals = interaction.additive_fit(train, interaction.additive_basis(codes))
     generator = torch.Generator().manual_seed(seed)
     scores = []

@@ -26,7 +26,7 @@ class Geometry:
 
 
 def row_basis(matrix: Tensor, precision: float) -> tuple[Tensor, Tensor]:
-    """An orthonormal basis of the rows' span (d x rank), and its singular values."""
+    """Returns an orthonormal basis of the rows' span (d x rank), and its singular values."""
     _, values, directions = torch.linalg.svd(matrix, full_matrices=False)
     # Rounding each entry moves a singular value by at most precision / 2 of the matrix's norm.
     noise = max(precision * float(values.norm()), max(matrix.shape) * 2.3e-16 * float(values[0]))
@@ -34,7 +34,10 @@ def row_basis(matrix: Tensor, precision: float) -> tuple[Tensor, Tensor]:
 
 
 def principal_angles(u: Tensor, v: Tensor) -> Tensor:
-    """From sines and cosines together: either alone loses half the digits at one end."""
+    """Returns the angles between two subspaces, from sines and cosines together.
+
+    Either alone loses half the digits at one end.
+    """
     wide, narrow = (u, v) if u.shape[1] >= v.shape[1] else (v, u)
     overlap = wide.T @ narrow
     sines = torch.linalg.svdvals(narrow - wide @ overlap).flip(0)

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike, NDArray
 
 
 def holm(p: ArrayLike) -> NDArray[np.float64]:
-    """Adjusted p values: the i-th smallest of m times (m - i + 1), made to rise."""
+    """Returns Holm's adjusted p values: the i-th smallest of m times (m - i + 1), made to rise."""
     values = np.asarray(p, float)
     order = np.argsort(values)
     adjusted = np.empty(len(values))

@@ -14,12 +14,16 @@ from probing.measures.geometry import row_basis
 
 
 def additive_basis(codes: Tensor) -> Tensor:
-    """C x p, orthonormal: all that a mean plus one effect for each concept can express."""
+    """Returns an orthonormal basis, C x p, of all that a mean plus one effect for each concept can
+    express.
+    """
     return row_basis(torch.cat([F.one_hot(code).T for code in codes]).double(), 1e-12)[0]
 
 
 def additive_fit(x: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """The fit (C x d) and its residuals (n x C x d), enlarged by what fitting took from them."""
+    """Returns the additive fit (C x d) and its residuals (n x C x d), enlarged by what fitting took
+    from them.
+    """
     count = x.shape[0] * x.shape[1]
     fit = basis @ (basis.T @ x.mean(0))
     return fit, (x - fit) * math.sqrt(count / (count - basis.shape[1]))
@@ -31,7 +35,7 @@ def random_signs(*shape: int, generator: torch.Generator) -> Tensor:
 
 
 def interaction_p(x: Tensor, basis: Tensor, rounding: float, resamples: int, seed: int) -> float:
-    """How often residuals with random signs give as much interaction energy as was seen.
+    """Returns how often residuals with random signs give as much interaction energy as was seen.
 
     An interaction whose size in each dimension is under `rounding` counts as none.
     """
@@ -51,7 +55,7 @@ def interaction_p(x: Tensor, basis: Tensor, rounding: float, resamples: int, see
 
 
 def conjunction_share(x: Tensor, basis: Tensor, rounding: float) -> tuple[float, float, float]:
-    """The interaction's part of the between-class energy, and its 95% jackknife interval.
+    """Returns the interaction's part of the between-class energy, and its 95% jackknife interval.
 
     Energy is the inner product of class means from different images, so noise adds none: the
     split-half estimate, averaged over all splits. NaN where the classes do not clearly differ.
@@ -59,7 +63,7 @@ def conjunction_share(x: Tensor, basis: Tensor, rounding: float) -> tuple[float,
     n = len(x)
 
     def energy(part: Tensor) -> tuple[Tensor, Tensor]:
-        """From all images, and without each row of them in turn."""
+        """Estimates the energy from all images, and without each row of them in turn."""
         with_others = (part * (part.sum(0) - part)).sum((1, 2))
         total = with_others.sum()
         return total / (n * (n - 1)), (total - 2 * with_others) / ((n - 1) * (n - 2))

@@ -24,7 +24,8 @@ class Linear(NamedTuple):
 
 
 def principal_axes(train: Tensor) -> tuple[Tensor, Tensor]:
-    """A mean, and a d x r map to the principal axes of N x d features, divided by one scale.
+    """Returns a mean, and a d x r map to the principal axes of N x d features, divided by one
+    scale.
 
     A penalised probe lies in this span anyway. The signs of the axes are set by the samples,
     so all that follows is the same however the feature space was rotated.
@@ -88,7 +89,7 @@ class _Problem:
         return (probabilities - self.target) @ self.x / len(self.x) + self.penalty * weights
 
     def newton_step(self, gradient: Tensor, probabilities: Tensor) -> Tensor:
-        """The step is solved roughly at first, and more closely as the gradient shrinks."""
+        """Solves for Newton's step, roughly at first and more closely as the gradient shrinks."""
         variance = (probabilities * (1 - probabilities)).mean() + _TINY
         diagonal = variance * self.mean_squares + self.penalty
         probabilities = probabilities.float()

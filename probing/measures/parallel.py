@@ -12,7 +12,7 @@ _MOST = 4  # beyond this, threads wait for Python's lock
 
 
 def side_by_side(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """`map`, with torch's threads shared out among the calls."""
+    """Works like `map`, with torch's threads shared out among the calls."""
     threads = torch.get_num_threads()
     if (workers := min(threads, len(items), _MOST)) < 2:
         yield from map(function, items)

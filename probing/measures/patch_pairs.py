@@ -40,7 +40,9 @@ def squared_distances(patches: Labelled) -> NDArray[np.integer]:
 
 
 def auc_within(scores: NDArray[Any], positive: NDArray[np.bool_], strata: NDArray[Any]) -> float:
-    """The probability that a positive scores above a negative of its stratum; ties count half."""
+    """Returns the probability that a positive scores above a negative of its stratum; ties count
+    half.
+    """
     if positive.all() or not positive.any():
         return np.nan
     order = np.lexsort((scores, strata))
@@ -58,7 +60,7 @@ def auc_within(scores: NDArray[Any], positive: NDArray[np.bool_], strata: NDArra
 
 
 def patch_scores(likeness: NDArray[Any], patches: Labelled) -> list[float]:
-    """`SCORES`: over all pairs; among those equally far apart; of one class; and both.
+    """Returns `SCORES`: over all pairs; among those equally far apart; of one class; and both.
 
     Where no classes are known, the last takes all objects to be of one.
     """

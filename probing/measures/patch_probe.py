@@ -35,7 +35,7 @@ class PatchScenes:
         return self.scenes[self.members[index]].image
 
     def labelled(self, grid: int) -> list[Labelled]:
-        """Each scene's patches, on a grid of this many cells a side."""
+        """Returns each scene's patches, on a grid of this many cells a side."""
         if grid not in self._by_grid:
             scenes = (self.scenes[member] for member in self.members)
             self._by_grid[grid] = [
@@ -47,7 +47,10 @@ class PatchScenes:
 def fit_probes(
     scenes: PatchScenes, tokens: TokenChunks, steps: int, seed: int, progress: Callable[[int], None]
 ) -> Probes:
-    """A step takes its images from one chunk, so that it reads one file."""
+    """Trains a patch probe on each layer.
+
+    A step takes its images from one chunk, so that it reads one file.
+    """
     probes = {
         layer: PatchProbe(values.flatten(0, 1).float(), seed=seed)
         for layer, values in tokens[0].items()
@@ -71,7 +74,10 @@ def fit_probes(
 
 
 def _sample(images: list[Labelled], rng: np.random.RandomState) -> tuple[Tensor, Tensor]:
-    """Cells and their objects, B x `_PATCHES`. Object 0 fills up an image that has too few."""
+    """Samples cells and their objects, B x `_PATCHES`.
+
+    Object 0 fills up an image that has too few.
+    """
     cells, objects = np.zeros((2, len(images), _PATCHES), np.int64)
     for row, patches in enumerate(images):
         taken = rng.permutation(len(patches.cells))[:_PATCHES]
@@ -83,7 +89,7 @@ def _sample(images: list[Labelled], rng: np.random.RandomState) -> tuple[Tensor,
 def score_probes(
     scenes: PatchScenes, tokens: TokenChunks, probes: Probes
 ) -> dict[tuple[str, str], NDArray[np.floating]]:
-    """Images x `SCORES`, for the `probe` and for the plain `cosine` in each layer."""
+    """Returns images x `SCORES`, for the `probe` and for the plain `cosine` in each layer."""
     scores = defaultdict(list)
     for chunk, indices in enumerate(tokens.rows):
         for layer, values in tokens[chunk].items():
@@ -97,7 +103,9 @@ def score_probes(
 def score_places(
     scenes: PatchScenes, tokens: TokenChunks, probes: Probes
 ) -> dict[tuple[str, str], NDArray[np.floating]]:
-    """The same scores, from the mean token at each place. That knows nothing of any one image."""
+    """Scores the mean token at each place, which knows nothing of any one image, as `score_probes`
+    does.
+    """
     sums: dict[str, Tensor] = {}
     for chunk in range(len(tokens.rows)):
         for layer, values in tokens[chunk].items():
@@ -121,7 +129,9 @@ def _scores(probe: PatchProbe, image_tokens: Tensor, patches: Labelled) -> dict[
 def object_maps(
     tokens: TokenChunks, probes: Probes, index: int, place: tuple[float, float]
 ) -> dict[str, NDArray[np.floating]]:
-    """For each layer, the probability that each patch of an image shares the object at (y, x)."""
+    """Returns for each layer the probability that each patch of an image shares the object at (y,
+    x).
+    """
     chunk = next(number for number, indices in enumerate(tokens.rows) if index in indices)
     maps = {}
     for layer, values in tokens[chunk].items():

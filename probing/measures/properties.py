@@ -94,7 +94,10 @@ class PropertyProbe(Head):
 
 
 def matched(costs: Tensor, counts: Tensor) -> Tensor:
-    """From costs N x M x K, each object's slot. It is -1 for padding, and where slots run out."""
+    """Returns each object's slot, from losses N x M x K.
+
+    It is -1 for padding, and where slots run out.
+    """
     slot_of = np.full(costs.shape[:2], -1)
     for row, cost, count in zip(slot_of, costs.numpy(), counts.tolist(), strict=True):
         objects, slots = linear_sum_assignment(cost[:count])
@@ -135,7 +138,10 @@ def property_scores(
 
 
 def _of_next_object(objects: Objects, name: str) -> Tensor:
-    """The same values in each scene, on other objects. Slots that hold a bag fit them as well."""
+    """Moves each scene's values on to other objects.
+
+    Slots that hold a bag of features fit them as well.
+    """
     values = objects.targets[name]
     following = (torch.arange(values.shape[1]) + 1) % objects.counts.clamp(min=1)[:, None]
     return values[torch.arange(len(values))[:, None], following]
@@ -144,7 +150,9 @@ def _of_next_object(objects: Objects, name: str) -> Tensor:
 def _merits(
     outputs: Mapping[str, Tensor], objects: Objects, name: str
 ) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
-    """Each image's accuracy; or for numbers, its squared error made negative, and its spread."""
+    """Returns each image's accuracy; or for numbers, its squared error made negative, and its
+    spread.
+    """
     slot_of = _matching(_costs(outputs, objects), objects)
     is_object = torch.arange(slot_of.shape[1]) < objects.counts[:, None]
     has_slot = slot_of >= 0
@@ -189,7 +197,7 @@ def _trained(
 
 
 def _costs(outputs: Mapping[str, Tensor], objects: Objects) -> Tensor:
-    """The loss of each object under each slot, N x M x K."""
+    """Returns the loss of each object under each slot, N x M x K."""
     terms = []
     for name, predicted in outputs.items():
         target = objects.targets[name]
@@ -206,7 +214,7 @@ def _matching(costs: Tensor, objects: Objects) -> Tensor:
 
 
 def _r_squared(errors: NDArray[np.floating], spreads: NDArray[np.floating]) -> Score:
-    """Over all of a property's numbers. The interval resamples images."""
+    """Returns R² over all of a property's numbers. The interval resamples images."""
 
     def explained(a: NDArray[np.floating], b: NDArray[np.floating], axis: int = -1) -> float:
         return 1 - a.sum(axis) / b.sum(axis)  # type: ignore[no-any-return]

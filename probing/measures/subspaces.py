@@ -9,7 +9,7 @@ _ROUNDING = 1e-4  # of the size of the class means
 
 
 def binding_directions(means: Tensor, codes: Tensor) -> Tensor:
-    """What a sum of the concepts' effects leaves unexplained in the class means, C x d.
+    """Returns what a sum of the concepts' effects leaves unexplained in the class means, C x d.
 
     Returns orthonormal columns, d x r. There are none if the means are additive.
     """
@@ -22,13 +22,13 @@ def binding_directions(means: Tensor, codes: Tensor) -> Tensor:
 
 
 def energy_share(removal: Tensor, covariance: Tensor) -> float:
-    """The share of the tokens' variance in what `centred tokens @ removal` takes away."""
+    """Returns the share of the tokens' variance in what `centred tokens @ removal` takes away."""
     total = covariance.trace()
     return float((removal.T @ covariance @ removal).trace() / total) if total > 0 else 0.0
 
 
 def removals(binding: Tensor, covariance: Tensor, seed: int) -> dict[str, Tensor]:
-    """A d x d matrix for the binding directions, and one for each control.
+    """Returns a d x d matrix for the binding directions, and one for each control.
 
     The controls are orthogonal to the binding directions. `random` has many directions of little
     energy each, and `principal` the few that have the most.

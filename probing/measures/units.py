@@ -17,7 +17,7 @@ _RESAMPLES = 1000
 
 
 def wilson_interval(share: float, count: float) -> tuple[float, float]:
-    """The 95% interval of a share of `count` trials. scipy's takes whole numbers alone."""
+    """Returns the 95% interval of a share of `count` trials. scipy's takes whole numbers alone."""
     z = float(stats.norm.ppf(0.975))
     centre = (share * count + z**2 / 2) / (count + z**2)
     half = z * math.sqrt(max(0.0, share * (1 - share)) * count + z**2 / 4) / (count + z**2)
@@ -25,7 +25,7 @@ def wilson_interval(share: float, count: float) -> tuple[float, float]:
 
 
 def mean_with_interval(values: NDArray[np.floating]) -> tuple[float, float, float]:
-    """The mean of scores from 0 to 1, and the ends of its 95% interval.
+    """Returns the mean of scores from 0 to 1, and the ends of its 95% interval.
 
     The interval resamples the units that it applies to. That would have no width where they all
     agree, so there, and for hits and misses, it is Wilson's.
@@ -45,7 +45,10 @@ def mean_with_interval(values: NDArray[np.floating]) -> tuple[float, float, floa
 def percentile_interval(
     score: Callable[[NDArray[np.integer]], float], count: int, resamples: int, seed: int
 ) -> tuple[float, float]:
-    """The 95% interval of a score of `count` units. A resample whose score is NaN is left out."""
+    """Returns the 95% interval of a score of `count` units.
+
+    A resample whose score is NaN is left out.
+    """
     if count < 2:
         only_score = score(np.arange(count))
         return only_score, only_score
@@ -65,12 +68,12 @@ def percentile_interval(
 def interval_columns(
     values: NDArray[np.floating], mean: str, low: str = "ci_low", high: str = "ci_high"
 ) -> Row:
-    """`mean_with_interval` under these names."""
+    """Returns `mean_with_interval` under these names."""
     return dict(zip((mean, low, high), mean_with_interval(values), strict=True))
 
 
 def best_on_validation(rows: Iterable[Row]) -> Row:
-    """Of one model's layers. A tie goes to the deeper one."""
+    """Returns the row of one model's best layer on validation. A tie goes to the deeper one."""
 
     def merit(row: Row) -> float:
         known = row["units"].validation[~np.isnan(row["units"].validation)]
@@ -80,7 +83,8 @@ def best_on_validation(rows: Iterable[Row]) -> Row:
 
 
 def compare_models(rows: Iterable[Row], models: list[str]) -> tuple[list[Row], list[Row]]:
-    """Each model's score on each task, best first; and a - b for each two, on the same units.
+    """Returns each model's score on each task, best first; and a - b for each two, on the same
+    units.
 
     Intervals of differences are paired t intervals. Holm's correction runs over all of them.
     """

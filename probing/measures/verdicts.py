@@ -18,7 +18,9 @@ NEEDS_NO_BINDING: Row = {"unbound": 1.0, "p": math.nan}
 
 
 def p_above(gaps: ArrayLike) -> float:
-    """The one-sided p of a mean above 0. A gap is a score less its rival's, on an independent unit.
+    """Returns the one-sided p of a mean above 0.
+
+    A gap is a score less its rival's, on an independent unit.
 
     Gaps of one size get the exact sign test. Others get the t test, but no p below what the signs
     of so few units could give. A long left tail would inflate t, so it is corrected for that.

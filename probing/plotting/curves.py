@@ -36,12 +36,12 @@ _LINE_INCHES = 0.22
 
 
 def models(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Each backbone that is not a baseline, with its rows."""
+    """Yields each backbone that is not a baseline, with its rows."""
     yield from table[~table["backbone"].isin(BASELINES)].groupby("backbone", sort=False)
 
 
 def baselines_text(table: pd.DataFrame, column: str) -> str:
-    """Such as " (baselines: pixels 0.54)", to follow a model's score in a sentence."""
+    """Returns text such as " (baselines: pixels 0.54)", to follow a model's score in a sentence."""
     rows = table[table["backbone"].isin(BASELINES)].dropna(subset=column)
     listed = ", ".join(f"{row['backbone']} {row[column]:z.2f}" for _, row in rows.iterrows())
     return f" (baselines: {listed})" if listed else ""
@@ -64,7 +64,10 @@ def figure_of(drawn: Sequence[Panel], is_narrow: bool = False) -> Figure:
 
 
 def add_legend(figure: Figure, handles: dict[str, Any]) -> None:
-    """Below the panels, in as many columns as fit. The figure grows by the legend's height."""
+    """Adds a legend below the panels, in as many columns as fit.
+
+    The figure grows by the legend's height.
+    """
     if not handles:
         return
     width, height = figure.get_size_inches()
@@ -82,7 +85,10 @@ def add_legend(figure: Figure, handles: dict[str, Any]) -> None:
 def curve(
     axis: Any, rows: pd.DataFrame, x: str, y: str, label: str, band: Sequence[str] = ()
 ) -> None:
-    """One line, and a band between two columns. A label has one colour in the whole figure."""
+    """Draws one line, and a band between two columns.
+
+    A label has one colour in the whole figure.
+    """
     label = literal(label)
     labels = [line.get_label() for other in axis.figure.axes for line in other.lines]
     grey = (*BASELINES, WITHOUT_BINDING)
@@ -114,7 +120,7 @@ def name_layers(axis: Any, rows: pd.DataFrame) -> None:
 
 
 def by_depth(table: pd.DataFrame, column: str, title: str, band: Sequence[str] = ()) -> Panel:
-    """A line for each model, and a level for each baseline."""
+    """Draws a line for each model, and a level for each baseline."""
 
     def draw(axis: Any) -> None:
         rows_by_model = dict(models(table))
@@ -131,14 +137,14 @@ def by_depth(table: pd.DataFrame, column: str, title: str, band: Sequence[str] =
 
 
 def unbound_line(axis: Any, rows: pd.DataFrame, x: str) -> None:
-    """What a model without binding scores, where the test needs binding."""
+    """Draws what a model without binding scores, where the test needs binding."""
     rival = rows[rows["p"].notna()].groupby(x)["unbound"].max()
     if len(rival):
         axis.plot(rival, color="0.1", linestyle=":", marker="_", label=WITHOUT_BINDING)
 
 
 def by_objects(table: pd.DataFrame, title: str) -> Panel:
-    """Each model's accuracy against the number of objects."""
+    """Draws each model's accuracy against the number of objects."""
 
     def draw(axis: Any) -> None:
         for name, rows in models(table):
@@ -151,7 +157,7 @@ def by_objects(table: pd.DataFrame, title: str) -> Panel:
 
 
 def bars(axis: Any, table: pd.DataFrame, by: str, score: str, dash: str, dash_label: str) -> None:
-    """For each value of `by`, a bar for each model, with its interval and a dash for its rival."""
+    """Draws a bar for each model and value of `by`, with its interval and a dash for its rival."""
     groups = list(table[by].unique())
     rows_by_model = dict(models(table))
     width = 0.8 / len(rows_by_model)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 def panels(
     count: int, columns: int = 3, size: tuple[float, float] = (3.7, 2.8)
 ) -> tuple[Figure, Any]:
-    """A figure, and a flat list of `count` axes."""
+    """Returns a figure, and a flat list of `count` axes."""
     columns = min(columns, count)
     rows = -(-count // columns)
     figure = Figure((size[0] * columns, size[1] * rows), layout="constrained")
@@ -21,5 +21,5 @@ def panels(
 
 
 def literal(text: object) -> str:
-    """A user's name as matplotlib must get it to show it as it is: no maths, not hidden."""
+    """Returns a user's name as matplotlib must get it to show it as it is: no maths, not hidden."""
     return (" " if str(text).startswith("_") else "") + str(text).replace("$", r"\$")

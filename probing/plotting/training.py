@@ -21,7 +21,10 @@ _MOST_PANELS = 12
 
 
 def over_training(history: pd.DataFrame) -> Figure | None:
-    """`history` has a row for each step, in its index, and columns such as binding/LAYER/NAME."""
+    """Draws the binding scores over training.
+
+    `history` has a row for each step, in its index, and columns such as binding/LAYER/NAME.
+    """
     lines: dict[str, dict[str, pd.Series]] = defaultdict(dict)
     for key in (key for key in history if key.startswith(PREFIX)):
         layer, _, name = key.removeprefix(PREFIX).rpartition("/")

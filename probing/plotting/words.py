@@ -13,23 +13,23 @@ COSINE = " (cosine)"
 
 
 def tested_models(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    """The models that were asked for, without their untrained twins and other readings."""
+    """Yields the models that were asked for, without their untrained twins and other readings."""
     return ((name, rows) for name, rows in models(table) if not name.endswith((UNTRAINED, COSINE)))
 
 
 def spaced(layer: str) -> str:
-    """'block4' -> 'block 4'. A layer that has only a number is 'layer 4'."""
+    """Writes a layer's name for a sentence: 'block4' is 'block 4', and '4' is 'layer 4'."""
     return f"layer {layer}" if layer.isdecimal() else re.sub(r"^([a-z]+)(\d+)$", r"\1 \2", layer)
 
 
 def listed(items: Sequence[object]) -> str:
-    """'2, 4 and 6'."""
+    """Joins items as in '2, 4 and 6'."""
     *first, last = map(str, items)
     return f"{', '.join(first)} and {last}" if first else last
 
 
 def where(layers: pd.Series, holds: pd.Series) -> str:
-    """Such as 'from block 4 on', 'from block 4 to block 6' or 'at block 4 and block 9'."""
+    """Names the layers where something holds, as in 'from block 4 on' or 'at block 4 and block 9'."""
     places = [place for place, is_so in enumerate(holds) if is_so]
     names = [spaced(layers.iloc[place]) for place in places]
     if len(places) < 3 or places[-1] - places[0] >= len(places):
@@ -39,7 +39,7 @@ def where(layers: pd.Series, holds: pd.Series) -> str:
 
 
 def against(row: pd.Series, table: pd.DataFrame, column: str) -> str:
-    """Such as 'against 0.50 without binding and 0.51 untrained'."""
+    """Returns text such as 'against 0.50 without binding and 0.51 untrained'."""
     text = f"against {row['unbound']:z.2f} without binding"
     is_twin = (table["backbone"] == row["backbone"] + UNTRAINED) & (table["layer"] == row["layer"])
     return (
@@ -63,7 +63,7 @@ def beside_local(row: pd.Series, table: pd.DataFrame, score: Sequence[str]) -> s
 
 
 def by_count(rows: pd.DataFrame, does: str, does_not: str) -> str:
-    """The rest of a sentence on a score at several numbers of objects, after its subject."""
+    """Returns the rest of a sentence on a score at several numbers of objects, after its subject."""
     passed = rows[rows["binds"]]
     failed = rows[~rows["binds"]]
     shown = (passed if len(passed) else failed).iloc[0]
@@ -76,7 +76,10 @@ def by_count(rows: pd.DataFrame, does: str, does_not: str) -> str:
 
 
 def layer_to_quote(rows: pd.DataFrame) -> pd.Series:
-    """The layer that was chosen on validation. If only others bind, it is the last of those."""
+    """Returns the layer that was chosen on validation.
+
+    If only others bind, it is the last of those.
+    """
     chosen = rows[rows["chosen"]].iloc[0]
     if chosen["binds"] or not rows["binds"].any():
         return chosen

@@ -61,7 +61,10 @@ class Subject:
         return embedder(self.backbone, self.options.readout, self.options.layers, self.cache)
 
     def store(self, kind: str, side: int) -> Store:
-        """What is stored outlasts a kill. `kind` must name all that it depends on but the model."""
+        """Returns a store that outlasts a kill.
+
+        `kind` must name all that it depends on but the model.
+        """
         return self.store_of(self.backbone, kind, side)
 
     def store_of(self, backbone: Backbone, kind: str, side: int) -> Store:
@@ -70,7 +73,7 @@ class Subject:
         return store_for(backbone, f"{kind} at {side}", self.cache).get
 
     def counter(self, total: int, doing: str = "embedding") -> Callable[[int], None]:
-        """A function that is told how many of `total` are done, and reports it."""
+        """Returns a function that is told how many of `total` are done, and reports it."""
         return lambda done: self.progress(f"{self.backbone.name}: {doing}", done, total)
 
 
@@ -119,11 +122,11 @@ class Task:
         """Refuses a model that it does not apply to, before any work."""
 
     def measure(self, subject: Subject) -> list[Row]:
-        """One model's rows of the table, such as one for each layer."""
+        """Returns one model's rows of the table, such as one for each layer."""
         raise NotImplementedError
 
     def baselines(self, options: ProbeOptions, progress: Progress) -> list[Row]:
-        """The rows of what needs no model, such as raw pixels."""
+        """Returns the rows of what needs no model, such as raw pixels."""
         return []
 
     def judge(self, rows: list[Row]) -> None:
@@ -132,27 +135,27 @@ class Task:
         add_detectable_effects(rows)
 
     def further_scores(self, rows: list[Row]) -> list[Row]:
-        """Rows of the ranking for scores that are not means over units."""
+        """Returns rows of the ranking for scores that are not means over units."""
         return []
 
     @staticmethod
     def panels(table: pd.DataFrame) -> list[Panel]:
-        """The plots of its figure in the report."""
+        """Returns the plots of its figure in the report."""
         raise NotImplementedError
 
     @staticmethod
     def answers(table: pd.DataFrame) -> Iterator[str]:
-        """A plain sentence on each model, which needs no other to be understood."""
+        """Yields a plain sentence on each model, which needs no other to be understood."""
         raise NotImplementedError
 
     @staticmethod
     def findings(table: pd.DataFrame) -> Iterator[str]:
-        """Further sentences, for a reader who knows the task."""
+        """Yields further sentences, for a reader who knows the task."""
         return iter(())
 
     @staticmethod
     def logged(table: pd.DataFrame) -> Logged:
-        """The scores that go to W&B, and into the curves over training."""
+        """Returns the scores that go to W&B, and into the curves over training."""
         raise NotImplementedError
 
     def samples(self) -> dict[str, list[tuple[str, NDArray[np.uint8]]]]:

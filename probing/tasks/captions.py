@@ -116,7 +116,10 @@ class CaptionTask(Task):
         return rows
 
     def stimuli(self, side: int) -> tuple[SyntheticImages, list[_Question]]:
-        """Further trials of two objects, under the test `train`, are for the linear map alone."""
+        """Returns the images and their captions.
+
+        Further trials of two objects, under the test `train`, are for the linear map alone.
+        """
         counts = self.options.caption_objects
         trials = self.options.caption_trials
         plan = [(count, trial) for count in counts for trial in range(trials)]
@@ -166,7 +169,9 @@ class CaptionTask(Task):
         return questions
 
     def _spots(self, rng: RandomStream, side: int, count: int) -> list[Placed]:
-        """On a grid for the most objects, so that their size does not change with their number."""
+        """Places objects on a grid for the most of them, so that their size does not change with
+        their number.
+        """
         across = max(2, math.ceil(math.sqrt(max(self.options.caption_objects))))
         box = side // across
         cells = rng.shuffled(range(across**2))[:count]
@@ -196,7 +201,7 @@ class CaptionTask(Task):
 
 
 def _text_vectors(encoder: DualEncoder, phrases: list[str], subject: Subject) -> Tensor:
-    """Each phrase's mean over the templates."""
+    """Returns each phrase's mean over the templates."""
     texts = [template.format(phrase) for phrase in phrases for template in TEMPLATES]
     vectors = text_vectors(encoder, texts, subject)
     return F.normalize(vectors.unflatten(0, (-1, len(TEMPLATES))).mean(1), dim=1)
@@ -229,7 +234,7 @@ def _mapped(a: Tensor, b: Tensor, gaps: Tensor, questions: list[_Question]) -> T
 
 
 def _ridge_map(images: Tensor, texts: Tensor, signs: Tensor) -> Tensor:
-    """The M for which text M · image is nearest each sign.
+    """Returns the M for which text M · image is nearest each sign.
 
     Conjugate gradients never form the kernel of all pairs of rows, so memory grows linearly.
     """

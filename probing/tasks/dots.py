@@ -149,7 +149,7 @@ class DotTask(Task):
         }
 
     def _people(self) -> Row:
-        """How well the mean time of half of the people predicts that of the other half."""
+        """Returns how well the mean time of half of the people predicts that of the other half."""
         times = pd.DataFrame(self.trials.times_by_person)
         rng = np.random.RandomState(self.options.seed)
         halves = []
@@ -173,7 +173,10 @@ class DotTask(Task):
         return np.concatenate([np.zeros(0, int), *(self.trials_of[image] for image in images)])
 
     def _with_interval(self, score: Score, images: NDArray[np.integer], *names: str) -> Row:
-        """The trials of an image are not independent, so the interval resamples images."""
+        """Returns a score with its interval.
+
+        The trials of an image are not independent, so the interval resamples images.
+        """
 
         def of_images(chosen: NDArray[np.integer]) -> float:
             return score(self._trials_in(images[chosen]))
@@ -246,7 +249,9 @@ class DotTask(Task):
 
 
 def _likenesses(backbone: Backbone, pixels: Tensor, dots: Tensor) -> Features:
-    """For one image's trials: in each layer that is a grid of places, and in the model's masks."""
+    """Returns how alike the two dots of one image's trials are, in each layer that is a grid of
+    places and in the model's masks.
+    """
     image = as_floats(pixels)
     masks = backbone.masks(image)
     try:
@@ -276,7 +281,7 @@ def _likenesses(backbone: Backbone, pixels: Tensor, dots: Tensor) -> Features:
 
 
 def _under(grid: Tensor, dots: Tensor) -> Tensor:
-    """From a grid C x h x w, the cells under the dots of N trials: 2 x N x C."""
+    """Takes from a grid C x h x w the cells under the dots of N trials, as 2 x N x C."""
     height, width = grid.shape[1:]
     columns = (dots[..., 0] * width).long().clamp(max=width - 1)
     rows = (dots[..., 1] * height).long().clamp(max=height - 1)
@@ -286,7 +291,7 @@ def _under(grid: Tensor, dots: Tensor) -> Tensor:
 def _correlation(
     a: NDArray[np.floating], b: NDArray[np.floating], trials: NDArray[np.integer]
 ) -> float:
-    """Spearman's, over those of the trials that have both values."""
+    """Returns Spearman's correlation, over the trials that have both values."""
     known = trials[~np.isnan(a[trials] + b[trials])]
     if len(known) < 3 or not (np.ptp(a[known]) and np.ptp(b[known])):
         return math.nan

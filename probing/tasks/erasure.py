@@ -116,7 +116,7 @@ class ErasureTask(Task):
         return {layer: sites[layer] for layer in chosen}
 
     def _tokens(self, subject: Subject, sites: dict[str, Site], pixels: Tensor) -> Features:
-        """All tokens at each site, [CLS] among them, B x N x C."""
+        """Returns all tokens at each site, [CLS] among them, B x N x C."""
         tokens = {}
 
         def keep(layer: str, output: Tensor) -> None:
@@ -145,7 +145,7 @@ class ErasureTask(Task):
     def _moments(
         self, subject: Subject, sites: dict[str, Site]
     ) -> dict[str, tuple[Tensor, Tensor]]:
-        """The mean and the covariance of the tokens of some training scenes."""
+        """Returns the mean and the covariance of the tokens of some training scenes."""
         sums: dict[str, Any] = dict.fromkeys(sites, 0)
         products: dict[str, Any] = dict.fromkeys(sites, 0)
         counts = dict.fromkeys(sites, 0)
@@ -230,14 +230,17 @@ class ErasureTask(Task):
 
 
 def _remove(removal: Tensor, mean: Tensor, channels: int, output: Tensor) -> Tensor:
-    """The tokens keep their mean, so that only what differs between them is lost."""
+    """Removes directions from a layer's output.
+
+    The tokens keep their mean, so that only what differs between them is lost.
+    """
     tokens = output.movedim(channels, -1)
     edited = tokens - (tokens - mean.to(tokens)) @ removal.to(tokens)
     return torch.empty_like(output).copy_(edited.movedim(-1, channels))
 
 
 def _of_twins(hits: NDArray[np.floating]) -> NDArray[np.floating]:
-    """A scene and its twin share their colours, so they are one unit."""
+    """Averages each scene with its twin. They share their colours, so they are one unit."""
     return np.asarray(hits.reshape(-1, 2).mean(1))
 
 
@@ -263,7 +266,7 @@ def _answer(rows: pd.DataFrame) -> str:
 
 
 def _single_objects(canvas: Canvas) -> tuple[SyntheticImages, Tensor]:
-    """The images, and each combination's colour and shape as 2 x combinations numbers."""
+    """Returns the images, and each combination's colour and shape as 2 x combinations numbers."""
     codes = list(itertools.product(range(len(canvas.colours)), range(len(canvas.shapes))))
     looks = [Look(canvas.colours[colour], canvas.shapes[shape]) for colour, shape in codes]
     box = canvas.box(2)
@@ -277,7 +280,7 @@ def _single_objects(canvas: Canvas) -> tuple[SyntheticImages, Tensor]:
 
 
 def _two_objects(canvas: Canvas, split: str, count: int) -> tuple[SyntheticImages, Tensor]:
-    """The scenes, and for each the colour of the first shape and the other colour.
+    """Returns the scenes, and for each the colour of the first shape and the other colour.
 
     Each scene is followed by its twin, in which the two colours have traded shapes. So a liking
     for some colour scores exactly 0.5.

@@ -88,7 +88,10 @@ class FoilTask(Task):
         self.lookalike_of = self._lookalikes()
 
     def _lookalikes(self) -> dict[int, int]:
-        """For each item that needs binding, an image. A rare word counts more than a common one."""
+        """Finds for each item that needs binding another image with a like caption.
+
+        A rare word counts more than a common one.
+        """
         column_of: dict[str, int] = {}
         cells = [
             (row, column_of.setdefault(word, len(column_of)))
@@ -140,7 +143,10 @@ class FoilTask(Task):
         }
 
     def _of_towers(self, subject: Subject) -> _Outcomes:
-        """Shuffled, each item gets the mean over all other images."""
+        """Scores a dual encoder.
+
+        In the shuffled control, each item gets the mean over all other images.
+        """
         encoder = subject.backbone.dual_encoder(self.table, self.canvas.side)
         images = image_vectors(encoder, map(read_image, self.images), len(self.images), subject)
         texts = list(dict.fromkeys(text for x in self.items for text in (x.caption, x.foil)))
@@ -155,7 +161,10 @@ class FoilTask(Task):
         return outcomes
 
     def _of_generative(self, subject: Subject) -> _Outcomes:
-        """Shuffled, each item gets one other image. The model sees each image once."""
+        """Scores a generative model, which sees each image once.
+
+        In the shuffled control, each item gets one other image.
+        """
         model = as_answerer(subject.backbone, self.table)
         side = model.fixed_size or self.canvas.side
         order = RandomStream("shuffled images", self.options.seed).shuffled(range(len(self.images)))
@@ -188,7 +197,7 @@ class FoilTask(Task):
         return np.asarray(pd.Series(values[chosen]).groupby(self.image_of[chosen]).mean())
 
     def _accuracy(self, hits: Hits, chosen: NDArray[np.bool_]) -> Row:
-        """Over items, as it is published. Its interval resamples images."""
+        """Returns the accuracy over items, as it is published. Its interval resamples images."""
         if not chosen.any():
             return dict.fromkeys(("accuracy", "ci_low", "ci_high"), math.nan)
         by_image = pd.Series(hits[chosen]).groupby(self.image_of[chosen])
@@ -251,7 +260,10 @@ class FoilTask(Task):
 
 
 def _generates(backbone: Backbone) -> bool:
-    """A module of the user's that can do both is read by its towers."""
+    """Returns whether a model scores text by generating it.
+
+    A module of the user's that can do both is read by its towers.
+    """
     module = backbone.module
     can_score = callable(getattr(module, "score", None)) and not hasattr(module, "encode_text")
     return isinstance(backbone, Answerer) or can_score
@@ -262,7 +274,10 @@ def _likelihoods(model: Answerer, pixels: Tensor, texts: list[str]) -> Features:
 
 
 def _hits(leads: Tensor) -> Hits:
-    """From how far the caption is ahead of its foil. Rounding errors do not break a tie."""
+    """Returns whether each caption is ahead of its foil, with 0.5 for a tie.
+
+    Rounding errors do not break a tie.
+    """
     return (0.5 + 0.5 * leads.double().nan_to_num(0).round(decimals=6).sign()).numpy()
 
 

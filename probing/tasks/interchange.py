@@ -127,7 +127,7 @@ class InterchangeTask(Task):
         return torch.from_numpy(np.stack(images)), numbers
 
     def _swapped(self, model: Answerer, paths: Mapping[str, str], pixels: Tensor) -> Features:
-        """The scores of the base's answers: unedited, and for each layer 2 x colours.
+        """Returns the scores of the base's answers: unedited, and for each layer 2 x colours.
 
         The two rows are with that layer taken from the first source, and from the second.
         """
@@ -166,7 +166,7 @@ class InterchangeTask(Task):
     def _text_starts(
         self, model: Answerer, paths: Mapping[str, str], image: Tensor, recording: Recording
     ) -> dict[str, list[int | None]]:
-        """For each call of each layer, the first token to swap; None if it holds no text.
+        """Returns for each call of each layer the first token to swap, or None if it holds no text.
 
         The image's own tokens must stay, or the base would simply see the source. Where the model
         does not say which they are, they are those that another question leaves as they were.
@@ -241,7 +241,7 @@ def _scores_of_layer(shares: NDArray[np.floating]) -> Row:
 
 
 def _first_difference(a: Tensor, b: Tensor) -> int | None:
-    """The first token at which two outputs differ; 0 for outputs that are not tokens."""
+    """Returns the first token at which two outputs differ; 0 for outputs that are not tokens."""
     if a.shape == b.shape and torch.equal(a, b):
         return None
     if a.ndim != 3:

@@ -25,7 +25,8 @@ _MOST_BAGS = 45
 
 
 def capacity(aucs: Sequence[float]) -> float:
-    """The number of objects at which AUC falls below the goal, between rungs by a straight line.
+    """Returns the number of objects at which AUC falls below the goal, between rungs by a straight
+    line.
 
     One object counts as an AUC of 1. Infinite if it never falls.
     """
@@ -127,7 +128,10 @@ class LadderTask(Task):
 
 
 def _summarised(rung_rows: list[Row]) -> list[Row]:
-    """A row for each layer. AUC is within each test bag; a third of those choose the layer."""
+    """Returns a row for each layer.
+
+    AUC is within each test bag, and a third of those choose the layer.
+    """
     rungs_by_layer = defaultdict(list)
     for row in rung_rows:
         rungs_by_layer[row["backbone"], row["stimuli"], row["layer"]].append(row)
@@ -144,7 +148,10 @@ def _summarised(rung_rows: list[Row]) -> list[Row]:
 
 
 def _over_rungs(rungs: list[Row]) -> Row:
-    """The capacity's interval runs between the capacities of the ends of the rungs' intervals."""
+    """Summarises one layer over all numbers of objects.
+
+    The capacity's interval runs between the capacities of the ends of the rungs' intervals.
+    """
     units = Units(
         validation=np.concatenate([rung["units"].validation for rung in rungs]),
         test=np.concatenate([rung["units"].test for rung in rungs]),

@@ -79,7 +79,10 @@ class ObjectTask(Task):
 
     @staticmethod
     def applies(options: ProbeOptions, files: Files) -> bool:
-        """The user's own pairs take the place of all synthetic images."""
+        """Returns whether the task can run.
+
+        The user's own pairs take the place of all synthetic images.
+        """
         return bool(files.labels or not files.pairs)
 
     def measure(self, subject: Subject) -> list[Row]:

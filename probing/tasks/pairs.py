@@ -139,7 +139,10 @@ class PairTask(Task):
 
     @staticmethod
     def applies(options: ProbeOptions, files: Files) -> bool:
-        """The user's own labelled images take the place of all synthetic ones."""
+        """Returns whether the task can run.
+
+        The user's own labelled images take the place of all synthetic ones.
+        """
         return bool(files.pairs or (options.variants and not files.labels))
 
     def measure(self, subject: Subject) -> list[Row]:

@@ -151,7 +151,7 @@ class PatchTask(Task):
         return rows
 
     def baselines(self, options: ProbeOptions, progress: Progress) -> list[Row]:
-        """On the grid of each model's chosen layer."""
+        """Returns the baselines' rows, on the grid of each model's chosen layer."""
         return [row for grid in sorted(self._grids) for row in self._baselines_at(grid)]
 
     def _baselines_at(self, grid: int) -> Iterator[Row]:
@@ -173,7 +173,7 @@ class PatchTask(Task):
         return self._baselines_by_grid[grid]
 
     def pictures(self, result: Result) -> list[Picture]:
-        """Where each layer of each model puts the rest of the marked patch's object."""
+        """Draws where each layer of each model puts the rest of the marked patch's object."""
         index, (y, x) = self.example
         pictures = []
         for name in dict.fromkeys(name for name, _ in result.maps):
@@ -251,7 +251,7 @@ def _row(name: str, layer: str, scores: NDArray[np.floating], side: int) -> Row:
 
 
 def _against(scores: NDArray[np.floating], rivals: Sequence[NDArray[np.floating]]) -> Row:
-    """Among patches of one class that are equally far apart, the score must beat every rival."""
+    """Tests the score against every rival, among patches of one class that are equally far apart."""
     column = SCORES.index("binding_auc")
     own = scores[:, column]
     theirs = [np.where(np.isnan(own), np.nan, 0.5), *(rival[:, column] for rival in rivals)]

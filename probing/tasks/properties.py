@@ -76,7 +76,10 @@ class PropertyTask(Task):
         backbone.slots_and_masks(torch.zeros(2, 3, side, side))
 
     def measure(self, subject: Subject) -> list[Row]:
-        """A model of ours gets scenes of the size that it was trained at."""
+        """Returns one model's rows.
+
+        A model of ours gets scenes of the size that it was trained at.
+        """
         count = self.options.property_scenes
         side = subject.backbone.scene_size or self.canvas.side
         if self.root:
@@ -147,7 +150,10 @@ class PropertyTask(Task):
 def property_rows(
     subject: Subject, data: SceneDataModule, sizes: Mapping[str, int], is_brief: bool = False
 ) -> list[Row]:
-    """`sizes` has the most scenes of each split. A brief run has the first head and matching."""
+    """Trains the property heads, and returns their rows.
+
+    `sizes` has the most scenes of each split. A brief run has the first head and matching.
+    """
     name = subject.backbone.name
     scenes = _read(subject, data, sizes)
     properties, targets = _encoded(scenes)
@@ -234,7 +240,7 @@ def _read(
 def _encoded(
     scenes: Mapping[str, SlotScenes],
 ) -> tuple[dict[str, Property], dict[str, dict[str, Tensor]]]:
-    """The properties that all objects have and that vary, and each split's targets."""
+    """Returns the properties that all objects have and that vary, and each split's targets."""
     objects = {split: [x for scene in own.objects for x in scene] for split, own in scenes.items()}
     table = pd.DataFrame([x for own in objects.values() for x in own]).dropna(axis=1)
     training = len(objects["train"])
@@ -261,7 +267,7 @@ def _encoded(
 
 
 def _standardised(slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """By the training slots, which come first."""
+    """Standardises by the training slots, which come first."""
     joined = torch.cat(list(slots.values()))
     training_rows = torch.arange(slots["train"].shape[:2].numel())
     values = standardised(joined.flatten(0, 1), training_rows).view_as(joined)

@@ -43,7 +43,7 @@ def colour_prompt(shape: str) -> str:
 
 
 def chosen_shares(scores: Tensor) -> NDArray[np.floating]:
-    """1 for the likeliest answer. Answers that tie share it."""
+    """Returns 1 for the likeliest answer, and 0 for the others. Answers that tie share the 1."""
     is_best = (scores == scores.max()).double().numpy()
     return np.asarray(is_best / is_best.sum())
 
@@ -101,7 +101,9 @@ class QuestionTask(Task):
         return sorted(rows, key=lambda row: ["colour", "search", "count"].index(row["test"]))
 
     def _looks(self, rng: RandomStream, count: int) -> list[Look]:
-        """The first is the object asked about. No other has its shape.
+        """Samples the looks of a scene's objects.
+
+        The first is the object asked about. No other has its shape.
 
         The colours are as different as the palette allows, and are dealt out at random. So no
         count or area of a colour tells which is the first object's.
@@ -131,7 +133,9 @@ class QuestionTask(Task):
         return scores | {"search": torch.stack(found).view(2, 2, 2)}
 
     def _colour_error(self, chosen: NDArray[np.floating], looks: Sequence[Look]) -> list[float]:
-        """Whether the answer is wrong, whether it is another object's colour, and that chance."""
+        """Returns whether the answer is wrong, whether it is another object's colour, and the
+        probability of that by chance.
+        """
         colours = list(self.canvas.colours)
         others = [colours.index(colour) for colour in {x.colour for x in looks} - {looks[0].colour}]
         wrong = 1 - chosen[colours.index(looks[0].colour)]
@@ -225,7 +229,9 @@ def _search_hit(scores: Tensor) -> float:
 
 
 def _misbinding(errors: NDArray[np.floating]) -> Row:
-    """Of the wrong colours, the share that another object has, and the share that chance gives."""
+    """Returns the share of the wrong colours that another object has, and the share that chance
+    gives.
+    """
     wrong, misbound, expected = errors.sum(0).tolist()
     share = misbound / wrong if wrong else np.nan
     low, high = wilson_interval(share, wrong) if wrong else (np.nan, np.nan)

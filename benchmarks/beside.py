@@ -36,7 +36,9 @@ def processor_seconds(checkout: Path, cache: Path, *words: str) -> float:
 
 
 def release_step(checkout: Path, cache: Path, precision: str = "auto") -> float:
-    """Returns the seconds of one step, from a short run and a longer one, so that start-up cancels."""
+    """Returns the seconds of one step, from a short run and a longer one,
+    so that start-up cancels.
+    """
     run = ["train", "--config=release", "--trainer.threads=1", "--trainer.accelerator=cpu"]
     run += ["--data.val_scenes=2", "--data.test_scenes=2", f"--trainer.precision={precision}"]
     short = processor_seconds(checkout, cache, *run, f"--trainer.max_steps={_FEW_STEPS}")

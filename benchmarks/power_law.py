@@ -62,7 +62,9 @@ def alpha_one(runs: Path) -> pd.DataFrame:
 
 
 def median_alphas(runs: Path, studies: list[str]) -> pd.DataFrame:
-    """Returns each model's median α over the test set's slots in use, with a column for each seed."""
+    """Returns each model's median α over the test set's slots in use,
+    with a column for each seed.
+    """
     rows = {}
     for study, arm in itertools.product(studies, ("full", "below_one", "gain")):
         for seed, run in finished(runs / study, arm).items():

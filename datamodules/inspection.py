@@ -87,7 +87,9 @@ def _look(
 
 
 def _scattered_objects(mask: NDArray[np.integer]) -> int:
-    """Returns how many objects are in several large pieces, as all objects of one class would be."""
+    """Returns how many objects are in several large pieces,
+    as all objects of one class would be.
+    """
     count = 0
     for label in np.unique(mask[mask > 0]):
         pieces, _ = ndimage.label(mask == label, np.ones((3, 3)))
@@ -131,7 +133,9 @@ def _on_images(sample: pd.DataFrame) -> Doubts:
         return
 
     def kind_of(name: str) -> str:
-        """Returns a key that is equal for files which share a folder and the words of their names."""
+        """Returns a key that is equal for files which share a folder and the
+        words of their names.
+        """
         letters = [word for word in words(name.rpartition("/")[2]) if not word.isdecimal()]
         return "/".join([folder_of(name), *letters])
 

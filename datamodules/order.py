@@ -53,7 +53,9 @@ class Order:
         )
 
     def passes(self, first: int, count: int) -> Iterator[list[int]]:
-        """Yields this rank's batches of the step that takes `count` scenes from place `first` on."""
+        """Yields this rank's batches of the step that takes `count` scenes
+        from place `first` on.
+        """
         for part in range(self.rank * self.accumulate, (self.rank + 1) * self.accumulate):
             start = first + part * count // self.parts
             stop = first + (part + 1) * count // self.parts

@@ -103,7 +103,9 @@ class PairDataModule(LightningDataModule):
         return first
 
     def pairs(self, variant: str, split: str) -> Pairs:
-        """Pairs each image of the `train` or `test` split with as many same as different partners."""
+        """Pairs each image of the `train` or `test` split with as many same
+        as different partners.
+        """
         require(variant in VARIANTS, f"variants: {variant!r} is not one of {', '.join(VARIANTS)}")
         rng = RandomStream("pairs", self.canvas.seed, variant, split)
         rows = []

@@ -316,6 +316,7 @@ class SceneDataModule(LightningDataModule):
         return {self.stored.name(row): reason for row, reason in reasons.items()}
 
     def in_words(self, leaks: dict[str, str]) -> str:
+        """Describes the test images that are left out, for a message."""
         assert self.stored
         total = len(self.stored.rows_of("test"))
         clauses = []

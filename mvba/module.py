@@ -178,9 +178,11 @@ class MVBAModule(LightningModule):
         return arguments
 
     def compute_losses(self, arguments: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the model's loss terms by name."""
         return losses_of(self._loss, arguments)
 
     def reseed(self, *key: object) -> None:
+        """Seeds the random generators from the run's seed and this key, such as the step."""
         seed_all(stable_hash(self.config.seed, *key), self.device)
 
     @cached_property

@@ -270,9 +270,11 @@ class Predictor(nn.Module):
     # Records.
 
     def take_masks_from(self, source: str) -> None:
+        """Chooses which of the model's outputs is scored as its masks."""
         self.masks_from = source
 
     def add_training_images(self, images: Signatures | None) -> None:
+        """Remembers the signatures of training images, so that no test set can hold them."""
         self.training_images = joined([self.training_images, images])
 
     def check_trainable(self) -> None:

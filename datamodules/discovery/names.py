@@ -45,7 +45,9 @@ def folder_of(name: str) -> str:
 
 
 def named_split(names: Iterable[str]) -> Split | None:
-    """Returns the split that the first such name stands for: 'train', 'val2017', 'instances_test'."""
+    """Returns the split that the first such name stands for: 'train', 'val2017',
+    'instances_test'.
+    """
     for name in names:
         letters = [word for word in words(name) if not word.isdecimal()]
         for word in letters[-1:] + letters[:1]:
@@ -56,7 +58,9 @@ def named_split(names: Iterable[str]) -> Split | None:
 
 @lru_cache(maxsize=2**16)
 def is_plain(folder: str) -> bool:
-    """Returns whether its name says no more than split and content, as 'train_images' or 'val2017'."""
+    """Returns whether its name says no more than split and content,
+    as 'train_images' or 'val2017'.
+    """
     parts = words(folder)
     known = [word in ROLE_WORDS or word in SPLIT_WORDS for word in parts]
     return any(known) and all(k or word.isdecimal() for k, word in zip(known, parts, strict=True))

@@ -114,7 +114,9 @@ def without_unmasked(
 
 
 def _are_some_frames(images: list[str], masked: set[str]) -> bool:
-    """Returns whether these are videos with masks every few frames, and not a set that lost some."""
+    """Returns whether these are videos with masks every few frames,
+    and not a set that lost some.
+    """
     by_folder = defaultdict(list)
     for name in images:
         by_folder[folder_of(name)].append(name)
@@ -150,7 +152,9 @@ def _images_and_masks(source: Source, roles: dict[str, Role]) -> tuple[list[str]
 
 
 def role_by_name(path: str) -> Role:
-    """Returns what a file's name says that it is, or else what the nearest folder that tells says."""
+    """Returns what a file's name says that it is,
+    or else what the nearest folder that tells says.
+    """
     *folders, file = (set(words(part)) for part in path.split("/"))
     for part in [file & naming.MASK_WORDS, *reversed(folders)]:
         if part & naming.MASK_WORDS:

@@ -133,7 +133,9 @@ def _labels(table: Table, concepts: Sequence[str] | None, groups: str | None) ->
 
 
 def read_feature_labels(path: Path, concepts: Sequence[str] | None, groups: str | None) -> Labels:
-    """Reads a label for each row of the features: in order, or as an `index` column numbers them."""
+    """Reads a label for each row of the features: in order,
+    or as an `index` column numbers them.
+    """
     table = read_table(path, [*_USUAL_COLUMNS, *map(column_key, concepts or ())])
     labels = _labels(table, concepts, groups)
     if not table.find("index"):

@@ -80,6 +80,7 @@ class Canvas:
             require(listed and len(set(listed)) == len(listed), f"{name}: list each one once")
 
     def box(self, objects: int) -> int:
+        """Returns the side of an object's box in pixels, in a scene of this many objects."""
         return int(_BOX[objects] * self.side)
 
     def require_describable(self, task: str) -> None:

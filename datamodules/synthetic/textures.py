@@ -19,7 +19,9 @@ def textured_image(
     objects: tuple[SceneObject, ...],
     palette: list[Colour],
 ) -> NDArray[np.uint8]:
-    """Paints shaded, patterned objects, a quarter of them in two colours, on a muted wavy gradient."""
+    """Paints shaded, patterned objects, a quarter of them in two colours,
+    on a muted wavy gradient.
+    """
     side = mask.shape[0]
     unit = side / 64
     y = np.arange(side)[:, None] / unit

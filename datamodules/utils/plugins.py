@@ -103,7 +103,9 @@ class ComponentSpec:
 
 
 def is_class_path(text: str) -> bool:
-    """Returns whether text looks like the name of a class, and not like that of a file or a model."""
+    """Returns whether text looks like the name of a class,
+    and not like that of a file or a model.
+    """
     return bool(_CLASS_PATH.fullmatch(text))
 
 

@@ -225,7 +225,9 @@ class CustomClipModel(CustomModel):
 
 
 def _overrides(net: nn.Module, name: str) -> bool:
-    """Returns whether the net has such a method, other than the one that every LightningModule has."""
+    """Returns whether the net has such a method,
+    other than the one that every LightningModule has.
+    """
     method = getattr(type(net), name, None)
     return callable(method) and method is not getattr(LightningModule, name)
 

@@ -65,6 +65,7 @@ class Scoring(Callback):
         self.loop_scores = LoopScores(self.nan_skips)
 
     def scores(self, step: Step, batch: ImageBatch) -> Scores:
+        """Returns each image's scores by name."""
         raise NotImplementedError
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -126,6 +127,8 @@ class ReconstructionMetrics(Scoring):
     """Logs mse, psnr, ssim and l1; their paper_* forms; and slot_mse or feature_mse."""
 
     def scores(self, step: Step, batch: ImageBatch) -> Scores:
+        """Returns each image's reconstruction errors."""
+
         def score(out: Decomposition, rows: Any) -> Scores:
             images = batch.images[rows]
             scores: Scores = {}
@@ -152,6 +155,7 @@ class SegmentationMetrics(Scoring):
     nan_skips = True
 
     def scores(self, step: Step, batch: ImageBatch) -> Scores:
+        """Returns each image's segmentation scores, or none if the batch has no true masks."""
         if batch.masks is None:
             return {}
 

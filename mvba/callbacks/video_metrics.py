@@ -79,6 +79,7 @@ class VideoMetrics(Scoring):
         return methods_of(self._model) if self._model else ["memory"]
 
     def tracked(self, clip: Clip) -> Iterator[tuple[Item, dict[Way, Labels]]]:
+        """Yields each frame of a clip, with its labels under each way of tracking."""
         assert self.data
         options = self.data.options
         return tracked_frames(self._model, clip, options, self._ways)

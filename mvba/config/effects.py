@@ -20,7 +20,9 @@ _FREE_DATA_KEYS = ("data.workers", "data.eval_batch_size", "data.root")
 
 
 def unused_keys(config: Config) -> dict[str, str]:
-    """Returns each key of the data and the optimiser that makes no difference to this run, and why."""
+    """Returns each key of the data and the optimiser that makes no difference
+    to this run, and why.
+    """
     unused = {f"data.{name}": why for name, why in _unused_in_data(config.data).items()}
     optimizer = config.optimizer
     if optimizer.name in ("adam", "adamw"):

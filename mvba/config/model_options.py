@@ -128,7 +128,9 @@ class ModelOptions:
             )
 
     def stages(self) -> dict[str, ClassOptions]:
-        """Returns the stages of which the config says something, whether or not the model has them."""
+        """Returns the stages of which the config says something,
+        whether or not the model has them.
+        """
         stages = {name: getattr(self, name) for name in STAGES}
         return {name: stage for name, stage in stages.items() if stage != ClassOptions()}
 

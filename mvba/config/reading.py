@@ -45,7 +45,9 @@ _TYPE_NAMES: dict[Any, str] = {
 
 @cache
 def key_types(kind: type) -> dict[str, Any]:
-    """Returns the type of each dotted key of a config class, but for those particular to one model."""
+    """Returns the type of each dotted key of a config class,
+    but for those particular to one model.
+    """
     types: dict[str, Any] = {}
     for name, hint in get_type_hints(kind).items():
         if isinstance(hint, type) and is_dataclass(hint):
@@ -65,7 +67,9 @@ def _type_of(key: str, kind: type) -> Any:
 
 @cache
 def _parser(kind: type, with_model_arguments: bool = False) -> ArgumentParser:
-    """Returns the parser that converts every value, whether it comes from an option or from a file."""
+    """Returns the parser that converts every value,
+    whether it comes from an option or from a file.
+    """
     parser = ArgumentParser(exit_on_error=False, add_help=False)
     parser.add_class_arguments(kind)
     for key, hint in argument_types().items() if with_model_arguments else ():
@@ -215,7 +219,9 @@ def _callback_entry(item: Any) -> dict[str, Any]:
 
 
 def _as_plain(value: Any) -> Any:
-    """Converts a value from Python: a class to its name, a path to its text, and a tuple to a list."""
+    """Converts a value from Python: a class to its name, a path to its text,
+    and a tuple to a list.
+    """
     if isinstance(value, type):
         return class_path_of(value)
     if isinstance(value, Path):

@@ -289,7 +289,9 @@ class Evaluator:
 
 @contextmanager
 def _left_as_it_was(model: Predictor) -> Iterator[None]:
-    """Restores the model's device and mode afterwards, since it may hold a module of the caller's."""
+    """Restores the model's device and mode afterwards,
+    since it may hold a module of the caller's.
+    """
     device = model.device
     try:
         with evaluating(model.model):

@@ -121,7 +121,9 @@ class Evaluation:
         say(f"Report: {out / 'report.html'}")
 
     def _summaries(self, baselines: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Returns the model's means beside the baselines', with any post-processing and without it."""
+        """Returns the model's means beside the baselines',
+        with any post-processing and without it.
+        """
         linkers = self._video.baselines.items()
         by_linker = {LINKED_BY + name: scores.table.mean() for name, scores in linkers}
         means = pd.DataFrame({"model": self.table.mean()}).rename_axis("metric")

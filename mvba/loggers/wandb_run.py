@@ -282,7 +282,9 @@ class WandbRun:
         return not (closing.is_alive() or timed_out.is_set())
 
     def _sync_command(self, *options: str) -> str:
-        """Returns the command that uploads every part of this run, of which each start makes one."""
+        """Returns the command that uploads every part of this run,
+        of which each start makes one.
+        """
         this_part = Path(self._run.settings.sync_dir)
         parts = sorted(this_part.parent.glob(f"offline-run-*-{self.id}"))
         folders = dict.fromkeys(str(part.absolute()) for part in [*parts, this_part])

@@ -25,7 +25,9 @@ HIGHER_IS_BETTER = frozenset(_HIGHER | {RAW + name for name in _HIGHER})
 
 
 def is_of_further_masks(name: str) -> bool:
-    """Returns whether a name is like `fg_ari_attention`, the score of a model's `masks_attention`."""
+    """Returns whether a name is like `fg_ari_attention`,
+    the score of a model's `masks_attention`.
+    """
     return name.startswith(tuple(f"{key}_" for key in SEGMENTATION_KEYS))
 
 

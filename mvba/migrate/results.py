@@ -128,5 +128,7 @@ def _sources_of(code: Mapping[str, str]) -> list[dict[str, str]]:
 
 
 def is_without_digests(kind: str, out: Path) -> bool:
-    """Returns whether a folder holds results of this kind from before each file's digest was kept."""
+    """Returns whether a folder holds results of this kind from before each
+    file's digest was kept.
+    """
     return any(all((out / name).exists() for name in names) for names in _FILES_OF_RESULTS[kind])

@@ -172,7 +172,9 @@ class FeatureLinkage(PatchClustering):
     place_weight = clustering.PLACE_WEIGHT
 
     def candidates(self, sample: Tensor | None) -> dict[str, Self]:
-        """Adds, on a fine grid, the settings with the lower weight of place that `photos_fine` has."""
+        """Adds, on a fine grid, the settings with the lower weight of place
+        that `photos_fine` has.
+        """
         candidates = super().candidates(sample)
         if self.grid_size >= 32:
             for phrase, method in list(candidates.items()):

@@ -19,6 +19,11 @@ class Dinosaur(SlotModel):
     """An MLP on each patch, Slot Attention, and an MLP that decodes each slot at each patch.
 
     Args:
+        image_size: The side to which images are resized.
+        backbone: The frozen model whose patch features are reconstructed.
+        slots: Number of slots.
+        slot_dim: Size of a slot.
+        iterations: Rounds of Slot Attention.
         decoder_width: Size of the decoder's three hidden layers.
     """
 
@@ -50,6 +55,7 @@ class Dinosaur(SlotModel):
         return self.render(Decomposition(slots=slots, attention=attention))
 
     def render(self, out: Decomposition) -> Decomposition:
+        """Decodes the slots into features and masks."""
         assert out.slots is not None
         decoded = self.decoder(out.slots[:, :, None] + self.position).float()  # B x K x N x (C + 1)
         masks = decoded[..., -1].softmax(1)
@@ -58,6 +64,7 @@ class Dinosaur(SlotModel):
         return replace(out, masks=masks.unflatten(2, grid), features=features.mT.unflatten(2, grid))
 
     def loss(self, images: Inputs, step: Tensor | None = None) -> dict[str, Tensor]:
+        """Returns the squared error of the reconstruction, as the one loss term."""
         features = self.features_of(images)
         out = self(features)
         return squared_error_losses(out.features, features["patches"], out.masks)

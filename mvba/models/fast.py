@@ -40,6 +40,12 @@ class Fast(SlotModel):
     one for pixels, and an MLP for patches.
 
     Args:
+        variant: One of the seven variants of `MVBA`.
+        image_size: The side to which images are resized.
+        backbone: A frozen model whose patch features take the place of pixels.
+        slots: Number of slots.
+        slot_dim: Size of a slot.
+        iterations: Rounds of Slot Attention.
         frames: Frames of a training clip, for `carry`.
         width: Channels of the encoder.
         binding_width: Hidden size of the MLPs in WHAT.
@@ -162,6 +168,7 @@ class Fast(SlotModel):
         return inputs if self.backbone else self.units.standardise(inputs)
 
     def attention_takes(self, argument: str) -> bool:
+        """Returns whether the attention stage has this optional argument."""
         return argument in inspect.signature(self.slot_attention.forward).parameters
 
     def bind(self, images: Inputs, state: Grouping | None = None) -> Decomposition:
@@ -282,6 +289,7 @@ class Fast(SlotModel):
         return losses
 
     def activations(self, images: Tensor) -> dict[str, Tensor]:
+        """Returns the output of each stage, for probing."""
         out = self.bind(images)
         assert out.slots is not None
         return binding.probed_layers(out.state, out.where, out.slots, self.what is not None)

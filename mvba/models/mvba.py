@@ -332,6 +332,7 @@ class MVBA(SlotModel):
         )
 
     def activations(self, images: Tensor) -> dict[str, Tensor]:
+        """Returns the output of each stage, for probing."""
         out = self.bind(self.prepare(images))
         assert out.slots is not None
         return binding.probed_layers(out.state, out.where, out.slots, self.what is not None)

@@ -26,7 +26,16 @@ from mvba.nn.stages import Stage, is_ours
 class Photos(Fast):
     """`Fast` with a teacher, on a backbone that must be a vision transformer.
 
+    It takes the stages and the `seed` of `MVBA`.
+
     Args:
+        variant: One of the seven variants of `MVBA`.
+        image_size: The side to which images are resized.
+        frames: Frames of a training clip, for `carry`.
+        backbone: The frozen vision transformer whose patch features are reconstructed.
+        slots: Number of slots.
+        slot_dim: Size of a slot.
+        iterations: Rounds of Slot Attention.
         width: Channels of the encoder.
         binding_width: Hidden size of the MLPs in WHAT.
         decoder_width: Hidden size of the decoder.

@@ -21,6 +21,10 @@ class SlotAttentionAutoencoder(SlotModel):
     """A convolutional encoder, Slot Attention, and a spatial broadcast decoder.
 
     Args:
+        image_size: The side to which images are resized.
+        slots: Number of slots.
+        slot_dim: Size of a slot.
+        iterations: Rounds of Slot Attention.
         width: Channels of every convolution.
         encoder_kernel: Side of the encoder's convolutions.
         mlp_width: Hidden size of the slots' MLP.
@@ -89,6 +93,7 @@ class SlotAttentionAutoencoder(SlotModel):
         return self.render(Decomposition(slots=slots, attention=attention))
 
     def render(self, out: Decomposition) -> Decomposition:
+        """Decodes the slots into a reconstruction and masks."""
         assert out.slots is not None
         grid = out.slots.flatten(0, 1)[..., None, None]  # BK x D x 1 x 1
         grid = self.decoder_position(grid.expand(-1, -1, self.broadcast_size, self.broadcast_size))
@@ -105,12 +110,14 @@ class SlotAttentionAutoencoder(SlotModel):
         )
 
     def loss(self, images: Tensor, step: Tensor | None = None) -> dict[str, Tensor]:
+        """Returns the squared error of the reconstruction, as the one loss term."""
         out = self(images)
         return squared_error_losses(
             self.prepare(out.reconstruction), self.prepare(images), out.masks
         )
 
     def activations(self, images: Tensor) -> dict[str, Tensor]:
+        """Returns the output of each stage, for probing."""
         features, slots, _ = self.encode(self.prepare(images))
         return {"encoder": features, "slots": slots}
 

@@ -73,6 +73,8 @@ class ComplexAutoEncoder(SlotModel):
     """A convolutional autoencoder of complex units. Its masks are clusters of its output's phases.
 
     Args:
+        image_size: The side to which images are resized.
+        slots: Number of clusters of phases.
         width: Channels of the outer convolutions. The inner ones have twice as many.
         code_size: Units between the encoder and the decoder.
     """
@@ -129,10 +131,12 @@ class ComplexAutoEncoder(SlotModel):
         return part.view(-1, *self.inner_shape).contiguous(memory_format=torch.channels_last)
 
     def reconstruct(self, output: Complex) -> Tensor:
+        """Turns the magnitudes of the last layer into pixels in [0, 1]."""
         logits: Tensor = self.brightness(output.magnitude)
         return logits.float().sigmoid()
 
     def loss(self, images: Tensor, step: Tensor | None = None) -> dict[str, Tensor]:
+        """Returns the squared error of the reconstruction, as the one loss term."""
         pixels = self.prepare(images)
         error = F.mse_loss(self.reconstruct(self.layers(pixels)["output"]), pixels)
         return {"loss": error, "error": error}

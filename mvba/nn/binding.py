@@ -255,7 +255,9 @@ class What(nn.Module):
             draw_xavier(self)
 
     def forward(self, features: Tensor, slots: Tensor, maps: Tensor, enhance: Enhancer) -> Tensor:
-        """Computes new slots from features B x C x h x w, slots B x K x D and maps B x K x h x w."""
+        """Computes new slots from features B x C x h x w,
+        slots B x K x D and maps B x K x h x w.
+        """
         transformed = self.transform(tokens(features))  # B x N x C
         maps = maps.flatten(2)  # B x K x N
         with full_precision(features):

@@ -98,7 +98,9 @@ def constant(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
 @constant
 def coordinates(height: int, width: int, device: torch.device) -> Tensor:
-    """Returns the (y, x) of each cell's centre, row by row, in an image that spans [-1, 1]: N x 2."""
+    """Returns the (y, x) of each cell's centre, row by row,
+    in an image that spans [-1, 1]: N x 2.
+    """
     y = (torch.arange(height, device=device) + 0.5) * (2 / height) - 1
     x = (torch.arange(width, device=device) + 0.5) * (2 / width) - 1
     return torch.stack(torch.meshgrid(y, x, indexing="ij"), -1).flatten(0, 1)

@@ -69,7 +69,9 @@ def png(image: Image.Image) -> bytes:
 
 
 def overview(arrays: Arrays, row: int) -> dict[str, Image.Image]:
-    """Returns a scene's input, reconstruction, true masks, segments and the model's own pictures."""
+    """Returns a scene's input, reconstruction, true masks,
+    segments and the model's own pictures.
+    """
     drawers: dict[str, Any] = {"image": picture, "reconstruction": picture}
     drawers |= {"truth": label_image, "segments": segment_image}
     pictures = {name: draw(arrays[name][row]) for name, draw in drawers.items() if name in arrays}
@@ -111,7 +113,9 @@ def overlays(arrays: Arrays, row: int) -> dict[str, Any]:
 
 
 def slot_pictures(arrays: Arrays, row: int) -> list[Image.Image]:
-    """Returns what each slot decodes, or else what it covers of the image, seen through its mask."""
+    """Returns what each slot decodes, or else what it covers of the image,
+    seen through its mask.
+    """
     masks = arrays["masks"][row][:_MOST_SLOTS_SHOWN, None] / 255
     colours = arrays["image"][row]
     if "slot_images" in arrays:

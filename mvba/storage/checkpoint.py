@@ -149,7 +149,9 @@ def stored_config(checkpoint: Checkpoint, source: object, allow_imports: bool) -
 
 
 def origin_of(model: Predictor) -> Checkpoint:
-    """Returns what a model is made from besides its config and weights, as a checkpoint keeps it."""
+    """Returns what a model is made from besides its config and weights,
+    as a checkpoint keeps it.
+    """
     origin: Checkpoint = {}
     if model.backbone:
         origin["backbone_digest"] = model.backbone.digest
@@ -321,7 +323,9 @@ def _require_same_shapes(
 
 
 def _final_artifact(checkpoint: Checkpoint) -> Address | None:
-    """Returns where W&B has this checkpoint, if a run that uploads its checkpoints ended with it."""
+    """Returns where W&B has this checkpoint,
+    if a run that uploads its checkpoints ended with it.
+    """
     run = checkpoint.get("run", {})
     home = run.get("wandb_home", {})
     step = checkpoint["global_step"]

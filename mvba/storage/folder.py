@@ -134,7 +134,9 @@ class RunFolder:
         return self.path / "evaluation"
 
     def evaluation_on(self, split: str) -> Path:
-        """Returns the folder of the last checkpoint's scores on the test or the validation split."""
+        """Returns the folder of the last checkpoint's scores on the test or
+        the validation split.
+        """
         return self.evaluation if split == "test" else self.path / f"evaluation-{split}"
 
     def checkpoint(self, name: str) -> Path:
@@ -305,7 +307,9 @@ def run_name(config: Config) -> str:
 
 
 def unused_path(path: Path) -> Path:
-    """Returns the path itself, or else the first of PATH-2, PATH-3 and so on that does not exist."""
+    """Returns the path itself, or else the first of PATH-2,
+    PATH-3 and so on that does not exist.
+    """
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return next(place for place in itertools.chain([path], numbered) if not place.exists())
 

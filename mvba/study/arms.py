@@ -45,7 +45,9 @@ def _model_name(scores: RunScores) -> str | None:
 
 
 def _short_names(paths: Sequence[Path]) -> dict[Path, str]:
-    """Returns a file's stem or a folder's name, with as many parent folders as it takes to differ."""
+    """Returns a file's stem or a folder's name,
+    with as many parent folders as it takes to differ.
+    """
     parts = {p: (p.with_suffix("") if p.is_file() else p).absolute().parts for p in paths}
 
     def name(own: tuple[str, ...], length: int = 1) -> str:

@@ -33,7 +33,9 @@ class Answerer(Backbone):
         return {layer: layer for layer in wanted or top_layers(self.module)}
 
     def text_start(self) -> int | None:
-        """Returns where the text after the image began in the last prompt, if the model can tell."""
+        """Returns where the text after the image began in the last prompt,
+        if the model can tell.
+        """
         return None
 
     def caption_likelihoods(self, images: Tensor, prompts: list[str], captions: list[str]) -> Any:

@@ -167,7 +167,9 @@ class Backbone:
         return layers
 
     def slots_and_masks(self, images: Tensor) -> tuple[str, Tensor, Tensor | None]:
-        """Returns the name of the last layer of slots, its slots, and their masks if there are any."""
+        """Returns the name of the last layer of slots, its slots,
+        and their masks if there are any.
+        """
         activations, masks = self._call(self.activations_and_masks, images)
         layers = {name: x.patches for name, x in activations.items() if x.are_slots}
         require(

@@ -19,7 +19,9 @@ def digest(tensors: list[tuple[str, Tensor]]) -> str:
 
 @cache
 def source_digest(*patterns: str) -> str:
-    """Hashes this project's files that match, so that no cached result outlives the code behind it."""
+    """Hashes this project's files that match,
+    so that no cached result outlives the code behind it.
+    """
     root = Path(__file__).parents[2]
     hashed = hashlib.sha256()
     for pattern in patterns:

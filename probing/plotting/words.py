@@ -29,7 +29,9 @@ def listed(items: Sequence[object]) -> str:
 
 
 def where(layers: pd.Series, holds: pd.Series) -> str:
-    """Names the layers where something holds, as in 'from block 4 on' or 'at block 4 and block 9'."""
+    """Names the layers where something holds,
+    as in 'from block 4 on' or 'at block 4 and block 9'.
+    """
     places = [place for place, is_so in enumerate(holds) if is_so]
     names = [spaced(layers.iloc[place]) for place in places]
     if len(places) < 3 or places[-1] - places[0] >= len(places):
@@ -63,7 +65,9 @@ def beside_local(row: pd.Series, table: pd.DataFrame, score: Sequence[str]) -> s
 
 
 def by_count(rows: pd.DataFrame, does: str, does_not: str) -> str:
-    """Returns the rest of a sentence on a score at several numbers of objects, after its subject."""
+    """Returns the rest of a sentence on a score at several numbers of objects,
+    after its subject.
+    """
     passed = rows[rows["binds"]]
     failed = rows[~rows["binds"]]
     shown = (passed if len(passed) else failed).iloc[0]

@@ -251,7 +251,9 @@ def _row(name: str, layer: str, scores: NDArray[np.floating], side: int) -> Row:
 
 
 def _against(scores: NDArray[np.floating], rivals: Sequence[NDArray[np.floating]]) -> Row:
-    """Tests the score against every rival, among patches of one class that are equally far apart."""
+    """Tests the score against every rival, among patches of one class that
+    are equally far apart.
+    """
     column = SCORES.index("binding_auc")
     own = scores[:, column]
     theirs = [np.where(np.isnan(own), np.nan, 0.5), *(rival[:, column] for rival in rivals)]

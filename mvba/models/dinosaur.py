@@ -64,7 +64,7 @@ class Dinosaur(SlotModel):
         return replace(out, masks=masks.unflatten(2, grid), features=features.mT.unflatten(2, grid))
 
     def loss(self, images: Inputs, step: Tensor | None = None) -> dict[str, Tensor]:
-        """Returns the squared error of the reconstruction, as the one loss term."""
+        """Returns the squared error of the reconstruction as `loss`."""
         features = self.features_of(images)
         out = self(features)
         return squared_error_losses(out.features, features["patches"], out.masks)

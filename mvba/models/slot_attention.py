@@ -110,7 +110,7 @@ class SlotAttentionAutoencoder(SlotModel):
         )
 
     def loss(self, images: Tensor, step: Tensor | None = None) -> dict[str, Tensor]:
-        """Returns the squared error of the reconstruction, as the one loss term."""
+        """Returns the squared error of the reconstruction as `loss`."""
         out = self(images)
         return squared_error_losses(
             self.prepare(out.reconstruction), self.prepare(images), out.masks

@@ -136,7 +136,7 @@ class ComplexAutoEncoder(SlotModel):
         return logits.float().sigmoid()
 
     def loss(self, images: Tensor, step: Tensor | None = None) -> dict[str, Tensor]:
-        """Returns the squared error of the reconstruction, as the one loss term."""
+        """Returns the squared error of the reconstruction as `loss`."""
         pixels = self.prepare(images)
         error = F.mse_loss(self.reconstruct(self.layers(pixels)["output"]), pixels)
         return {"loss": error, "error": error}

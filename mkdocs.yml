@@ -29,5 +29,5 @@ nav:
   - tutorial.md
   - Guides: [your_model.md, data.md, studies.md, probing.md, photographs.md, video.md, python.md, gpu.md]
   - Reference: [config.md, training.md, model.md, metrics.md, tasks.md, api.md, glossary.md]
-  - Results: [scorecard.md, findings.md, reproduced.md]
+  - Results: [scorecard.md, findings.md, reproduced.md, results/README.md]
   - Project: [changelog.md, contributing.md]

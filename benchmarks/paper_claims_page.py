@@ -1,4 +1,4 @@
-"""Makes the table and the figures of `paper_claims` in docs/reproduced.md from docs/results."""
+"""Makes the table and the figures of `paper_claims` in the docs from docs/results."""
 
 import re
 from pathlib import Path
@@ -60,9 +60,9 @@ def one_scene() -> Figure:
 
 
 def main() -> None:
-    page = DOCS / "reproduced.md"
-    text = _TABLE.sub(lambda _: markdown(), page.read_text(encoding="utf-8"))
-    page.write_text(text, encoding="utf-8")
+    for page in (DOCS / "reproduced.md", DOCS.parent / "README.md"):
+        text = _TABLE.sub(lambda _: markdown(), page.read_text(encoding="utf-8"))
+        page.write_text(text, encoding="utf-8")
     learning_curves().savefig(DOCS / "paper_claims_curves.png", dpi=110)
     one_scene().savefig(DOCS / "paper_claims_scene.png", dpi=110)
 

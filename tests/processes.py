@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import forkserver
 
 _FORKS = multiprocessing.get_context("forkserver")
-_LIBRARIES = ["torch", "torch._dynamo", "lightning", "wandb", "pandas", "scipy.stats"]
+# wandb is not among them: it makes a folder when it is imported, which the first fork would delete.
+_LIBRARIES = ["torch", "torch._dynamo", "lightning", "pandas", "scipy.stats"]
 
 
 def start_forkserver():

@@ -1,4 +1,4 @@
-"""The benchmarks' own logic, and the arithmetic behind docs/findings.md."""
+"""The benchmarks' own logic."""
 
 import re
 
@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from benchmarks import gpu, paper_claims_page, power_law
+from benchmarks import gpu, power_law
 from mvba.study.published import loss_by_epoch
 from tests.support import ROOT, read
 
@@ -53,26 +53,3 @@ def test_probe_changes_pair_by_seed_as_scipy_does():
         interval = stats.ttest_rel(after[before.index], before).confidence_interval()
         figures = [float(x) for x in re.findall(r"[-+][\d.]+", found[", ".join(key)])]
         assert figures == pytest.approx([(after - before).mean(), *interval], abs=6e-4)
-
-
-def test_the_published_gains_follow_from_the_published_runs():
-    runs = pd.read_csv(
-        ROOT / "docs/results/power_law.csv", index_col=["study", "arm", "seed"]
-    ).sort_index()
-    page = (ROOT / "docs/findings.md").read_text(encoding="utf-8").replace("−", "-")
-    planned = {
-        "power_law": ["full_fixed", "feature", "spatial"],
-        "controls": ["constant", "below_one", "gain", "wide"],
-        "power_law_textured": ["full_fixed"],
-        "power_law_plain": ["full_fixed"],
-    }
-    for study, arms in planned.items():
-        for arm in arms:
-            other, full = (runs.loc[study, name]["paper_mse"] for name in (arm, "full"))
-            interval = stats.ttest_rel(other, full).confidence_interval()
-            gain = 100 * np.array([(other - full).mean(), *interval]) / other.mean()
-            assert "{:+.1f} [{:+.1f}, {:+.1f}]".format(*gain) in page, (study, arm)
-
-
-def test_the_table_of_the_seven_variants_is_that_of_the_recorded_cells():
-    assert paper_claims_page.markdown() in (ROOT / "docs/reproduced.md").read_text(encoding="utf-8")

@@ -106,9 +106,9 @@ class CustomModel(SlotModel):
             # A subclass of one of our models returns its total, and scalars that are only logged.
             return returned if isinstance(self.net, SlotModel) else self._summed(returned)  # type: ignore[no-any-return]
 
-        rebuilt = custom_outputs.as_decomposition(self.net(given)).reconstruction
-        assert rebuilt is not None
-        error = (rebuilt.float() - given).square().mean()
+        reconstructed = custom_outputs.as_decomposition(self.net(given)).reconstruction
+        assert reconstructed is not None
+        error = (reconstructed.float() - given).square().mean()
         return {"loss": error, "error": error}
 
     def _summed(self, returned: Any) -> dict[str, Tensor]:

@@ -26,7 +26,7 @@ class Decomposition:
     slot_images: Tensor | None = None  # B x K x 3 x H x W, before masking
     attention: Tensor | None = None  # B x K x h x w, from Slot Attention
     where: Tensor | None = None  # B x K x h x w
-    features: Tensor | None = None  # B x C x h x w: a backbone's features, rebuilt
+    features: Tensor | None = None  # B x C x h x w: a backbone's features, reconstructed
     painted_masks: Tensor | None = None  # the decoder's masks, if `masks` are other ones
     labels: Tensor | None = None  # B x H x W, from a model that gives labels and not soft masks
     slot_values: dict[str, Tensor] = field(default_factory=dict)  # each B x K, such as α

@@ -24,6 +24,15 @@ from probing.plotting.panels import panels
 _SAMPLED = 1000
 _SHOWN = 10
 _FILE_COLUMNS = ["file", "role", "detail"]
+_HEADINGS = {
+    "sampled": "scenes looked at",
+    "mean_objects": "objects in a scene, on average",
+    "most_objects": "most objects in a scene",
+    "no_object": "scenes without objects",
+    "ignored_share": "share of ignored pixels",
+    "objects_before": "objects before resizing",
+    "objects_after": "objects after resizing",
+}
 
 
 def save_data_report(out: Path, data: SceneDataModule, sample: pd.DataFrame | None) -> None:
@@ -64,7 +73,7 @@ def save_data_report(out: Path, data: SceneDataModule, sample: pd.DataFrame | No
         "data",
         data=data,
         warnings=[*findings.doubts.values(), *findings.warnings.values()],
-        summary=summary,
+        summary=_by_split(summary),
         figure=_histograms(list(splits.values())),
         shown={split: survey.shown for split, survey in splits.items()},
         by_role=by_role.reset_index(),
@@ -73,6 +82,12 @@ def save_data_report(out: Path, data: SceneDataModule, sample: pd.DataFrame | No
     if data.stored:
         say(by_role.reset_index().to_string(index=False))
     say(summary.to_string(index=False, float_format="{:.3g}".format))
+
+
+def _by_split(summary: pd.DataFrame) -> pd.DataFrame:
+    """Turns the summary so that each split is a column, and puts its headings into words."""
+    table = summary.astype(object).set_index("split").T.rename(index=_HEADINGS)
+    return table.reset_index(names="")
 
 
 class _Survey(NamedTuple):
@@ -113,8 +128,8 @@ def _histograms(surveys: list[_Survey]) -> Figure | None:
         return None
     figure, axes = panels(2)
     axes[0].bar(*np.unique(counts, return_counts=True))
-    axes[0].set(title="visible objects in a scene")
+    axes[0].set(xlabel="visible objects in a scene", ylabel="scenes")
     axes[0].locator_params(integer=True)
     axes[1].hist([100 * area for survey in surveys for area in survey.object_areas], 30)
-    axes[1].set(title="area of an object, % of the image")
+    axes[1].set(xlabel="area of an object, % of the image", ylabel="objects")
     return figure

@@ -21,6 +21,7 @@ _GROUPS = ("typical", "worst", "worst_masks")
 _MAIN_SCORES = ["video_fg_ari", "video_mbo", "fg_ari", "mbo", "mse"]
 _CURVES = {  # by the label of their axis
     "the model's own loss": ["train/loss", "val/loss"],
+    "squared error": ["val/error"],
     "segmentation score": ["val/fg_ari", "val/miou"],
     "tracking score": ["val/video_fg_ari", "val/frame_fg_ari", "val/video_mbo"],
     "slots in use": ["train/slots_used"],
@@ -28,7 +29,7 @@ _CURVES = {  # by the label of their axis
 }
 _COLOUR_SUFFICES = (
     " Colour alone nearly suffices to tell the objects of these scenes apart, so that baseline is "
-    "hard to beat. It does not suffice under `--config textured`."
+    "hard to beat. It does not suffice on the scenes of --config textured."
 )
 _MEDIAN = "_median"  # ends the key of a value that the model gives for each slot
 
@@ -109,6 +110,8 @@ def write_evaluation_report(folder: Path, meta: dict[str, Any], strips: Mapping[
         arrays = dict(file)
 
     history = pd.read_csv(folder / "history.csv", index_col="step")
+    if meta["config"]["trainer"]["val_loss"] == "error":  # unlike train/loss, so it gets an axis
+        history = history.rename(columns={"val/loss": "val/error"})
 
     def card(index: int) -> dict[str, Any]:
         scores = per_image.loc[index].filter(["mse", "feature_mse", "fg_ari"]).dropna()

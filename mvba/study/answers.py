@@ -75,7 +75,7 @@ def _limit(row: Any, analysis: Analysis) -> str:
         baselines = _baselines(analysis)
         rival = "a baseline that needs no training"
         if len(baselines):
-            rival = f"the baseline {baselines.index[0]} ({baselines.iloc[0]:.3g})"
+            rival = f"{baselines.index[0]}, which scores {baselines.iloc[0]:.3g} with no training"
         return f" Neither is clearly better than {rival}, so this comparison says little."
     if "ceiling" in row.limit:
         return " The scores are nearly perfect, so a harder test might show a difference."

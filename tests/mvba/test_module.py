@@ -201,12 +201,12 @@ def test_a_rate_that_a_callback_sets_once_stays():
     assert rates == [2e-3, 0.0123, 0.0123, 0.0123]
 
 
-@pytest.mark.parametrize(("first", "due"), [(0, [4e-3, 2e-3, 1e-3]), (2, [4e-3, 4e-3, 2e-3])])
+@pytest.mark.parametrize(("first", "expected"), [(0, [4e-3, 2e-3, 1e-3]), (2, [4e-3, 4e-3, 2e-3])])
 @pytest.mark.slow
-def test_the_rate_halves_with_its_half_life(first, due):
+def test_the_rate_halves_with_its_half_life(first, expected):
     optimizer = {"half_life": 2, "half_life_from": first, "decay": 0, "warmup_steps": 0}
     rates = rates_of(mvba.MVBAModule({"optimizer": optimizer}, CONFIG), max_steps=5)
-    assert rates[::2] == pytest.approx(due)
+    assert rates[::2] == pytest.approx(expected)
 
 
 @pytest.mark.slow

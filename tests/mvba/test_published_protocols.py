@@ -43,8 +43,10 @@ def test_published_fg_ari_equals_scikit_learns_even_without_objects():
     segments, truth = torch.randint(3, (2, 2, 8, 8), generator=torch.Generator().manual_seed(0))
     truth[1] = 0
     ours = protocol_scores(segments, truth, [(), ()], ["fg_ari_published"])["fg_ari_published"]
-    due = [adjusted_rand_score(b[b > 0], a[b > 0]) for a, b in zip(segments, truth, strict=True)]
-    assert ours.tolist() == pytest.approx(due) and due[1] == 1
+    expected = [
+        adjusted_rand_score(b[b > 0], a[b > 0]) for a, b in zip(segments, truth, strict=True)
+    ]
+    assert ours.tolist() == pytest.approx(expected) and expected[1] == 1
 
 
 def photo(number):
@@ -55,8 +57,8 @@ def box():
     return paletted(np.pad(np.ones((6, 6), "u1"), 5))
 
 
-@pytest.mark.parametrize(("protocol", "due"), [("voc", 196), (None, 4)])
-def test_vocs_protocol_trains_on_all_of_trainaug(protocol, due):
+@pytest.mark.parametrize(("protocol", "expected"), [("voc", 196), (None, 4)])
+def test_vocs_protocol_trains_on_all_of_trainaug(protocol, expected):
     names = [f"2008_{number:06}" for number in range(200)]
     for number, name in enumerate(names):
         save(photo(number), f"VOC/JPEGImages/{name}.jpg")
@@ -67,7 +69,7 @@ def test_vocs_protocol_trains_on_all_of_trainaug(protocol, due):
         put(f"VOC/ImageSets/Segmentation/{split}.txt", "\n".join(members))
 
     data = SceneDataModule(DataOptions(root="VOC", protocol=protocol, val_scenes=1))
-    assert (len(data.names("train")), len(data.names("test"))) == (due - 1, 4)
+    assert (len(data.names("train")), len(data.names("test"))) == (expected - 1, 4)
     assert data.scenes("val")[0].mask.max() == 1
     assert ("SPOT's for VOC" in data.describe()) == bool(protocol)
 

@@ -62,10 +62,10 @@ def test_video_scores_are_scikit_learns_on_all_pixels():
     _, truth = clip(0)
     segments = np.where(np.random.default_rng(0).random(truth.shape) < 0.1, 0, truth)
     segments[12:] = np.array([0, 2, 1, 3, 4])[segments[12:]]
-    due = adjusted_rand_score(truth[truth > 0], segments[truth > 0])
+    expected = adjusted_rand_score(truth[truth > 0], segments[truth > 0])
     scores = scores_of(segments, truth)
-    assert scores["video_fg_ari"] == pytest.approx(due)
-    assert mvba.score_masks(segments[None], truth[None])["fg_ari"].item() == pytest.approx(due)
+    assert scores["video_fg_ari"] == pytest.approx(expected)
+    assert mvba.score_masks(segments[None], truth[None])["fg_ari"].item() == pytest.approx(expected)
     assert scores["id_switches"] == 2
 
 

@@ -185,8 +185,10 @@ def test_a_family_equals_its_own_processor_and_forward_pass(family):
     backbone.module.register_forward_pre_hook(lambda *call: seen.append(call[2]), with_kwargs=True)
     *_, last = backbone.run(pixels / 255).values()
     torch.testing.assert_close(seen[0]["pixel_values"], inputs, atol=1e-3, rtol=1e-4)
-    due = patches(state) if patches else state.flatten(2).mT
-    torch.testing.assert_close(last.patches, due, atol=1e-3 * due.abs().max().item(), rtol=1e-3)
+    expected = patches(state) if patches else state.flatten(2).mT
+    torch.testing.assert_close(
+        last.patches, expected, atol=1e-3 * expected.abs().max().item(), rtol=1e-3
+    )
     assert last.cls is None or torch.allclose(last.cls, state[:, 0], atol=1e-4)
 
 
@@ -203,8 +205,10 @@ def test_a_users_mae_keeps_its_patches_in_place_and_its_mask_ratio():
     vit.load_state_dict(mae.state_dict(), strict=False)
     backbone = open_backbone(mae)
     state = torch.get_rng_state()
-    due = vit.eval()(normalised(backbone.mean, backbone.std), output_hidden_states=True)
-    torch.testing.assert_close(backbone.run(IMAGES)["block2"].patches, due.hidden_states[2][:, 1:])
+    expected = vit.eval()(normalised(backbone.mean, backbone.std), output_hidden_states=True)
+    torch.testing.assert_close(
+        backbone.run(IMAGES)["block2"].patches, expected.hidden_states[2][:, 1:]
+    )
     assert mae.config.mask_ratio == 0.75 and torch.equal(state, torch.get_rng_state())
 
 
@@ -241,16 +245,16 @@ def test_axes_that_cannot_be_told_apart_are_refused():
 def test_naming_a_timm_layer_changes_nothing_else():
     vit = timm.create_model("test_vit", img_size=32, patch_size=8)
     for readout in ("auto", "mean"):
-        due = open_backbone(vit).embed(IMAGES, readout)["blocks.2"]
+        expected = open_backbone(vit).embed(IMAGES, readout)["blocks.2"]
         for layers in (["blocks.2"], ["patch_embed", "blocks.2", "blocks.3.mlp"]):
             torch.testing.assert_close(
-                open_backbone(vit, layers).embed(IMAGES, readout)["blocks.2"], due
+                open_backbone(vit, layers).embed(IMAGES, readout)["blocks.2"], expected
             )
     sizes = {"img_size": 32, "embed_dim": 8, "window_size": 4, "depths": [1], "num_heads": [2]}
     swin = timm.create_model("swin_tiny_patch4_window7_224", **sizes)
-    due = open_backbone(swin).embed(IMAGES, "auto")["layers.0"]
+    expected = open_backbone(swin).embed(IMAGES, "auto")["layers.0"]
     inner = open_backbone(swin, ["layers.0.blocks.0"]).embed(IMAGES, "auto")
-    torch.testing.assert_close(inner["layers.0.blocks.0"], due)
+    torch.testing.assert_close(inner["layers.0.blocks.0"], expected)
 
 
 def test_weights_are_chosen_from_a_training_checkpoint():

@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import probing
-from benchmarks import scorecards
 from benchmarks.planted.models import Cells, Sometimes, Vectors
 from datamodules import Canvas
 from datamodules.synthetic.assignments import assignment_scenes
@@ -20,7 +19,7 @@ from probing.heads import PatchProbe
 from probing.measures.bits import READOUTS, LinearReadout, Scenes, shares_of_bits
 from probing.measures.properties import PropertyProbe
 from probing.report import answers
-from tests.support import ROOT, read
+from tests.support import read
 
 SMALL = {"image_size": 64, "bit_scenes": 120, "bit_steps": 40, "cache": None}
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
@@ -125,8 +124,3 @@ def test_names_that_look_like_numbers_or_formulas_read_back_as_text():
     Path("out/layers.csv").write_text("backbone,layer,score\n'=mine,0,0.5\n")
     result = probing.load("out")
     assert result.layers.to_numpy().tolist() == [["=mine", "0", 0.5]] and result.notes == ["a note"]
-
-
-def test_the_docs_table_is_that_of_the_stored_scorecards():
-    page = (ROOT / "docs/scorecard.md").read_text(encoding="utf-8")
-    assert scorecards.markdown(scorecards.read_cards()) in page

@@ -55,9 +55,9 @@ def normalised(images, mean, std):
     return (images - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
 
 
-def assert_same_layers(vectors, due):
-    assert len(vectors) == len(due)
-    for ours, theirs in zip(vectors.values(), due, strict=True):
+def assert_same_layers(vectors, expected):
+    assert len(vectors) == len(expected)
+    for ours, theirs in zip(vectors.values(), expected, strict=True):
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4 * float(theirs.abs().max()))
 
 
@@ -76,10 +76,10 @@ def test_a_model_of_transformers(family):
     out = model(pixel_values=inputs, output_hidden_states=True)
     states = getattr(out, "reshaped_hidden_states", None) or out.hidden_states
     if states[0].ndim == 4:
-        due = [state.mean((2, 3)) for state in states]
+        expected = [state.mean((2, 3)) for state in states]
     else:
-        due = [state[:, prefix:].mean(1) for state in states[1:]]
-    assert_same_layers(backbone.embed(images, "mean"), due)
+        expected = [state[:, prefix:].mean(1) for state in states[1:]]
+    assert_same_layers(backbone.embed(images, "mean"), expected)
 
 
 @pytest.mark.parametrize("family", REFUSED)
@@ -97,11 +97,11 @@ def test_a_model_of_timm(name):
     images = torch.rand(2, 3, *config["input_size"][1:])
     maps = model(normalised(images, config["mean"], config["std"]))
     channels = model.feature_info.channels()
-    due = [
+    expected = [
         x.mean((2, 3)) if x.shape[1] == count else x.mean((1, 2))
         for x, count in zip(maps, channels, strict=True)
     ]
-    assert_same_layers(open_backbone(model).embed(images, "mean"), due)
+    assert_same_layers(open_backbone(model).embed(images, "mean"), expected)
 
 
 def test_timms_model_inside_transformers_gets_timms_normalisation():
@@ -109,8 +109,8 @@ def test_timms_model_inside_transformers_gets_timms_normalisation():
         transformers.TimmWrapperConfig(architecture="test_resnet")
     )
     images = torch.rand(2, 3, 64, 64)
-    due = open_backbone(model.timm_model).embed(images, "mean")
-    torch.testing.assert_close(open_backbone(model).embed(images, "mean"), due)
+    expected = open_backbone(model.timm_model).embed(images, "mean")
+    torch.testing.assert_close(open_backbone(model).embed(images, "mean"), expected)
 
 
 def test_a_part_that_gives_no_features_is_passed_over():

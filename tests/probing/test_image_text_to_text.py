@@ -67,13 +67,13 @@ def test_likelihoods_are_those_of_whole_forward_passes(saved):
         log_p = model(**inputs).logits[0, -count - 1 : -1].log_softmax(1)
         return log_p.gather(1, inputs["input_ids"][0, -count:, None]).sum()
 
-    due = [
+    expected = [
         [direct(image, x).logaddexp(direct(image, x.capitalize())) for x in ("red", "blue")]
         for image in pixels
     ]
     ours = open_backbone("./vlm", to_answer=True)
     scores = ours.score(pixels.permute(0, 3, 1, 2) / 255, ["Why?"] * 2, ["red", "blue"])
-    torch.testing.assert_close(scores, torch.tensor(due), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(scores, torch.tensor(expected), atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.slow
@@ -104,11 +104,11 @@ def test_both_towers_of_naflex_equal_its_own():
     save(model, images, tokenizer)
     wide = [Image.effect_mandelbrot((70, 30), (-2, -1, 1, 1), 20).convert("RGB")]
     tokens = tokenizer(["a cat"], padding="max_length", max_length=16, return_tensors="pt")
-    due = model(**images(wide, return_tensors="pt"), **tokens)
+    expected = model(**images(wide, return_tensors="pt"), **tokens)
 
     ours = open_backbone("./vlm").dual_encoder("foils", 32)
     cosine = torch.cosine_similarity(ours.image(wide), ours.text(["a cat"]))
-    torch.testing.assert_close(cosine, (due.image_embeds * due.text_embeds).sum(1))
+    torch.testing.assert_close(cosine, (expected.image_embeds * expected.text_embeds).sum(1))
 
 
 @torch.no_grad()

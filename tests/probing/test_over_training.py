@@ -58,9 +58,9 @@ def test_the_monitor_takes_a_users_labels():
     pd.DataFrame({"file": names, **labels}).to_csv("labels.csv", index=False)
     monitor = probing.BindingMonitor(5, labels="labels.csv", image_size=32)
     fitted(monitor, 1)
-    due = probing.probe(Learner(), labels="labels.csv", image_size=32, mlp=False).layers
+    expected = probing.probe(Learner(), labels="labels.csv", image_size=32, mlp=False).layers
     share = monitor.history.loc[0, "binding/conv/conjunction_share"]
-    assert share == pytest.approx(due["conjunction_share"][0])
+    assert share == pytest.approx(expected["conjunction_share"][0])
 
 
 @pytest.mark.rendered

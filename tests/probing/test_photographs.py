@@ -110,8 +110,8 @@ def test_dots_equal_scikit_learn_and_scipy():
         first, second = (tokens[:, y // 14, x // 14] for x, y in dots)
         cosines.append(float(torch.cosine_similarity(first, second, 0)))
     assert table.loc["tokens", "auc"] == pytest.approx(roc_auc_score(trials["same"], cosines))
-    due = -stats.spearmanr(cosines, trials["rt"]).statistic
-    assert table.loc["tokens", "rt_correlation"] == pytest.approx(due, abs=1e-3)
+    expected = -stats.spearmanr(cosines, trials["rt"]).statistic
+    assert table.loc["tokens", "rt_correlation"] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.slow

@@ -41,8 +41,8 @@ def test_a_bag_of_slots_fails_it_and_so_does_the_pooled_readout():
 def test_the_set_readout_is_the_mean_and_the_covariance_in_any_order():
     slots = torch.randn(1, 5, 4)
     rows, columns = torch.triu_indices(4, 4)
-    due = torch.cat([slots[0].mean(0), slots[0].T.cov(correction=0)[rows, columns]])
-    torch.testing.assert_close(set_readout(slots[:, torch.randperm(5)])[0], due)
+    expected = torch.cat([slots[0].mean(0), slots[0].T.cov(correction=0)[rows, columns]])
+    torch.testing.assert_close(set_readout(slots[:, torch.randperm(5)])[0], expected)
 
 
 def test_a_users_layer_is_read_as_a_set_if_it_does_not_grow_with_the_image():

@@ -30,8 +30,8 @@ def test_auc_within_strata_equals_scikit_learns():
     strata = draws.randint(4, size=300)
     parts = [(scores[strata == n], same[strata == n]) for n in range(4)]
     aucs = [roc_auc_score(y, x) for x, y in parts]
-    due = np.average(aucs, weights=[y.sum() * (~y).sum() for _, y in parts])
-    assert auc_within(scores, same, strata) == pytest.approx(due)
+    expected = np.average(aucs, weights=[y.sum() * (~y).sum() for _, y in parts])
+    assert auc_within(scores, same, strata) == pytest.approx(expected)
 
 
 class Planted(nn.Module):

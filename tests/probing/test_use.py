@@ -115,5 +115,5 @@ def test_a_model_that_gives_nan_or_no_answers_is_refused():
 
 @pytest.mark.parametrize("hits", [0, 7, 12])
 def test_the_interval_of_hits_is_wilsons(hits):
-    due = stats.binomtest(hits, 12).proportion_ci(method="wilson")
-    assert mean_with_interval(1.0 * (np.arange(12) < hits))[1:] == pytest.approx(due)
+    expected = stats.binomtest(hits, 12).proportion_ci(method="wilson")
+    assert mean_with_interval(1.0 * (np.arange(12) < hits))[1:] == pytest.approx(expected)

@@ -140,16 +140,16 @@ def test_a_report_opens_with_a_sentence_on_each_model():
 
 
 @pytest.mark.parametrize(
-    ("holds", "due"),
+    ("holds", "expected"),
     [
         ("01111", "from block 2 on"),
         ("11100", "from block 1 to block 3"),
         ("10101", "at block 1, block 3 and block 5"),
     ],
 )
-def test_layers_in_words(holds, due):
+def test_layers_in_words(holds, expected):
     layers = pd.Series([f"block{number}" for number in range(1, 6)])
-    assert where(layers, pd.Series([x == "1" for x in holds])) == due
+    assert where(layers, pd.Series([x == "1" for x in holds])) == expected
 
 
 @pytest.mark.parametrize(("count", "letters"), [(2, 150), (14, 40), (30, 5)])

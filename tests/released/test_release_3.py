@@ -83,8 +83,8 @@ def test_the_papers_model_gives_what_release_gave_from_the_same_weights(variant)
     model.load_state_dict({key: torch.from_numpy(stored[key]) for key in model.state_dict()})
     out = Predictor(model).decompose(F.avg_pool2d(two_images(), 2))
     for part in ("masks", "slots", "reconstruction"):
-        due = np.load("release_variants.npz")[f"{variant}/{part}"]
-        np.testing.assert_allclose(getattr(out, part), due, atol=1e-5, rtol=1e-5, err_msg=part)
+        expected = np.load("release_variants.npz")[f"{variant}/{part}"]
+        np.testing.assert_allclose(getattr(out, part), expected, atol=1e-5, rtol=1e-5, err_msg=part)
 
 
 def test_a_study_whose_arms_and_axes_changed_the_recipe_opens(cli):

@@ -230,13 +230,13 @@ def test_coco_never_takes_another_folders_image():
         coco_of(files)
         with pytest.raises(InputError, match="camB"):
             opened()
-    for given, due in {
+    for given, expected in {
         "camA/1.png": "camA/1.png",
         "C:\\me\\3.png": "images/3.png",
         "2.PNG": "camA/2.png",
     }.items():
         coco_of([given])
-        assert names(opened(), "test") == [due]
+        assert names(opened(), "test") == [expected]
 
 
 def test_coco_overlaps_crowds_and_boxes():

@@ -98,6 +98,6 @@ def test_each_epoch_has_every_scene_once_however_it_is_divided():
 def test_a_split_kept_on_a_device_gives_the_same_batches():
     scenes = GeneratedScenes(DataOptions(image_size=16, train_scenes=9), "train")
     shelf = CachedSplit(scenes, 16, 16)
-    due = collate([(at, scenes[at]) for at in (7, 2, 7)])
+    expected = collate([(at, scenes[at]) for at in (7, 2, 7)])
     for device in (None, torch.device("cpu")):
-        torch.testing.assert_close(shelf.take([7, 2, 7], device), due)
+        torch.testing.assert_close(shelf.take([7, 2, 7], device), expected)

@@ -21,14 +21,14 @@ from mvba.postprocess.options import PostprocessOptions
 def test_reconstruction_scores_are_scikit_images():
     torch.manual_seed(0)
     images = torch.rand(3, 3, 24, 31)
-    rebuilt = (images + 0.2 * torch.randn_like(images)).clamp(0, 1)
+    reconstructed = (images + 0.2 * torch.randn_like(images)).clamp(0, 1)
     ours = pd.DataFrame(
-        {key: x.numpy() for key, x in reconstruction_scores(rebuilt, images).items()}
+        {key: x.numpy() for key, x in reconstruction_scores(reconstructed, images).items()}
     )
     std = np.array([0.19238, 0.23, 0.21499])[:, None, None]
     window = {"gaussian_weights": True, "sigma": 1.5, "use_sample_covariance": False}
     for row, x, y in zip(
-        ours.itertuples(), rebuilt.double().numpy(), images.double().numpy(), strict=True
+        ours.itertuples(), reconstructed.double().numpy(), images.double().numpy(), strict=True
     ):
         assert row.mse == pytest.approx(metrics.mean_squared_error(y, x))
         assert row.l1 == pytest.approx(np.abs(x - y).mean())
@@ -82,8 +82,8 @@ def test_planted_conjunction_errors_and_misses():
     palette = torch.tensor([[0.9, 0.9, 0.9], [1, 0, 0], [0, 1, 0], [0, 0, 1]])
 
     def score(order):
-        rebuilt, image = (p[truth].permute(0, 3, 1, 2) for p in (palette[order], palette))
-        return [value.item() for value in conjunction_scores(rebuilt, image, truth).values()]
+        reconstructed, image = (p[truth].permute(0, 3, 1, 2) for p in (palette[order], palette))
+        return [value.item() for value in conjunction_scores(reconstructed, image, truth).values()]
 
     assert score([0, 1, 2, 3]) == [0, 0]
     assert score([0, 2, 1, 0]) == pytest.approx([2 / 3, 1 / 3])

@@ -27,16 +27,18 @@ from tests.support import FIXTURES, TINY, read
 def test_ward_equals_scikit_learns(seed):
     points = np.random.RandomState(seed).randn(6 * 7, 5)
     for count, found in zip((9, 5), ward(points, 7, [5, 9]), strict=True):
-        due = AgglomerativeClustering(count, connectivity=grid_to_graph(6, 7)).fit_predict(points)
-        assert adjusted_rand_score(due, found) == 1
+        expected = AgglomerativeClustering(count, connectivity=grid_to_graph(6, 7)).fit_predict(
+            points
+        )
+        assert adjusted_rand_score(expected, found) == 1
 
 
 def test_k_means_equals_scikit_learns():
     draws = np.random.RandomState(0)
     points = draws.randn(4, 3).repeat([50, 3, 20, 9], 0) + 0.1 * draws.randn(82, 3)
-    due = KMeans(4, n_init=10, random_state=0).fit(points).cluster_centers_
+    expected = KMeans(4, n_init=10, random_state=0).fit(points).cluster_centers_
     found = k_means(torch.tensor(points)[None], 4)[0].numpy()
-    np.testing.assert_allclose(np.sort(found, 0), np.sort(due, 0))
+    np.testing.assert_allclose(np.sort(found, 0), np.sort(expected, 0))
 
 
 def test_a_tolerance_sees_through_noise():
@@ -44,8 +46,8 @@ def test_a_tolerance_sees_through_noise():
     noisy = torch.tensor(clean + np.random.RandomState(0).randint(-4, 5, clean.shape))
     noisy = noisy.permute(0, 3, 1, 2) / 255
     for found, image in zip(ColourRegions(32, tolerance=8).segment(noisy), clean, strict=True):
-        due = label(image @ [65536, 256, 1], connectivity=1)
-        assert adjusted_rand_score(due.ravel(), found.ravel()) == 1
+        expected = label(image @ [65536, 256, 1], connectivity=1)
+        assert adjusted_rand_score(expected.ravel(), found.ravel()) == 1
     assert ColourComponents(32).segment(noisy).max() > 500
 
 
@@ -82,7 +84,7 @@ def test_the_protocols_scores_equal_plain_loops(cli, tiny_vit):
         ours = [found == n for n in np.unique(found)]
         names = np.array(["", *data.scenes("test")[at].classes])[truth]
         everything = np.array([[iou(truth == n, x) for x in ours] for n in np.unique(truth)])
-        due = {
+        expected = {
             "fg_ari": adjusted_rand_score(truth[truth > 0], found[truth > 0]),
             "mbo": everything[1:].max(1).mean(),
             "mbo_class": np.mean(
@@ -91,7 +93,7 @@ def test_the_protocols_scores_equal_plain_loops(cli, tiny_vit):
             "miou_all": everything[linear_sum_assignment(-everything)].sum()
             / max(everything.shape),
         }
-        assert table.loc[at, list(due)].to_dict() == pytest.approx(due, abs=2e-3)
+        assert table.loc[at, list(expected)].to_dict() == pytest.approx(expected, abs=2e-3)
     scores = pd.read_csv("run/evaluation/floors.csv", index_col=0).loc["mbo"].drop("model")
     assert {
         "attention Ward",
@@ -130,8 +132,8 @@ def test_presence_counts_as_the_score_does():
 def test_a_baseline_by_name_scores_as_it_does_beside_a_model(name, cli, trained):
     cli("evaluate", name, *TINY, "--out=e").ok()
     beside = pd.read_csv(trained / "evaluation/floors.csv", index_col=0)
-    due = beside[name.lower().replace("_", " ")].dropna().to_dict()
-    assert read("e/summary.json") == pytest.approx(due)
+    expected = beside[name.lower().replace("_", " ")].dropna().to_dict()
+    assert read("e/summary.json") == pytest.approx(expected)
     Image.new("RGB", (30, 20), "red").save("a.png")
     cli("predict", name, "a.png", "--out=p").ok()
     assert Image.open("p/a_segments.png").size == (30, 20)
@@ -144,8 +146,10 @@ def test_a_baseline_on_patches_by_name_scores_as_that_release_found(name, cli):
     stored = FIXTURES / "release_2"
     given = ["--config=photos", *TINY, f"--model.backbone={stored / 'vit'}", "--data.image_size=32"]
     cli("evaluate", name, *given, "--data.test_scenes=24", "--postprocess=edges", "--out=e").ok()
-    due = pd.read_csv(stored / "photos_floors.csv", index_col=0)[name].dropna().to_dict()
-    assert {key: read("e/summary.json")[key] for key in due} == pytest.approx(due, abs=0.01)
+    expected = pd.read_csv(stored / "photos_floors.csv", index_col=0)[name].dropna().to_dict()
+    assert {key: read("e/summary.json")[key] for key in expected} == pytest.approx(
+        expected, abs=0.01
+    )
 
 
 @pytest.mark.slow

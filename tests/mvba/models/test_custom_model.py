@@ -93,8 +93,8 @@ def test_labels_of_any_numbers_get_the_scores_that_apply():
     batch = scenes()
     labels = ByColour()(batch.images)["masks"]
     pairs = zip(batch.masks.flatten(1), labels.flatten(1), strict=True)
-    due = [adjusted_rand_score(*pair) for pair in pairs]
-    assert pd.read_csv(folder / "per_image.csv")["ari"].tolist() == pytest.approx(due)
+    expected = [adjusted_rand_score(*pair) for pair in pairs]
+    assert pd.read_csv(folder / "per_image.csv")["ari"].tolist() == pytest.approx(expected)
     assert "colour regions" in (folder / "report.html").read_text()
 
 
@@ -106,8 +106,8 @@ def test_more_labels_than_masks_are_all_scored():
             )
 
     scores = pd.read_csv(mvba.evaluate(EachPixel(), SMALL, out="e") / "per_image.csv")
-    due = mvba.score_masks(EachPixel()(scenes().images).masks, scenes().masks)
-    pd.testing.assert_frame_equal(scores[due.columns], due.reset_index(drop=True))
+    expected = mvba.score_masks(EachPixel()(scenes().images).masks, scenes().masks)
+    pd.testing.assert_frame_equal(scores[expected.columns], expected.reset_index(drop=True))
 
 
 @pytest.mark.slow

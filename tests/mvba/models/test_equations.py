@@ -64,8 +64,8 @@ def test_stacked_muon_equals_one_matrix_at_a_time():
         u, values, v = torch.linalg.svd(x / x.norm(), full_matrices=False)
         for _ in range(5):
             values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-        due = -0.1 * max(1, len(x) / x.shape[1]) ** 0.5 * (u * values) @ v
-        torch.testing.assert_close(found, due.float().view_as(update), atol=1e-4, rtol=1e-3)
+        expected = -0.1 * max(1, len(x) / x.shape[1]) ** 0.5 * (u * values) @ v
+        torch.testing.assert_close(found, expected.float().view_as(update), atol=1e-4, rtol=1e-3)
 
 
 def test_the_factored_power_law_with_zeros_among_the_features(monkeypatch):

@@ -44,8 +44,8 @@ def test_a_step_gets_its_images_features_and_decodes_none(augment, tiny_vit, mon
         assert batch.images.numel() == 0
         positions = next(data.order.order.passes(step * BATCH, BATCH))
         scenes = augmented(data.batch("train", positions), augment, positions.keys)
-        due = module.model.embed(as_floats(scenes.pixels))["patches"]
-        torch.testing.assert_close(batch.features["patches"], due, atol=5e-3, rtol=0)
+        expected = module.model.embed(as_floats(scenes.pixels))["patches"]
+        torch.testing.assert_close(batch.features["patches"], expected, atol=5e-3, rtol=0)
 
     # Only the training scenes that the run reached were embedded, beside those for validation.
     embedded = list((tmp_path / "cache").rglob("*.safetensors"))
@@ -56,5 +56,5 @@ def test_a_step_gets_its_images_features_and_decodes_none(augment, tiny_vit, mon
 def test_stored_images_are_resized_as_pillow_does(resize):
     save(noise(0), "set/test/a.png")
     data = SceneDataModule(DataOptions(root="set", image_size=32, resize=resize))
-    due = Image.fromarray(noise(0)).resize((32, 32), Image.Resampling[resize.upper()])
-    assert np.array_equal(data.scenes("test")[0].image, due)
+    expected = Image.fromarray(noise(0)).resize((32, 32), Image.Resampling[resize.upper()])
+    assert np.array_equal(data.scenes("test")[0].image, expected)

@@ -62,9 +62,9 @@ def test_the_posterior_is_bayes_rule():
     prior = (0.2 + 0.6 * torch.rand(1, 1, 4, 4, generator=draws)).double()
     prior = torch.cat([prior, 1 - prior], 1)
     probabilities = [stats.norm.pdf(gap, scale=np.hypot(gap, 0.2)) ** 3 for gap in (0.1, 0.3)]
-    due = prior * torch.tensor(probabilities).view(1, 2, 1, 1)
+    expected = prior * torch.tensor(probabilities).view(1, 2, 1, 1)
     found = colour_posterior(prior, colours, images, 0.2)
-    torch.testing.assert_close(found, due / due.sum(1, keepdim=True), atol=5e-3, rtol=0)
+    torch.testing.assert_close(found, expected / expected.sum(1, keepdim=True), atol=5e-3, rtol=0)
 
 
 def test_smoothing_moves_a_border_to_the_edge():

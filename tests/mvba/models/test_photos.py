@@ -34,11 +34,11 @@ def test_the_teacher_reads_the_last_blocks_attention(tiny_vit):
     images = torch.rand(2, 3, 48, 48, generator=torch.Generator().manual_seed(0))
     mean, std = torch.tensor([[0.1, 0.2, 0.3], [0.5, 0.6, 0.7]])[..., None, None]
     model = ViTModel.from_pretrained(tiny_vit, attn_implementation="eager")
-    due = model((images - mean) / std, output_attentions=True).attentions[-1][:, :, 1:, 1:]
+    expected = model((images - mean) / std, output_attentions=True).attentions[-1][:, :, 1:, 1:]
     frozen = FrozenBackbone(str(tiny_vit), 48)
     patches, rows = frozen.with_attention(images)
     assert torch.equal(patches, frozen(images))
-    torch.testing.assert_close(rows, F.normalize(due, 1, 3).mean(1).sqrt(), atol=1e-3, rtol=0)
+    torch.testing.assert_close(rows, F.normalize(expected, 1, 3).mean(1).sqrt(), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -46,9 +46,9 @@ def test_linkage_equals_scikit_learns(seed):
     points = F.normalize(torch.tensor(np.random.RandomState(seed).randn(36, 5)).float(), dim=1)
     places = np.indices((6, 6)).reshape(2, -1).T / 3
     gaps = cdist(points, points, "cosine") + 0.15 * cdist(places, places)
-    due = AgglomerativeClustering(4, metric="precomputed", linkage="average").fit_predict(gaps)
+    expected = AgglomerativeClustering(4, metric="precomputed", linkage="average").fit_predict(gaps)
     found = average_linkage(points[None], 6, 4)[0]
-    assert adjusted_rand_score(due, found) == 1 and (found.bincount().diff() <= 0).all()
+    assert adjusted_rand_score(expected, found) == 1 and (found.bincount().diff() <= 0).all()
 
 
 @pytest.mark.parametrize("join_above", [1.0, 0.7, 0.2, -1.0])
@@ -58,8 +58,8 @@ def test_linkage_by_tensor_operations_equals_scipys(seed, join_above):
     centres = torch.randn(4, 3, 6, generator=draws).repeat(1, 12, 1)
     points = F.normalize(centres + 0.5 * torch.randn(4, 36, 6, generator=draws), dim=2)
     distances = torch.cdist(points, points)
-    due = linkage_on_host(points, distances, 6, join_above)
-    assert torch.equal(linkage_on_device(points, distances, 6, join_above), due)
+    expected = linkage_on_host(points, distances, 6, join_above)
+    assert torch.equal(linkage_on_device(points, distances, 6, join_above), expected)
 
 
 def planted(objects):
@@ -120,8 +120,11 @@ def test_a_backbone_without_attention_is_refused(cli):
 @pytest.mark.parametrize("name", ["coco", "voc"])
 def test_the_protocols_use_this_recipe(name):
     own = resolve({}, name)
-    due = resolve({}, "photos")
-    assert (own.model.architecture, own.optimizer) == (due.model.architecture, due.optimizer)
+    expected = resolve({}, "photos")
+    assert (own.model.architecture, own.optimizer) == (
+        expected.model.architecture,
+        expected.optimizer,
+    )
 
 
 @pytest.mark.slow

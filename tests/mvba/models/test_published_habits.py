@@ -90,9 +90,9 @@ def test_a_model_of_clips_is_scored_on_its_own_tracking(cli):
 def test_further_masks_are_scored_and_compared(cli):
     train(cli, "TwoKindsOfMasks").ok()
     batch = SceneDataModule(DataOptions(image_size=16)).batch("test", range(7))
-    due = mvba.score_masks(published_habits.colour_masks(batch.images).argmax(1), batch.masks)
+    expected = mvba.score_masks(published_habits.colour_masks(batch.images).argmax(1), batch.masks)
     found = read("run/evaluation/summary.json")
-    assert found["mbo_attention"] == pytest.approx(due["mbo"].mean()) != found["mbo"]
+    assert found["mbo_attention"] == pytest.approx(expected["mbo"].mean()) != found["mbo"]
     train(cli, "TwoKindsOfMasks", "--model.masks=attention", out="other").ok()
     assert read("other/evaluation/summary.json")["mbo"] == pytest.approx(found["mbo_attention"])
     cli("compare", "run", "other", "--metric=mbo_attention", "--out=c").ok()

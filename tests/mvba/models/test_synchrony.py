@@ -36,9 +36,11 @@ def test_a_layer_equals_its_formula_in_complex_numbers():
     psi = torch.conv2d(z, layer.weights.weight.to(z.dtype))
     chi = layer.weights(z.abs())
     size = layer.norm((psi.abs() + chi) / 2 + layer.magnitude_bias).relu()
-    due = torch.polar(size, psi.angle() + layer.phase_bias)
+    expected = torch.polar(size, psi.angle() + layer.phase_bias)
     ours = layer(Complex(z.real, z.imag, z.abs()))
-    torch.testing.assert_close(ours, Complex(due.real, due.imag, size), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        ours, Complex(expected.real, expected.imag, size), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_the_phases_can_learn():
@@ -80,8 +82,10 @@ def test_the_clusters_are_as_tight_as_scikit_learns():
     )
     points = means + 0.05 * torch.randn(5, *means.shape)
     errors = torch.cdist(points, best_k_means(points, 3)).amin(2).square().sum(1)
-    due = [KMeans(3, n_init=10, random_state=0).fit(image).inertia_ for image in points.numpy()]
-    assert errors.tolist() == pytest.approx(due, rel=1e-3)
+    expected = [
+        KMeans(3, n_init=10, random_state=0).fit(image).inertia_ for image in points.numpy()
+    ]
+    assert errors.tolist() == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_study_against_slots_trains_what_the_config_does():

@@ -41,10 +41,10 @@ def test_the_table_has_names_arrows_floors_and_the_best_in_bold(study):
         study / "cells/full-seed0/evaluation/floors.csv", index_col=0
     ).loc["paper_mse", "mean image"]
     assert [name for name in cells if cells[name].startswith("**")] == [means["mean"].idxmin()]
-    for name, due in means.iterrows():
+    for name, expected in means.iterrows():
         figures = re.findall(r"\d+\.?(\d*)", cells[name])
         found = list(map(float, re.findall(r"[\d.]+", cells[name])))
-        assert found == pytest.approx(due.dropna().tolist(), abs=0.51 * 10 ** -len(figures[0]))
+        assert found == pytest.approx(expected.dropna().tolist(), abs=0.51 * 10 ** -len(figures[0]))
 
 
 @pytest.mark.parametrize(("spread", "places"), [(0.0123, 3), (0.46, 2), (12.0, 0), (0.0, 1)])

@@ -11,6 +11,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from scipy import stats
 
 from mvba.cli import main
+from mvba.report import comparison_figures, paper_figures
 from tests.support import FIXTURES, TINY, InProcess, read
 
 COARSE = f"{FIXTURES / 'published_habits.py'}:Coarse"
@@ -61,9 +62,9 @@ def test_effects_are_in_points_too(finished):
     rows = pd.read_csv(finished / "comparisons.csv").query("unit == 'seed'").set_index("metric")
     scores = 100 * seeds(finished)["mbo"]
     interval = stats.ttest_rel(scores["mine"], scores["full"]).confidence_interval()
-    due = [(scores["mine"] - scores["full"]).mean(), *interval]
+    expected = [(scores["mine"] - scores["full"]).mean(), *interval]
     found = rows.loc["mbo", ["improvement_points", "points_low", "points_high"]]
-    assert found.tolist() == pytest.approx(due)
+    assert found.tolist() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -104,8 +105,8 @@ def test_compare_takes_raw_scores_or_those_that_all_inputs_share(cli, finished):
     assert seeds("c").loc[("full", 0), "mbo"] == pytest.approx(ours["raw_mbo"]) != ours["mbo"]
     baselines = pd.read_csv("c/baselines.csv", index_col="method")["mbo"].dropna()
     floors = [trained / "evaluation/floors_raw.csv", mine / "evaluation/floors.csv"]
-    due = pd.concat([pd.read_csv(file, index_col=0) for file in floors]).loc["mbo"].max()
-    assert baselines.to_dict() == pytest.approx(due[baselines.index].to_dict())
+    expected = pd.concat([pd.read_csv(file, index_col=0) for file in floors]).loc["mbo"].max()
+    assert baselines.to_dict() == pytest.approx(expected[baselines.index].to_dict())
     assert all(name in Path("c/results.md").read_text() for name in baselines.index)
 
     cli("compare", trained, mine, "--postprocess=colours", "--out=c").refused("differs", "restarts")
@@ -117,6 +118,10 @@ def test_compare_takes_raw_scores_or_those_that_all_inputs_share(cli, finished):
     assert seeds("c").loc[("full", 0), "mbo"] == pytest.approx(read("a/summary.json")["mbo"])
 
 
+@pytest.mark.parametrize(
+    "draw", [comparison_figures.learning_curves, paper_figures.curves_with_bands]
+)
+@pytest.mark.slow
 def test_a_figure_shows_every_arm_whole_and_in_its_own_style(draw):
     history = pd.DataFrame({"val/fg_ari": [0.1, 0.2]}, pd.Index([1, 2], name="step"))
     arms = [f"a_rather_long_name_of_an_arm,optimizer.lr=0.00{n},model.slots=7" for n in range(14)]

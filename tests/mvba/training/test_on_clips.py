@@ -107,12 +107,14 @@ def test_training_and_tracking_carry_the_same_slots():
     model.clip_frames = 3
     maps = model.group_clips(features).maps
     way = Way("carried")
-    for frames, due in zip(clips, maps.split(3), strict=True):
+    for frames, expected in zip(clips, maps.split(3), strict=True):
         tracked = Tracked(predictor, [way])
         outs = [out for piece in frames.split(2) for out in tracked(piece)[way]]
         in_pieces = torch.cat([out.attention for out in outs])
-        torch.testing.assert_close(in_pieces, due)
-        assert not torch.allclose(predictor.decompose(frames).attention[1:], due[1:], atol=1e-3)
+        torch.testing.assert_close(in_pieces, expected)
+        assert not torch.allclose(
+            predictor.decompose(frames).attention[1:], expected[1:], atol=1e-3
+        )
     (gradient,) = torch.autograd.grad(maps[2].square().sum(), features)
     assert gradient.flatten(1).any(1).tolist() == [True] * 3 + [False] * 3
 
@@ -210,8 +212,10 @@ def video_fg_ari(module, data):
 def test_video_metrics_score_a_users_lightning_module():
     options = DataOptions(image_size=32, frames=2, test_scenes=3)
     settings = {"data.image_size": 32, "data.test_scenes": 3, "data.train_scenes": 4}
-    due = read(mvba.evaluate(ByColour(), settings, out="e", video=True) / "summary.json")
-    assert video_fg_ari(ByColour(), SceneDataModule(options)) == pytest.approx(due["video_fg_ari"])
+    expected = read(mvba.evaluate(ByColour(), settings, out="e", video=True) / "summary.json")
+    assert video_fg_ari(ByColour(), SceneDataModule(options)) == pytest.approx(
+        expected["video_fg_ari"]
+    )
 
     clips = [drawn("test", index, 32) for index in range(3)]
     loader = DataLoader([(as_frames(x), torch.from_numpy(truth)) for x, truth in clips])

@@ -71,7 +71,7 @@ def figure_of(cards: list[dict[str, Any]]) -> Figure:
             axis.plot(100 * rows["share"], heights, "os^"[number], markersize=4, label=readout)
         labels = [literal(name.replace("`", "")) if axis is axes[0] else "" for name in names]
         axis.set_yticks(range(len(names)), labels)
-        axis.set(title=stimuli, xlabel="bits recovered, % (95% interval)", xlim=(-6, 103))
+        axis.set(title=stimuli, xlabel="bits recovered, % (95% interval)", xlim=(-10, 103))
         axis.invert_yaxis()
     axes[-1].legend(title="readout", loc="lower right", frameon=False)
     return figure

@@ -29,8 +29,7 @@ def on_files(files: Files, config: Any) -> Files:
 
     listed: set[str] = set()
     for file in list(files.documentation_pages()):
-        folder = "" if file.src_uri in _TOP_PAGES.values() else "docs"
-        file.content_string = _with_site_links(file.content_string, folder, listed)
+        file.content_string = _with_site_links(file.content_string, file.src_uri, listed)
     for name in sorted(listed):
         listing = File.generated(config, _page_of(name), content=_listing(name))
         listing.inclusion = InclusionLevel.NOT_IN_NAV
@@ -38,8 +37,10 @@ def on_files(files: Files, config: Any) -> Files:
     return files
 
 
-def _with_site_links(text: str, folder: str, listed: set[str]) -> str:
-    """Rewrites the links of a page in `folder`, and adds the files that need a listing."""
+def _with_site_links(text: str, page: str, listed: set[str]) -> str:
+    """Rewrites the links of a page of the site, and adds the files that need a listing."""
+    folder_on_site = posixpath.dirname(page)
+    folder = "" if page in _TOP_PAGES.values() else f"docs/{folder_on_site}"
 
     def on_site(link: re.Match[str]) -> str:
         target = posixpath.normpath(posixpath.join(folder, link[0]))
@@ -51,7 +52,7 @@ def _with_site_links(text: str, folder: str, listed: set[str]) -> str:
         listed.add(target)
         return _page_of(target)
 
-    return _LINK.sub(on_site, text)
+    return _LINK.sub(lambda link: posixpath.relpath(on_site(link), folder_on_site or "."), text)
 
 
 def _page_of(name: str) -> str:

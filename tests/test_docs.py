@@ -20,7 +20,7 @@ from mvba.config.reading import documented_keys
 from mvba.study.options import StudyConfig
 from tests.support import ROOT, SMALL_PROBE_FLAGS, TINY, TINY_RUN, InProcess, read
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def text_of(page):

@@ -1,20 +1,16 @@
 """Makes the table and the figures of `paper_claims` in the docs from docs/results."""
 
-import re
-from pathlib import Path
-
 import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
+from benchmarks.doc_tables import DOCS, replace_table
 from mvba.study.ablation import VARIANTS
 from probing.plotting.panels import panels
 
-DOCS = Path(__file__).parents[1] / "docs"
 _RESULTS = DOCS / "results"
 _ARMS = [*VARIANTS, "sound_baseline", "sound_full"]
 _SCORES = {"paper_mse": "MSE", "paper_psnr": "PSNR", "paper_ssim": "SSIM", "paper_l1": "L1"}
-_TABLE = re.compile(r"(?<=<!-- table -->\n\n).*(?=\n\n<!-- end -->)", re.DOTALL)
 
 
 def markdown() -> str:
@@ -40,7 +36,7 @@ def learning_curves() -> Figure:
     figure, (axis,) = panels(1, size=(6.4, 3.2))
     for number, arm in enumerate(_ARMS):
         for index, (_, run) in enumerate(curves[curves["arm"] == arm].groupby("seed")):
-            label = None if index else arm
+            label = arm if index == 0 else None  # the legend names each arm once
             axis.plot(run["step"], run["val/paper_mse"], color=f"C{number}", label=label)
     axis.set(xlabel="step", ylabel="validation MSE (standardised pixels)", ylim=0)
     figure.legend(loc="outside right center", frameon=False)
@@ -60,9 +56,9 @@ def one_scene() -> Figure:
 
 
 def main() -> None:
-    for page in (DOCS / "reproduced.md", DOCS.parent / "README.md"):
-        text = _TABLE.sub(lambda _: markdown(), page.read_text(encoding="utf-8"))
-        page.write_text(text, encoding="utf-8")
+    table = markdown()
+    replace_table(DOCS / "reproduced.md", table)
+    replace_table(DOCS.parent / "README.md", table)
     learning_curves().savefig(DOCS / "paper_claims_curves.png", dpi=110)
     one_scene().savefig(DOCS / "paper_claims_scene.png", dpi=110)
 

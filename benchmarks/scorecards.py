@@ -1,21 +1,19 @@
 """Makes the table and the figure of docs/scorecard.md from the files in docs/results/scorecards."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from benchmarks.doc_tables import DOCS, replace_table
 from probing.plotting.panels import literal, panels
 from probing.plotting.words import spaced
 
-DOCS = Path(__file__).parents[1] / "docs"
 _STIMULI = ("cored", "tethered")
 _READOUTS = ("linear", "quadratic", "attention")
 _BASELINES = {"local": "2 × 2 blocks (`local`)", "pixels": "raw pixels"}
-_TABLE = re.compile(r"(?<=<!-- table -->\n\n).*(?=\n\n<!-- end -->)", re.DOTALL)
 
 
 def read_cards(folder: Path = DOCS / "results" / "scorecards") -> list[dict[str, Any]]:
@@ -79,9 +77,7 @@ def figure_of(cards: list[dict[str, Any]]) -> Figure:
 
 def main() -> None:
     cards = read_cards()
-    page = DOCS / "scorecard.md"
-    text = _TABLE.sub(lambda _: markdown(cards), page.read_text(encoding="utf-8"))
-    page.write_text(text, encoding="utf-8")
+    replace_table(DOCS / "scorecard.md", markdown(cards))
     figure_of(cards).savefig(DOCS / "scorecard.png", dpi=110)
 
 

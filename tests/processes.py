@@ -33,9 +33,15 @@ class Forked:
     """
 
     def __init__(self, arguments, env=None, log=None):
-        readers, writers = zip(*(_FORKS.Pipe(duplex=False) for _ in range(2)), strict=True)
-        settings = list(map(str, arguments)), dict(env or os.environ), writers, log
-        self._process = _FORKS.Process(target=_run_mvba, args=settings)
+        out_reader, out_writer = _FORKS.Pipe(duplex=False)
+        error_reader, error_writer = _FORKS.Pipe(duplex=False)
+        readers = [out_reader, error_reader]
+        writers = [out_writer, error_writer]
+        arguments = list(map(str, arguments))
+        environment = dict(env or os.environ)
+        self._process = _FORKS.Process(
+            target=_run_mvba, args=(arguments, environment, writers, log)
+        )
         self._process.start()
         self.pid = self._process.pid
         for writer in writers:

@@ -11,8 +11,9 @@ from benchmarks import paper_claims_page, scorecards
 from tests.support import ROOT
 
 RESULTS = ROOT / "docs" / "results"
+# A number with decimals, but not a version such as 2.14.1.
 FIGURE = r"(?<![\w.])[-+]?\d+\.\d+(?![.\d]*\.\d)"
-SETTINGS = ("α of 1.6", "α down to 0.25")
+SETTINGS = ("α of 1.6", "α down to 0.25")  # numbers that were chosen, and not measured
 
 
 def text_of(page):

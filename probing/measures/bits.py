@@ -125,7 +125,9 @@ def shares_of_bits(
         head = readout(train.features.shape[-1], colours, shapes, seed)
         head.lr = learning_rate
         scale = _train(head, train, val, steps, seed)
-        results.append(Units(*(_shares(scale * head(*x[:2]), x.true).numpy() for x in (val, test))))
+        on_val = _shares(scale * head(val.features, val.candidates), val.true)
+        on_test = _shares(scale * head(test.features, test.candidates), test.true)
+        results.append(Units(on_val.numpy(), on_test.numpy()))
     return max(results, key=lambda shares: shares.validation.mean())
 
 

@@ -152,8 +152,9 @@ def _images_and_masks(source: Source, roles: dict[str, Role]) -> tuple[list[str]
 
 
 def role_by_name(path: str) -> Role:
-    """Returns what a file's name says that it is,
-    or else what the nearest folder that tells says.
+    """Returns whether a file is an image or a mask, by the words of its path.
+
+    The file's own name comes first, and then the nearest folder whose name has such a word.
     """
     *folders, file = (set(words(part)) for part in path.split("/"))
     for part in [file & naming.MASK_WORDS, *reversed(folders)]:

@@ -111,7 +111,9 @@ class BagMaker:
         return len(shared) <= forced and not set(a) & set(b)
 
     def has_unseen(self, looks: Looks) -> bool:
-        """Returns whether a look is kept for testing: half of the colours are, with the first shape
+        """Returns whether any of these looks is kept for testing.
+
+        Those are the looks that have one of the first half of the colours, and the first shape
         (or texture).
         """
         name = self.varied[1]

@@ -23,7 +23,10 @@ def sample_pixels(inputs: Tensor, jitter: Tensor, edge_share: float) -> tuple[Te
 
 
 def squared_error(mixture: Tensor, target: Tensor, weights: Tensor) -> Tensor:
-    """Returns the weighted mean over pixels. Both are B x C x P, and the weights are B x P."""
+    """Returns the weighted mean of the squared error over pixels.
+
+    `mixture` and `target` are B x C x P, and `weights` is B x P.
+    """
     return ((mixture - target).square().mean(1) * weights).mean()
 
 

@@ -124,8 +124,9 @@ class SlotAttention(nn.Module):
         return self.mean + noise * 0.1
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Groups features B x C x h x w into slots B x K x D, and also returns the attention B x K
-        x h x w.
+        """Groups features B x C x h x w into slots B x K x D.
+
+        It also returns the attention, B x K x h x w.
         """
         noise = self.fixed_noise.expand(len(features), -1, -1)
         if self.training:

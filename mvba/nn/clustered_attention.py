@@ -45,8 +45,9 @@ class ClusteredSlotAttention(nn.Module):
     def forward(
         self, features: Tensor, previous: Grouping | None = None, guide: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Groups features B x C x h x w into slots B x K x D, and also returns the attention B x K
-        x h x w.
+        """Groups features B x C x h x w into slots B x K x D.
+
+        It also returns the attention, B x K x h x w.
 
         `guide` is what each patch attends to in the backbone, B x N x N, in rows of unit length.
         """
@@ -77,8 +78,8 @@ class ClusteredSlotAttention(nn.Module):
 
 @torch.no_grad()
 def _were_apart(points: Tensor, previous: Grouping) -> Tensor:
-    """Returns the probability that two patches come from different slots of the frame before, B x N
-    x N.
+    """Returns the probability that two patches come from different slots of the frame before,
+    as B x N x N.
 
     A patch comes from the earlier patches that are like it and near it.
     """

@@ -70,8 +70,9 @@ class LocalSlotAttention(nn.Module):
     def forward(
         self, features: Tensor, previous: Grouping | None = None, places: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Groups features B x C x h x w into slots B x K x D, and also returns the attention B x K
-        x h x w.
+        """Groups features B x C x h x w into slots B x K x D.
+
+        It also returns the attention, B x K x h x w.
         """
         _, channels, height, width = features.shape
         inputs = tokens(features)  # B x N x C
@@ -129,8 +130,8 @@ def _ramps(height: int, width: int, device: torch.device) -> Tensor:
 
 
 def _mean_and_slopes(inputs: Tensor, moments: MapMoments, ramps: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns each slot's mean feature, B x K x C, and how its features rise with y and x, B x K x
-    2C.
+    """Returns each slot's mean feature, B x K x C, and how its features rise with y and x,
+    B x K x 2C.
 
     The mean says which edges an object has. The slopes say on which side, and so give its shape.
     """

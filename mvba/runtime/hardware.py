@@ -43,7 +43,7 @@ def has_fast_bf16(device: str) -> bool:
 
 
 def trainer_arguments(options: TrainerOptions, may_skip_weights: bool = False) -> dict[str, Any]:
-    """Returns lightning's arguments for the hardware that `options` ask for.
+    """Returns Lightning's arguments for the hardware that `options` ask for.
 
     DDP must be told if a step may give some weights no gradient, as a user's class may.
     """

@@ -22,7 +22,7 @@ def in_paper_order(names: list[str]) -> list[str]:
 
 
 def paper_group(a: str, b: str) -> str:
-    """Returns the four groups of the paper's Tables 2 to 5."""
+    """Returns which of the four groups of the paper's Tables 2 to 5 holds this pair of arms."""
     if not {a, b} <= {*VARIANTS}:
         return "other"
     if b not in _LEARN_ALPHA:

@@ -39,7 +39,7 @@ class Answerer(Backbone):
         return None
 
     def caption_likelihoods(self, images: Tensor, prompts: list[str], captions: list[str]) -> Any:
-        """Returns the log-likelihood for each word, so that a longer caption is not less likely."""
+        """Returns the log-likelihood per word, so that a longer caption is not less likely."""
         totals = torch.as_tensor(self.log_likelihoods(images, prompts, captions)).cpu()
         return totals / torch.tensor([max(1, len(caption.split())) for caption in captions])
 

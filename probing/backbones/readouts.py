@@ -31,7 +31,7 @@ def read(layer: Activation, readout: str) -> Tensor:
 
 
 def set_readout(slots: Tensor) -> Tensor:
-    """Returns the mean and the covariance of each image's slots, B x K x D.
+    """Returns the mean and the covariance of each image's slots, given slots B x K x D.
 
     Neither depends on the order of the slots. The mean is a bag of features, and the covariance
     says which features lie together in one slot.

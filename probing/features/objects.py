@@ -122,7 +122,7 @@ def _centre_and_size(mask: NDArray[np.bool_]) -> tuple[float, float, float]:
 
 
 def _overlaps(truth: NDArray[np.integer], masks: NDArray[np.bool_]) -> Tensor:
-    """Returns the IoU of each object with each of the masks, K x H x W."""
+    """Returns the IoU of each object with each of the masks, which are K x H x W."""
     if masks.shape[1:] != truth.shape:
         nearest = (np.arange(len(truth)) + 0.5) * masks.shape[1] // len(truth)
         masks = masks[:, nearest.astype(int)][:, :, nearest.astype(int)]

@@ -129,8 +129,8 @@ def _scores(probe: PatchProbe, image_tokens: Tensor, patches: Labelled) -> dict[
 def object_maps(
     tokens: TokenChunks, probes: Probes, index: int, place: tuple[float, float]
 ) -> dict[str, NDArray[np.floating]]:
-    """Returns for each layer the probability that each patch of an image shares the object at (y,
-    x).
+    """Returns for each layer the probability that each patch of an image shares the object
+    at (y, x).
     """
     chunk = next(number for number, indices in enumerate(tokens.rows) if index in indices)
     maps = {}

@@ -42,8 +42,9 @@ class PaperTable:
             for name, value in shown.items():
                 text = "–" if math.isnan(value) else f"{value:z.{places}f}".replace("-", "−")
                 text = bold.replace("@", text) if value == best else text
-                if name in self.spreads.index and not math.isnan(value):
-                    text += f" ± {self.spreads.loc[name, metric]:.{places}f}"
+                spread = self.spreads[metric].get(name, math.nan)
+                if not math.isnan(spread):
+                    text += f" ± {spread:.{places}f}"
                 cells.append(text + mark if (name, metric) in self.marked else text)
             columns.append(cells)
         return [list(row) for row in zip(*columns, strict=True)]

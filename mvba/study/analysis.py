@@ -174,18 +174,23 @@ def _image_rows(
     return [row | {"p_holm": p} for row, p in zip(rows, holm([r["p"] for r in rows]), strict=True)]
 
 
+def spread_over(runs: Sequence[RunScores]) -> str:
+    """Returns "images" for an arm that is one run with a score for each image, and else "seeds"."""
+    return "images" if len(runs) == 1 and runs[0].key is not None else "seeds"
+
+
 def _summary(arms: dict[str, list[RunScores]], seeds: pd.DataFrame) -> pd.DataFrame:
     """Returns each arm's means.
 
-    The spread is over seeds (ddof 1) where an arm has several, else over images (ddof 0).
+    The spread is over images (ddof 0) or over seeds (ddof 1). A single value has none.
     """
     rows = []
     for arm, runs in arms.items():
-        several = len(runs) > 1
-        table = seeds[seeds["arm"] == arm].iloc[:, 2:] if several else _finite(runs[0].table)
+        over = spread_over(runs)
+        by_seed = over == "seeds"
+        table = seeds[seeds["arm"] == arm].iloc[:, 2:] if by_seed else _finite(runs[0].table)
         for metric, values in table.dropna(axis=1, how="all").items():
-            spread = values.std(ddof=int(several)) if values.count() > 1 else 0.0
-            over = "seeds" if several else "images"
+            spread = values.std(ddof=int(by_seed)) if values.count() > 1 else np.nan
             rows.append((arm, metric, over, values.count(), values.mean(), spread))
     return pd.DataFrame(rows, columns=["arm", "metric", "spread_over", "n", "mean", "std"])
 

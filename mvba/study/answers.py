@@ -33,12 +33,24 @@ def score_table(analysis: Analysis) -> pd.DataFrame:
     """Returns the main score of each arm, and of the baselines that need no training."""
     name = f"{heading(analysis.metric)}, mean ± SD"
     rows = [
-        {"arm": x.arm, name: f"{x.mean:.3g} ± {x.std:.2g}", "over": f"{x.n:,} {x.spread_over}"}
+        {"arm": x.arm, name: with_spread(x, ".3g", ".2g"), "over": sample_size(x)}
         for x in _main_scores(analysis).itertuples()
     ]
     for method, score in _baselines(analysis).items():
         rows.append({"arm": method, name: f"{score:.3g}", "over": "no training"})
     return pd.DataFrame(rows)
+
+
+def with_spread(row: Any, mean_format: str, spread_format: str) -> str:
+    """Returns the mean in a row of the summary, with its standard deviation if it has one."""
+    mean = format(row.mean, mean_format)
+    return mean if pd.isna(row.std) else f"{mean} ± {row.std:{spread_format}}"
+
+
+def sample_size(row: Any) -> str:
+    """Returns what a row of the summary averages over, such as "3 seeds" or "1 seed"."""
+    unit = row.spread_over.removesuffix("s") if row.n == 1 else row.spread_over
+    return f"{row.n:,} {unit}"
 
 
 def _main_scores(analysis: Analysis) -> pd.DataFrame:

@@ -5,7 +5,7 @@ import pandas as pd
 from mvba.metrics import RAW
 from mvba.report.paper_table import PaperTable
 from mvba.report.score_names import heading
-from mvba.study.analysis import Analysis
+from mvba.study.analysis import Analysis, spread_over
 from mvba.study.statistics import ALPHA
 
 _RAW_ROW = ", raw"
@@ -40,8 +40,7 @@ def paper_table(analysis: Analysis) -> PaperTable:
     spreads = spreads.reindex(columns=metrics)
     baselines = baselines.reindex(columns=metrics).dropna(how="all")
 
-    counts = {arm: len(own) for arm, own in analysis.arms.items()}
-    unit = "seed" if min(counts.values()) > 1 else "image"
+    unit = "image" if "images" in map(spread_over, analysis.arms.values()) else "seed"
     tests = analysis.comparisons
     tests = tests[(tests["unit"] == unit) & (tests["p_holm"] <= ALPHA)]
     marked = set()
@@ -54,14 +53,7 @@ def paper_table(analysis: Analysis) -> PaperTable:
         if metric.startswith(RAW):
             marked.add((other + _RAW_ROW, metric.removeprefix(RAW)))
 
-    if unit == "seed":
-        number = " to ".join(map(str, sorted({min(counts.values()), max(counts.values())})))
-        caption = f"Mean ± standard deviation over {number} seeds."
-    elif max(counts.values()) == 1:
-        caption = "Mean ± standard deviation over test images, for one checkpoint each."
-    else:
-        several = ", ".join(arm for arm in arms if counts[arm] > 1)
-        caption = f"Mean ± standard deviation over seeds for {several}, and else over test images."
+    caption = _meaning_of_spreads(analysis)
     caption += f" Bold is the best. A star marks a difference from {arms[0]} (paired t-test over "
     caption += f"{unit}s, Holm-corrected p at most {ALPHA})."
     if len(baselines) > 1:
@@ -77,6 +69,25 @@ def paper_table(analysis: Analysis) -> PaperTable:
         caption += " The raw rows are without it."
     means = pd.concat([means, baselines]) if len(baselines) else means
     return PaperTable(means, spreads, marked, analysis.lower_is_better, caption)
+
+
+def _meaning_of_spreads(analysis: Analysis) -> str:
+    """Says what the standard deviations are over, and which arms have none."""
+    counts = {arm: len(runs) for arm, runs in analysis.arms.items()}
+    by_seed = [arm for arm in counts if counts[arm] > 1]
+    by_image = [arm for arm, runs in analysis.arms.items() if spread_over(runs) == "images"]
+    if by_seed and by_image:
+        over = f"seeds for {', '.join(by_seed)}, and else over test images"
+    elif by_seed:
+        seed_counts = [counts[arm] for arm in by_seed]
+        over = " to ".join(map(str, sorted({min(seed_counts), max(seed_counts)}))) + " seeds"
+    else:
+        over = "test images, for one checkpoint each"
+
+    text = f"Mean ± standard deviation over {over}."
+    if len(by_seed) + len(by_image) < len(counts):
+        text += " A score without ± is of one seed."
+    return text
 
 
 def _with_raw_rows(table: pd.DataFrame, metrics: list[str]) -> pd.DataFrame:

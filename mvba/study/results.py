@@ -18,7 +18,7 @@ from mvba.report.page import figure_bytes, write_page
 from mvba.report.score_names import heading, meaning
 from mvba.study.ablation import GROUPS
 from mvba.study.analysis import Analysis
-from mvba.study.answers import answers, planned_rows, score_table
+from mvba.study.answers import answers, planned_rows, sample_size, score_table, with_spread
 from mvba.study.evaluations import examples_of, history_of
 from mvba.study.paper import paper_table
 from mvba.study.published import Beside
@@ -143,8 +143,8 @@ def _charts(
 def _table1(analysis: Analysis) -> pd.DataFrame:
     rows: dict[str, dict[str, str]] = {}
     for row in analysis.summary.itertuples():
-        own = rows.setdefault(row.arm, {"arm": row.arm, "n": f"{row.n} {row.spread_over}"})
-        own[row.metric] = f"{row.mean:.4f} ± {row.std:.4f}"
+        own = rows.setdefault(row.arm, {"arm": row.arm, "n": sample_size(row)})
+        own[row.metric] = with_spread(row, ".4f", ".4f")
     scored = set(analysis.summary["metric"])
     baselines = [
         {"arm": method, "n": "no training"}

@@ -126,6 +126,25 @@ def test_an_arms_name_may_differ_in_letter_case(cli):
     assert pd.read_csv("out/seeds.csv")["arm"].value_counts().to_dict() == {"mine": 2, "full": 2}
 
 
+def test_one_seeds_mean_has_no_spread(cli):
+    rows = ["mine,0,0.9", "full,0,0.5", "full,1,0.6", "plain,0,0.3", "plain,1,0.4"]
+    Path("results.csv").write_text("\n".join(["arm,seed,fg_ari", *rows]))
+    said = cli("compare", "results.csv", "--metric=fg_ari", "--out=out").ok().out
+    mine = pd.read_csv("out/summary.csv", index_col="arm").loc["mine"]
+    assert (mine["spread_over"], mine["n"]) == ("seeds", 1)
+    assert np.isnan(mine["std"])
+
+    table = Path("out/results.md").read_text(encoding="utf-8")
+    assert "| mine | **0.900** |" in table
+    assert "| full | 0.550 ± 0.071 |" in table
+    assert "over 2 seeds. A score without ± is of one seed." in table
+    assert "images" not in table
+    for text in said, Path("out/report.html").read_text(encoding="utf-8"):
+        assert "1 seed" in text
+        assert "0.9000 ±" not in text
+        assert "0.9 ±" not in text
+
+
 def results_by_arm_and_seed(with_images):
     draws = np.random.RandomState(0)
     levels = {"theirs": 0.7, "mine": 0.8}

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-_TABLE = re.compile(r"(?<=<!-- table -->\n\n).*(?=\n\n<!-- end -->)", re.DOTALL)
 
 
-def replace_table(page: Path, table: str) -> None:
-    """Replaces the text between the page's comments `table` and `end`."""
-    text = _TABLE.sub(lambda _: table, page.read_text(encoding="utf-8"))
+def replace_table(page: Path, table: str, name: str = "table") -> None:
+    """Replaces the text between the page's comment `name` and the next comment `end`."""
+    between = rf"(?s)(?<=<!-- {name} -->\n\n).*?(?=\n\n<!-- end -->)"
+    text = re.sub(between, lambda _: table, page.read_text(encoding="utf-8"))
     page.write_text(text, encoding="utf-8")

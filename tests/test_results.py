@@ -109,6 +109,30 @@ def test_the_table_of_the_seven_variants_is_that_of_the_recorded_cells(page):
     assert paper_claims_page.markdown() in text_of(page)
 
 
+def test_the_verdicts_on_the_seven_variants_are_paired_t_tests(tmp_path):
+    arms = ["baseline", "spatial", "feature", "full", "full_fixed", "sound_baseline", "sound_full"]
+    levels = [1.2, 0.6, 0.5, 0.3, 0.3, 0.1, 0.1]
+    noise = 0.01 * np.random.RandomState(0).randn(3, len(arms))
+    mse = pd.DataFrame(levels + noise, columns=arms).rename_axis(index="seed", columns="arm")
+    mse.stack().rename("paper_mse").to_csv(tmp_path / "cells.csv")
+
+    _, _, *lines = paper_claims_page.verdicts(tmp_path / "cells.csv").splitlines()
+    rows = {line.split(" | ")[0].strip("| "): line for line in lines}
+    if_additive = mse["spatial"] + mse["feature"] - mse["baseline"]
+    expected = {"synergy": (paired(if_additive, mse["full"]), "exploratory")}
+    for a, b, verdict in [
+        ("baseline", "full", "better"),
+        ("sound_baseline", "full", "worse"),
+        ("sound_baseline", "sound_full", "inconclusive"),
+        ("full_fixed", "full", "inconclusive"),
+    ]:
+        expected[f"`{b}` against `{a}`"] = paired(mse[a], mse[b]), verdict
+    assert rows.keys() == expected.keys()
+    for name, (gain, verdict) in expected.items():
+        assert "| {:+.2f} [{:+.2f}, {:+.2f}] |".format(*gain) in rows[name]
+        assert rows[name].endswith(f"| {verdict} |")
+
+
 def test_the_scorecards_table_is_that_of_its_files():
     assert scorecards.markdown(scorecards.read_cards()) in text_of("docs/scorecard.md")
 

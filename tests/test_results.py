@@ -109,6 +109,10 @@ def test_the_table_of_the_seven_variants_is_that_of_the_recorded_cells(page):
     assert paper_claims_page.markdown() in text_of(page)
 
 
+def test_the_verdicts_in_the_docs_are_those_of_the_recorded_cells():
+    assert paper_claims_page.verdicts() in text_of("docs/reproduced.md")
+
+
 def test_the_verdicts_on_the_seven_variants_are_paired_t_tests(tmp_path):
     arms = ["baseline", "spatial", "feature", "full", "full_fixed", "sound_baseline", "sound_full"]
     levels = [1.2, 0.6, 0.5, 0.3, 0.3, 0.1, 0.1]

@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
-from benchmarks.doc_tables import DOCS, replace_table
+from benchmarks.doc_tables import DOCS, markdown_table, replace_table
 from mvba.config.files import read_settings
 from mvba.config.reading import build
 from mvba.study.ablation import VARIANTS
@@ -40,7 +40,7 @@ def markdown() -> str:
             cells.append(cell)
         each_seed = ", ".join(f"{mse:.2f}" for mse in runs["paper_mse"])
         rows.append([f"`{arm}`", *cells, each_seed])
-    return _table(headings, rows)
+    return markdown_table(headings, rows)
 
 
 def verdicts(file: Path = _RESULTS / "paper_claims.csv") -> str:
@@ -64,13 +64,7 @@ def verdicts(file: Path = _RESULTS / "paper_claims.csv") -> str:
         (row,) = synergy.itertuples()
         gain = f"{row.synergy:+.2f} [{row.ci_low:+.2f}, {row.ci_high:+.2f}]"
         rows.append(["synergy", str(row.seeds), gain, "", f"{row.p:.2g}", "exploratory"])
-    return _table(["contrast", "seeds", "gain in MSE", "gain, %", "p", "verdict"], rows)
-
-
-def _table(headings: list[str], rows: list[list[str]]) -> str:
-    lines = [f"| {' | '.join(cells)} |" for cells in (headings, *rows)]
-    lines.insert(1, "|---" * len(headings) + "|")
-    return "\n".join(lines)
+    return markdown_table(["contrast", "seeds", "gain in MSE", "gain, %", "p", "verdict"], rows)
 
 
 def learning_curves() -> Figure:

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from benchmarks.doc_tables import DOCS, replace_table
+from benchmarks.doc_tables import DOCS, markdown_table, replace_table
 from probing.plotting.panels import literal, panels
 from probing.plotting.words import spaced
 
@@ -39,13 +39,14 @@ def scores_of(cards: list[dict[str, Any]]) -> pd.DataFrame:
 
 def markdown(cards: list[dict[str, Any]]) -> str:
     """Returns the table of each model's chosen scores in percent, and the cards' notes."""
-    lines = [f"| model | {' | '.join(_STIMULI)} |", "|---|---|---|"]
+    table_rows = []
     scores = scores_of(cards)
     for model, rows in scores[scores["chosen"]].groupby("model", sort=False):
         cells = [_cell(rows[rows["stimuli"] == name].iloc[0]) for name in _STIMULI]
-        lines.append(f"| {model} | {' | '.join(cells)} |")
+        table_rows.append([model, *cells])
+    table = markdown_table(["model", *_STIMULI], table_rows)
     notes = [f"- **{card['model']}**: {card['note']}" for card in cards if card["note"]]
-    return "\n".join([*lines, "", *notes]).rstrip()
+    return "\n".join([table, "", *notes]).rstrip()
 
 
 def _cell(row: pd.Series) -> str:

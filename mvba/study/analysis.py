@@ -187,10 +187,14 @@ def _summary(arms: dict[str, list[RunScores]], seeds: pd.DataFrame) -> pd.DataFr
     rows = []
     for arm, runs in arms.items():
         over = spread_over(runs)
-        by_seed = over == "seeds"
-        table = seeds[seeds["arm"] == arm].iloc[:, 2:] if by_seed else _finite(runs[0].table)
+        if over == "seeds":
+            table = seeds[seeds["arm"] == arm].drop(columns=["arm", "seed"])
+            ddof = 1
+        else:
+            table = _finite(runs[0].table)
+            ddof = 0
         for metric, values in table.dropna(axis=1, how="all").items():
-            spread = values.std(ddof=int(by_seed)) if values.count() > 1 else np.nan
+            spread = values.std(ddof=ddof) if values.count() > 1 else np.nan
             rows.append((arm, metric, over, values.count(), values.mean(), spread))
     return pd.DataFrame(rows, columns=["arm", "metric", "spread_over", "n", "mean", "std"])
 

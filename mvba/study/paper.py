@@ -40,7 +40,8 @@ def paper_table(analysis: Analysis) -> PaperTable:
     spreads = spreads.reindex(columns=metrics)
     baselines = baselines.reindex(columns=metrics).dropna(how="all")
 
-    unit = "image" if "images" in map(spread_over, analysis.arms.values()) else "seed"
+    by_image = [arm for arm, runs in analysis.arms.items() if spread_over(runs) == "images"]
+    unit = "image" if by_image else "seed"
     tests = analysis.comparisons
     tests = tests[(tests["unit"] == unit) & (tests["p_holm"] <= ALPHA)]
     marked = set()
@@ -53,7 +54,7 @@ def paper_table(analysis: Analysis) -> PaperTable:
         if metric.startswith(RAW):
             marked.add((other + _RAW_ROW, metric.removeprefix(RAW)))
 
-    caption = _meaning_of_spreads(analysis)
+    caption = _meaning_of_spreads(analysis, by_image)
     caption += f" Bold is the best. A star marks a difference from {arms[0]} (paired t-test over "
     caption += f"{unit}s, Holm-corrected p at most {ALPHA})."
     if len(baselines) > 1:
@@ -71,16 +72,16 @@ def paper_table(analysis: Analysis) -> PaperTable:
     return PaperTable(means, spreads, marked, analysis.lower_is_better, caption)
 
 
-def _meaning_of_spreads(analysis: Analysis) -> str:
-    """Says what the standard deviations are over, and which arms have none."""
+def _meaning_of_spreads(analysis: Analysis, by_image: list[str]) -> str:
+    """Says what the standard deviations are over, given the arms whose spread is over images."""
     counts = {arm: len(runs) for arm, runs in analysis.arms.items()}
     by_seed = [arm for arm in counts if counts[arm] > 1]
-    by_image = [arm for arm, runs in analysis.arms.items() if spread_over(runs) == "images"]
     if by_seed and by_image:
         over = f"seeds for {', '.join(by_seed)}, and else over test images"
     elif by_seed:
-        seed_counts = [counts[arm] for arm in by_seed]
-        over = " to ".join(map(str, sorted({min(seed_counts), max(seed_counts)}))) + " seeds"
+        fewest = min(counts[arm] for arm in by_seed)
+        most = max(counts[arm] for arm in by_seed)
+        over = f"{most} seeds" if fewest == most else f"{fewest} to {most} seeds"
     else:
         over = "test images, for one checkpoint each"
 

@@ -34,7 +34,7 @@ def markdown() -> str:
         runs = ours[ours["arm"] == arm]
         cells = []
         for score in (*_SCORES, "fg_ari"):
-            cell = f"{runs[score].mean():.2f}" if len(runs) else "not run"
+            cell = f"{runs[score].mean():.2f}"
             if arm in published.index and score in published:
                 cell += f" ({published.loc[arm, score]:.2f})"
             cells.append(cell)
@@ -44,7 +44,7 @@ def markdown() -> str:
 
 
 def verdicts(file: Path = _RESULTS / "paper_claims.csv") -> str:
-    """Returns a row for each planned contrast that two seeds can test, and one for the synergy."""
+    """Returns a row for each planned contrast, and one for the synergy."""
     _, plan = expand(build(read_settings("paper_claims", StudyConfig), kind=StudyConfig))
     runs = read_inputs([file], ["paper_mse"])
     analysis = analyse(runs, plan, as_scored(runs))
@@ -60,15 +60,15 @@ def verdicts(file: Path = _RESULTS / "paper_claims.csv") -> str:
         for row in planned_rows(analysis).itertuples()
     ]
     synergy = synergy_table(analysis.seeds, "paper_mse", lower_is_better=True)
-    if synergy is not None:
-        (row,) = synergy.itertuples()
-        gain = f"{row.synergy:+.2f} [{row.ci_low:+.2f}, {row.ci_high:+.2f}]"
-        rows.append(["synergy", str(row.seeds), gain, "", f"{row.p:.2g}", "exploratory"])
+    assert synergy is not None
+    (row,) = synergy.itertuples()
+    gain = f"{row.synergy:+.2f} [{row.ci_low:+.2f}, {row.ci_high:+.2f}]"
+    rows.append(["synergy", str(row.seeds), gain, "", f"{row.p:.2g}", "exploratory"])
     return markdown_table(["contrast", "seeds", "gain in MSE", "gain, %", "p", "verdict"], rows)
 
 
 def learning_curves() -> Figure:
-    """Draws the validation error of each finished run, in a panel for each seed."""
+    """Draws the validation error of each run, in a panel for each seed."""
     by_seed = pd.read_csv(_RESULTS / "paper_claims_curves.csv").groupby("seed")
     figure, axes = panels(len(by_seed), size=(3.6, 3.2))
     for axis, (seed, curves) in zip(axes, by_seed, strict=True):
@@ -83,12 +83,10 @@ def learning_curves() -> Figure:
 
 
 def one_scene() -> Figure:
-    """Draws one test scene under the first seed of each arm that has finished it."""
-    files = {arm: _RESULTS / f"paper_claims_{arm}.png" for arm in _ARMS}
-    files = {arm: file for arm, file in files.items() if file.exists()}
-    figure, axes = panels(len(files), columns=2, size=(3.6, 1.2))
-    for axis, (arm, file) in zip(axes, files.items(), strict=True):
-        axis.imshow(Image.open(file), interpolation="nearest")
+    """Draws one test scene under the first seed of each arm."""
+    figure, axes = panels(len(_ARMS), columns=3, size=(3.6, 1.2))
+    for axis, arm in zip(axes, _ARMS, strict=True):
+        axis.imshow(Image.open(_RESULTS / f"paper_claims_{arm}.png"), interpolation="nearest")
         axis.set_title(arm, size=10)
         axis.set_axis_off()
     return figure

@@ -113,6 +113,24 @@ def test_the_verdicts_in_the_docs_are_those_of_the_recorded_cells():
     assert paper_claims_page.verdicts() in text_of("docs/reproduced.md")
 
 
+def test_the_prose_on_the_seven_variants_follows_from_all_27_cells():
+    cells = pd.read_csv(RESULTS / "paper_claims.csv")
+    mse = cells.pivot(index="seed", columns="arm", values="paper_mse")
+    assert mse.shape == (3, 9)
+    assert mse.notna().all(axis=None)
+    assert set(mse.idxmin(axis="columns")) == {"sound_baseline"}
+
+    def percent(before, after):
+        return 100 * paired(mse[before], mse[after]) / mse[before].mean()
+
+    for page in ("README.md", "docs/reproduced.md"):
+        text = " ".join(text_of(page).split())
+        assert f"a {percent('baseline', 'full')[0]:.0f}% lower error" in text
+        assert f"by {percent('baseline', 'sound_baseline')[0]:.0f}%" in text
+    power_law = "is {:.0f}%, and its interval, from {:+.0f}% to {:+.0f}%"
+    assert power_law.format(*percent("full_fixed", "full")) in text
+
+
 def test_the_verdicts_on_the_seven_variants_are_paired_t_tests(tmp_path):
     arms = ["baseline", "spatial", "feature", "full", "full_fixed", "sound_baseline", "sound_full"]
     levels = [1.2, 0.6, 0.5, 0.3, 0.3, 0.1, 0.1]

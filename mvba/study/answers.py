@@ -6,6 +6,7 @@ import pandas as pd
 
 from mvba.report.score_names import heading
 from mvba.study.analysis import Analysis
+from mvba.study.statistics import ALPHA
 
 
 def planned_rows(analysis: Analysis) -> pd.DataFrame:
@@ -18,7 +19,10 @@ def answers(analysis: Analysis) -> list[str]:
     """Returns a paragraph for each planned contrast, or else one on the arms' scores."""
     planned = planned_rows(analysis)
     if len(planned):
-        return [_verdict(row, analysis) + _limit(row, analysis) for row in planned.itertuples()]
+        return [
+            _verdict(row, analysis) + _correction(row) + _limit(row, analysis)
+            for row in planned.itertuples()
+        ]
 
     means = _main_scores(analysis).set_index("arm")["mean"]
     means = means.sort_values(ascending=analysis.metric in analysis.lower_is_better)
@@ -79,6 +83,16 @@ def _verdict(row: Any, analysis: Analysis) -> str:
         f"a gain of {row.improvement_percent:z.1f}% "
         f"(95% interval {row.ci_low:z.1f} to {row.ci_high:z.1f})."
     )
+
+
+def _correction(row: Any) -> str:
+    """Returns a further sentence if only Holm's correction withholds a difference."""
+    if row.p <= ALPHA < row.p_holm:
+        return (
+            f" The interval leaves out zero, but p is {row.p_holm:.2g} after Holm's correction "
+            "over the planned contrasts."
+        )
+    return ""
 
 
 def _limit(row: Any, analysis: Analysis) -> str:

@@ -186,6 +186,22 @@ def test_latex_spells_out_the_signs_that_pdflatex_lacks():
     assert escaped("k≥5 λ≈1 Ω é 猫") == r"k$\geq$5 $\lambda$$\approx$1 $\Omega$ é U+732B"
 
 
+def test_a_verdict_says_when_only_holms_correction_withholds_it(cli):
+    scores = {"theirs": [0.5, 0.5, 0.5], "mine": [0.57, 0.6, 0.63], "copy": [0.4, 0.6, 0.5]}
+    rows = [(arm, *each) for arm, own in scores.items() for each in enumerate(own)]
+    pd.DataFrame(rows, columns=["arm", "seed", "fg_ari"]).to_csv("results.csv", index=False)
+    p = ttest_rel(scores["mine"], scores["theirs"]).pvalue
+    assert p < 0.05 < 2 * p
+
+    cli("compare", "results.csv", "--contrasts=theirs:mine,theirs:copy", "--out=both").ok()
+    page = Path("both/report.html").read_text()
+    assert page.count("The interval leaves out zero") == 1
+    assert f"but p is {2 * p:.2g} after" in page
+
+    cli("compare", "results.csv", "--contrasts=theirs:mine", "--out=one").ok()
+    assert "The interval leaves out zero" not in Path("one/report.html").read_text()
+
+
 def test_a_report_opens_with_its_verdict_and_has_one_appendix(cli):
     scores = {"theirs": [0.50, 0.52, 0.49], "mine": [0.70, 0.73, 0.68], "copy": [0.4, 0.6, 0.5]}
     rows = [(arm, *each) for arm, own in scores.items() for each in enumerate(own)]

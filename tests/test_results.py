@@ -120,15 +120,20 @@ def test_the_prose_on_the_seven_variants_follows_from_all_27_cells():
     assert mse.notna().all(axis=None)
     assert set(mse.idxmin(axis="columns")) == {"sound_baseline"}
 
-    def percent(before, after):
+    def gain_in_percent(before, after):
         return 100 * paired(mse[before], mse[after]) / mse[before].mean()
 
-    for page in ("README.md", "docs/reproduced.md"):
-        text = " ".join(text_of(page).split())
-        assert f"a {percent('baseline', 'full')[0]:.0f}% lower error" in text
-        assert f"by {percent('baseline', 'sound_baseline')[0]:.0f}%" in text
-    power_law = "is {:.0f}%, and its interval, from {:+.0f}% to {:+.0f}%"
-    assert power_law.format(*percent("full_fixed", "full")) in text
+    readme = text_of("README.md").replace("\n", " ")
+    reproduced = text_of("docs/reproduced.md").replace("\n", " ")
+
+    gain_of_full, _, _ = gain_in_percent("baseline", "full")
+    gain_of_weighted_mean, _, _ = gain_in_percent("baseline", "sound_baseline")
+    for text in (readme, reproduced):
+        assert f"a {gain_of_full:.0f}% lower error" in text
+        assert f"by {gain_of_weighted_mean:.0f}%" in text
+
+    gain, low, high = gain_in_percent("full_fixed", "full")
+    assert f"is {gain:.0f}%, and its interval, from {low:+.0f}% to {high:+.0f}%" in reproduced
 
 
 def test_the_verdicts_on_the_seven_variants_are_paired_t_tests(tmp_path):

@@ -20,7 +20,7 @@ def answers(analysis: Analysis) -> list[str]:
     planned = planned_rows(analysis)
     if len(planned):
         return [
-            _verdict(row, analysis) + _correction(row) + _limit(row, analysis)
+            _verdict(row, analysis) + _holm_note(row) + _limit(row, analysis)
             for row in planned.itertuples()
         ]
 
@@ -85,8 +85,8 @@ def _verdict(row: Any, analysis: Analysis) -> str:
     )
 
 
-def _correction(row: Any) -> str:
-    """Returns a further sentence if only Holm's correction withholds a difference."""
+def _holm_note(row: Any) -> str:
+    """Returns a further sentence if a difference is significant only before Holm's correction."""
     if row.p <= ALPHA < row.p_holm:
         return (
             f" The interval leaves out zero, but p is {row.p_holm:.2g} after Holm's correction "

@@ -186,17 +186,26 @@ def test_latex_spells_out_the_signs_that_pdflatex_lacks():
     assert escaped("k≥5 λ≈1 Ω é 猫") == r"k$\geq$5 $\lambda$$\approx$1 $\Omega$ é U+732B"
 
 
+def write_fg_ari(file, scores_by_arm):
+    rows = [
+        {"arm": arm, "seed": seed, "fg_ari": score}
+        for arm, scores in scores_by_arm.items()
+        for seed, score in enumerate(scores)
+    ]
+    pd.DataFrame(rows).to_csv(file, index=False)
+
+
 def test_a_verdict_says_when_only_holms_correction_withholds_it(cli):
     scores = {"theirs": [0.5, 0.5, 0.5], "mine": [0.57, 0.6, 0.63], "copy": [0.4, 0.6, 0.5]}
-    rows = [(arm, *each) for arm, own in scores.items() for each in enumerate(own)]
-    pd.DataFrame(rows, columns=["arm", "seed", "fg_ari"]).to_csv("results.csv", index=False)
+    write_fg_ari("results.csv", scores)
     p = ttest_rel(scores["mine"], scores["theirs"]).pvalue
-    assert p < 0.05 < 2 * p
+    p_holm = 2 * p  # it is the smaller p of two planned contrasts
+    assert p < 0.05 < p_holm
 
     cli("compare", "results.csv", "--contrasts=theirs:mine,theirs:copy", "--out=both").ok()
     page = Path("both/report.html").read_text()
     assert page.count("The interval leaves out zero") == 1
-    assert f"but p is {2 * p:.2g} after" in page
+    assert f"but p is {p_holm:.2g} after" in page
 
     cli("compare", "results.csv", "--contrasts=theirs:mine", "--out=one").ok()
     assert "The interval leaves out zero" not in Path("one/report.html").read_text()
@@ -204,8 +213,7 @@ def test_a_verdict_says_when_only_holms_correction_withholds_it(cli):
 
 def test_a_report_opens_with_its_verdict_and_has_one_appendix(cli):
     scores = {"theirs": [0.50, 0.52, 0.49], "mine": [0.70, 0.73, 0.68], "copy": [0.4, 0.6, 0.5]}
-    rows = [(arm, *each) for arm, own in scores.items() for each in enumerate(own)]
-    pd.DataFrame(rows, columns=["arm", "seed", "fg_ari"]).to_csv("results.csv", index=False)
+    write_fg_ari("results.csv", scores)
     cli("compare", "results.csv", "--contrasts=theirs:mine,theirs:copy", "--out=c").ok()
     page = Path("c/report.html").read_text()
     opening = page.partition("</h1>")[2].partition('<p class="note">')[0]
